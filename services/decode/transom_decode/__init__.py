@@ -1,0 +1,1 @@
+"""Pulls KV from prefill workers and generates."""

@@ -1,0 +1,1 @@
+"""Runs prompts and leases their pages to decoders."""

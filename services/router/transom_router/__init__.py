@@ -1,0 +1,1 @@
+"""The public API: templates, tokens, placement and streaming."""

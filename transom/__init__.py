@@ -1,0 +1,1 @@
+"""The library that Transom's services share."""

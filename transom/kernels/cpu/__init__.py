@@ -1,0 +1,1 @@
+"""The CPU back end: C kernels, built for the host's vector unit on first use."""

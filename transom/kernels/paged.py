@@ -1,0 +1,57 @@
+"""How paged KV and a ragged batch are presented to every back end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from transom.spec import AttentionShape
+
+# Requests with at most this many query tokens count as decoding: one token, or one plus drafts.
+MAX_DECODE_TOKENS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class LayerKV:
+    """One layer's views of a pool. The last two dimensions are contiguous; both share the other strides."""
+
+    keys: Tensor  # [pages, kv heads, page size, key dim]
+    values: Tensor  # [pages, kv heads, page size, value dim]
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """One step's requests, as one pool sees them.
+
+    A request's queries are its last positions: query i of n sits at `length - n + i`. It sees the keys from
+    `max(first_position, position - window + 1)` to its own. All other KV may be NaN, and the table entries
+    of pages without a visible key may be stale. A request with no queries is padding.
+    """
+
+    query_starts: Tensor  # int32 [requests + 1], offsets into the step's tokens
+    lengths: Tensor  # int32 [requests], this step's tokens included
+    first_positions: Tensor  # int32 [requests], at most the position of the first query
+    table_rows: Tensor  # int32 [requests], rows of `page_table`
+    page_table: Tensor  # int32 [rows, pages], indexed by position // page size
+    write_slots: Tensor  # int64 [tokens], page * page size + offset, or -1 for no write
+    decode_requests: int  # the leading requests, which have at most `decode_query_len` queries each
+    decode_query_len: int  # at most MAX_DECODE_TOKENS
+
+
+def allocate_pool(
+    shape: AttentionShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[LayerKV]]:
+    """Lay a pool out as [page][kv head][layer][keys, values], so that a page is one run of bytes."""
+    key_values = page_size * shape.key_dim
+    pool = torch.empty(
+        (pages, shape.kv_heads, shape.layers, key_values + page_size * shape.value_dim),
+        dtype=dtype,
+        device=device,
+    )
+    return pool, [
+        LayerKV(
+            keys=pool[:, :, layer, :key_values].unflatten(-1, (page_size, shape.key_dim)),
+            values=pool[:, :, layer, key_values:].unflatten(-1, (page_size, shape.value_dim)),
+        )
+        for layer in range(shape.layers)
+    ]

@@ -1,0 +1,1 @@
+"""Model families, and the layers and checkpoint reader that they share."""

@@ -1,0 +1,1 @@
+"""One module per `model_type`, named after it, with a `build(spec, weights)` function."""

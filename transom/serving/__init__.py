@@ -1,0 +1,1 @@
+"""What the services share: settings, probes, links, and a worker's two processes."""

@@ -1,0 +1,121 @@
+"""A model's geometry, read from its Hugging Face config."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transom.errors import SetupError
+
+_FAMILY_ALIASES = {"mimo_v2_flash": "mimo_v2"}
+_IS_WINDOWED = {"full_attention": False, "global": False, 0: False}
+_IS_WINDOWED |= {"sliding_attention": True, "local": True, 1: True}
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """All of a model's full layers, or all of its window layers."""
+
+    layers: int
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None = None  # keys that a query sees, itself included
+
+    @property
+    def values_per_token(self) -> int:
+        return self.layers * self.kv_heads * (self.key_dim + self.value_dim)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    windowed_layers: tuple[bool, ...]
+    full: AttentionShape
+    windowed: AttentionShape
+    config: Mapping[str, Any] = field(repr=False, compare=False)
+
+    @property
+    def config_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    return parse_spec(read_json(folder / "config.json"))
+
+
+def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
+    """Read transformers' usual keys, and the spellings of GPT-Neo and of MiMo's published configs."""
+    model_type = str(config.get("model_type"))
+    family = _FAMILY_ALIASES.get(model_type, model_type)
+    windowed_layers = _windowed_layers(config)
+    hidden_size = _size(config, "hidden_size")
+    heads = _size(config, "num_attention_heads", "num_heads")
+    kv_heads = _size(config, "num_key_value_heads", default=heads)
+    key_dim = _size(config, "head_dim", default=hidden_size // heads)
+    value_dim = _size(config, "v_head_dim", default=key_dim)
+    # transformers has no key for MiMo's window KV heads: it always doubles the full layers' count.
+    window_kv_heads = 2 * kv_heads if family == "mimo_v2" else kv_heads
+    return ModelSpec(
+        family=family,
+        vocab_size=_size(config, "vocab_size"),
+        hidden_size=hidden_size,
+        max_positions=_size(config, "max_position_embeddings"),
+        windowed_layers=windowed_layers,
+        full=AttentionShape(windowed_layers.count(False), heads, kv_heads, key_dim, value_dim),
+        windowed=AttentionShape(
+            layers=windowed_layers.count(True),
+            query_heads=_size(config, "swa_num_attention_heads", default=heads),
+            kv_heads=_size(config, "swa_num_key_value_heads", default=window_kv_heads),
+            key_dim=_size(config, "swa_head_dim", default=key_dim),
+            value_dim=_size(config, "swa_v_head_dim", default=value_dim),
+            window=_window(config) if any(windowed_layers) else None,
+        ),
+        config=config,
+    )
+
+
+def _size(config: Mapping[str, Any], *keys: str, default: int | None = None) -> int:
+    for key in keys:
+        if (value := config.get(key)) is not None:
+            if not isinstance(value, int) or value < 1:
+                raise SetupError(f"config.json: {key} must be a positive integer, not {value!r}")
+            return value
+    if default is None:
+        raise SetupError(f"config.json lacks {keys[0]}")
+    return default
+
+
+def _window(config: Mapping[str, Any]) -> int:
+    if config.get("sliding_window_size") is not None:
+        return _size(config, "sliding_window_size") + 1  # MiMo's key leaves out the query itself
+    return _size(config, "sliding_window", "window_size")
+
+
+def _windowed_layers(config: Mapping[str, Any]) -> tuple[bool, ...]:
+    layers = _size(config, "num_hidden_layers", "num_layers")
+    for key in ("hybrid_layer_pattern", "layer_types", "attention_layers"):
+        if (kinds := config.get(key)) is None:
+            continue
+        if len(kinds) != layers:
+            raise SetupError(f"config.json: {key} lists {len(kinds)} layers, but the model has {layers}")
+        if unknown := [kind for kind in kinds if kind not in _IS_WINDOWED]:
+            raise SetupError(f"config.json: {key} has the unsupported layer kind {unknown[0]!r}")
+        return tuple(_IS_WINDOWED[kind] for kind in kinds)
+    return (False,) * layers
