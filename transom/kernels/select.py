@@ -1,21 +1,27 @@
 """Chooses the back end for a device."""
 
+import logging
 import os
 
 import torch
 
 from transom.errors import SetupError
+from transom.kernels.cpu.backend import CpuKernels
+from transom.kernels.cpu.build import find_compiler
 from transom.kernels.reference import Kernels
 
+logger = logging.getLogger(__name__)
 
-def select_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+
+def select_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
     on_cpu = device.type == "cpu"
     if name == "cpu" or (name == "auto" and on_cpu):
         if not on_cpu:
             raise SetupError(f"--kernels cpu cannot run on --device {device}")
-        from transom.kernels.cpu.backend import CpuKernels
-
-        return CpuKernels()
+        if find_compiler() is None:
+            logger.warning("no C compiler, so the slow reference kernels run; install gcc or 'pip install ziglang'")
+            return Kernels()
+        return CpuKernels(threads)
     if on_cpu:
         if dtype == torch.bfloat16:
             raise SetupError("Triton's interpreter gets bfloat16 products wrong; use --dtype float32")

@@ -1,0 +1,65 @@
+// A thread pool for cores that are shared with other services. Unlike an OpenMP barrier, a job waits only
+// for tasks that were begun, never for a helper that the system has not scheduled.
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "simd.h"
+
+#define POLLS_BEFORE_SLEEP 2000  // long enough to bridge the Python between two kernels
+
+static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static _Atomic int64_t unclaimed, unfinished, sleepers;
+static task_function current_function;
+static const void *current_job;
+static int64_t current_count, helpers;
+
+static void claim_tasks(void) {
+    int64_t left = unclaimed;
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) continue;
+        current_function(current_job, current_count - left);  // the job cannot end while we hold a task
+        unfinished--;
+        left = unclaimed;
+    }
+}
+
+static void *help(void *unused) {
+    for (;;) {
+        for (int polls = 0; unclaimed == 0 && polls < POLLS_BEFORE_SLEEP; polls++) sched_yield();
+        if (unclaimed == 0) {
+            pthread_mutex_lock(&sleep_lock);
+            sleepers++;
+            while (unclaimed == 0) pthread_cond_wait(&wake, &sleep_lock);
+            sleepers--;
+            pthread_mutex_unlock(&sleep_lock);
+        }
+        claim_tasks();
+    }
+    return unused;
+}
+
+void start_threads(int64_t threads) {
+    pthread_t thread;
+    while (helpers + 1 < threads && pthread_create(&thread, NULL, help, NULL) == 0) helpers++;
+}
+
+void run_tasks(task_function function, const void *job, int64_t count) {
+    if (count == 1) {
+        function(job, 0);
+        return;
+    }
+    pthread_mutex_lock(&one_job);
+    current_function = function, current_job = job, current_count = count;
+    unfinished = count;
+    unclaimed = count;
+    if (sleepers) {
+        pthread_mutex_lock(&sleep_lock);
+        pthread_cond_broadcast(&wake);
+        pthread_mutex_unlock(&sleep_lock);
+    }
+    claim_tasks();
+    while (unfinished) sched_yield();
+    pthread_mutex_unlock(&one_job);
+}
