@@ -1,1 +1,1 @@
-"""The GPU back end."""
+"""The GPU back end: paged attention and RoPE with the KV write, in Triton."""

@@ -1,0 +1,142 @@
+"""Compiles the kernels for a card that is not there, and reports what each needs of it.
+
+Run `python -m transom.kernels.triton.audit`. The variants come from the real launch code, with every launch
+turned into a compilation, so their signatures and alignment hints are those of a server.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from itertools import product
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from transom.kernels.check import Span, make_case
+from transom.kernels.paged import MAX_DECODE_TOKENS
+from transom.kernels.triton.backend import TritonKernels
+from transom.kernels.triton.geometry import Geometry
+from transom.kernels.triton.tuning import Card
+from transom.spec import AttentionShape
+
+
+class LayerKind(NamedTuple):
+    shape: AttentionShape
+    rotary_dim: int
+    sinks: bool = False
+
+
+# A pool's number of layers changes only its strides, which are not compiled in.
+LAYERS = {
+    "mimo-full": LayerKind(AttentionShape(2, 64, 4, 192, 128), 64),
+    "mimo-window": LayerKind(AttentionShape(2, 64, 8, 192, 128, 129), 64, sinks=True),
+    "pro-full": LayerKind(AttentionShape(2, 128, 8, 192, 128), 64),
+    "pro-window": LayerKind(AttentionShape(2, 128, 8, 192, 128, 129), 64, sinks=True),
+    "smollm2": LayerKind(AttentionShape(2, 9, 3, 64, 64), 64),
+    "llama-64-by-4": LayerKind(AttentionShape(2, 32, 8, 64, 64), 64),
+    "llama-128-by-1": LayerKind(AttentionShape(2, 32, 32, 128, 128), 128),
+    "llama-128-by-4": LayerKind(AttentionShape(2, 32, 8, 128, 128), 128),
+    "llama-128-by-8": LayerKind(AttentionShape(2, 64, 8, 128, 128), 128),
+    "neo-full": LayerKind(AttentionShape(2, 12, 12, 64, 64), 0),
+    "neo-window": LayerKind(AttentionShape(2, 12, 12, 64, 64, 256), 0),
+}
+
+
+class Report(NamedTuple):
+    capability: int
+    layer: str
+    dtype: str
+    page_size: int
+    kernel: str
+    rows: int | None
+    resident: int  # programs that the tables expect a multiprocessor to hold
+    shared_bytes: int
+    registers: int
+    stack_bytes: int  # spilled registers
+    products: str  # the kind of instruction that multiplies matrices
+    async_loads: bool
+
+
+class CompilingKernels(TritonKernels):
+    """Compiles where the server would launch. It replaces Triton's driver for the whole process."""
+
+    def __init__(self, capability: int) -> None:
+        super().__init__(Card(capability, multiprocessors=128))
+        self.compiled: dict[str, tuple[Any, object]] = {}
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,  # keeps each architecture's variants apart
+            get_current_stream=lambda _: None,
+        )
+        triton.runtime.driver.set_active(driver)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
+        binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        self.compiled[binary.hash] = binary, arguments[-1]
+
+
+def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[Report]:
+    """Run steps of every kind through the launch code, and describe each variant that they compile."""
+    shape, rotary_dim, sinks = LAYERS[layer]
+    element, cpu = getattr(torch, dtype), torch.device("cpu")
+    kernels = CompilingKernels(capability)
+    steps = [[Span(queries, 8)] * queries for queries in range(1, MAX_DECODE_TOKENS + 1)]
+    steps += [[Span(5, 5)], [Span(1, 1)] * 16 + [Span(16, 16), Span(224, 224)]]
+    for spans in steps:
+        case = make_case(shape, spans, page_size, element, cpu, rotary_dim=rotary_dim, sinks=sinks)
+        queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch)
+        kernels.attention(queries, case.kv, case.batch, 1.0, shape.window, case.sinks)
+    for binary, geometry in kernels.compiled.values():
+        ptx, usage = binary.asm["ptx"], _resource_usage(binary.asm["cubin"])
+        tiling = geometry.tiling if isinstance(geometry, Geometry) else None
+        yield Report(
+            capability=capability,
+            layer=layer,
+            dtype=dtype,
+            page_size=page_size,
+            kernel=binary.name.removesuffix("_kernel"),
+            rows=tiling.rows if tiling else None,
+            resident=tiling.resident if tiling else 1,
+            shared_bytes=binary.metadata.shared,
+            registers=usage["REG"],
+            stack_bytes=usage["STACK"],
+            products=next((kind for kind in ("tcgen05.mma", "wgmma", "mma.sync") if kind in ptx), "none"),
+            async_loads="cp.async" in ptx,
+        )
+
+
+def _resource_usage(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--capabilities", nargs="+", type=int, default=[90])
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=["mimo-full", "mimo-window"])
+    parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])
+    parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    options = parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
+    if not options.json:
+        print(*(f"{field:>14}" for field in Report._fields))
+    for variant in product(options.capabilities, options.layers, options.dtypes, options.page_sizes):
+        for report in audit(*variant):
+            cells = " ".join(f"{value!s:>14}" for value in report)
+            print(json.dumps(report._asdict()) if options.json else cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Launches the Triton kernels. Grids follow from shapes and counts alone: no device tensor is read here."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from transom.kernels.paged import LayerKV, PagedBatch
+from transom.kernels.reference import Kernels
+from transom.kernels.triton import rope
+from transom.kernels.triton.block import Layer, Partials
+from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
+from transom.kernels.triton.geometry import Geometry, configure
+from transom.kernels.triton.merge import merge_kernel
+from transom.kernels.triton.prefill import prefill_kernel
+from transom.kernels.triton.tuning import Card, Tiling
+
+# The interpreter runs programs one by one, so it poses as a very small Hopper.
+INTERPRETER_CARD = Card(capability=90, multiprocessors=4)
+MERGE_PROGRAMS_PER_MULTIPROCESSOR = 8
+
+
+class TritonKernels(Kernels):
+    """Runs on the current CUDA device and stream, or in Triton's interpreter."""
+
+    name = "triton"
+
+    def __init__(self, card: Card | None = None) -> None:
+        self.card = card or (INTERPRETER_CARD if triton.knobs.runtime.interpret else Card.current())
+        self._no_partials: dict[torch.device, Partials] = {}
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
+        kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+    def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
+        tokens, width = qkv.shape
+        pairs = 0 if rotation is None else rotation.shape[1] // 2
+        g = rope.configure_rope(width, kv.keys.shape[1:], kv.values.shape[3], pairs)
+        queries = qkv.new_empty((tokens, g.query_heads, g.key_dim))
+        grid = (tokens, g.query_programs + g.kv_programs)
+        tensors = (qkv, rotation, batch.write_slots, queries, kv.keys, kv.values)
+        self.launch(rope.rope_kernel, grid, *tensors, *kv.keys.stride()[:2], g, num_warps=rope.WARPS)
+        return queries
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: LayerKV,
+        batch: PagedBatch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        tokens, heads, _ = queries.shape
+        requests, value_dim = batch.lengths.shape[0], kv.values.shape[3]
+        if not requests:
+            return queries.new_zeros((tokens, heads, value_dim))
+        out = queries.new_empty((tokens, heads, value_dim))
+        page_stride, head_stride, _, _ = kv.keys.stride()
+        layer = Layer(queries.contiguous(), kv.keys, kv.values, out, page_stride, head_stride, float(scale))
+        shape = (self.card, queries.dtype, heads, kv.keys.shape[1:], value_dim, window)
+        if batch.decode_requests:
+            self._decode(layer, sinks, batch, configure(*shape, batch.decode_query_len))
+        if batch.decode_requests < requests:
+            self._prefill(layer, sinks, batch, configure(*shape, None))
+        return out
+
+    def _decode(self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry) -> None:
+        requests = batch.decode_requests
+        row_blocks = -(-batch.decode_query_len * g.group // g.rows)
+        shared_slots = self.card.multiprocessors * g.tiling.resident // (g.kv_heads * row_blocks)
+        if not g.long_range or shared_slots < 2 or requests > MAX_SPLIT_REQUESTS.value:
+            shared_slots = 0
+        slots = requests + shared_slots
+        # In a mixed batch the later tokens are the prefill kernel's, spare ones included.
+        tokens = layer.out.shape[0] if requests == batch.lengths.shape[0] else 0
+        partials = self._partials(layer, requests * row_blocks if shared_slots else 0, slots * row_blocks, g)
+        arguments = (layer, sinks, partials, *_batch_arguments(batch), requests, shared_slots, tokens, g)
+        self.launch(decode_kernel, (slots * g.kv_heads, row_blocks), *arguments, **_options(g.tiling))
+        if shared_slots:
+            self._merge(partials, layer.out, g)
+
+    def _prefill(self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry) -> None:
+        first, stop, tokens = batch.decode_requests, batch.lengths.shape[0], layer.out.shape[0]
+        blocks = tokens * g.group // g.rows + stop - first
+        programs = blocks * g.kv_heads
+        # A short turn after a long cached prefix has too few blocks to fill the card.
+        splits = max(1, self.card.multiprocessors * g.tiling.resident // programs) if g.long_range else 1
+        partials = self._partials(layer, blocks if splits > 1 else 0, blocks * splits, g)
+        arguments = (layer, sinks, partials, *_batch_arguments(batch), first, stop, tokens, g)
+        self.launch(prefill_kernel, (programs, splits), *arguments, **_options(g.tiling))
+        if splits > 1:
+            self._merge(partials, layer.out, g)
+
+    def _merge(self, partials: Partials, out: Tensor, g: Geometry) -> None:
+        blocks = partials.blocks.shape[0]
+        programs = MERGE_PROGRAMS_PER_MULTIPROCESSOR * self.card.multiprocessors
+        row_sharers = min(max(1, programs // (blocks * g.kv_heads)), g.rows)
+        self.launch(merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, num_stages=1)
+
+    def _partials(self, layer: Layer, split_blocks: int, slots: int, g: Geometry) -> Partials:
+        """Scratch for one launch. Without splits the kernel needs only pointers of the right types."""
+        device = layer.out.device
+        if split_blocks:
+            return _allocate_partials(split_blocks, slots * g.kv_heads * g.rows, g.value_width, device)
+        if device not in self._no_partials:
+            self._no_partials[device] = _allocate_partials(0, 0, 0, device)
+        return self._no_partials[device]
+
+
+def _allocate_partials(blocks: int, rows: int, width: int, device: torch.device) -> Partials:
+    return Partials(
+        outputs=torch.empty((rows, width), dtype=torch.float32, device=device),
+        log_totals=torch.empty(rows, dtype=torch.float32, device=device),
+        blocks=torch.empty((blocks, 4), dtype=torch.int32, device=device),
+    )
+
+
+def _batch_arguments(batch: PagedBatch) -> tuple[Tensor | int, ...]:
+    # Not passed as one tuple, since Triton specialises a tuple's members on their alignment.
+    table = batch.page_table
+    return batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows, table, table.stride(0)
+
+
+def _options(tiling: Tiling) -> dict[str, int]:
+    return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.max_registers}

@@ -1,0 +1,35 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Combines the splits of each block. Blocks with one split are already in the output."""
+
+import triton
+import triton.language as tl
+
+from transom.kernels.triton.block import NO_PEAK, Partials, head_indices
+
+SPLITS_AT_ONCE = tl.constexpr(32)
+
+
+@triton.jit
+def merge_kernel(partials: Partials, out: tl.tensor, g: tl.constexpr) -> None:
+    """The grid is (blocks, KV heads, programs that share a block's rows)."""
+    description, kv_head = partials.blocks + 4 * tl.program_id(0), tl.program_id(1)
+    step_row, row_count = tl.load(description), tl.load(description + 1)
+    first_slot, splits = tl.load(description + 2), tl.load(description + 3)
+    columns = tl.arange(0, g.value_width)
+    for row in range(tl.program_id(2), row_count, tl.num_programs(2)):
+        peak = tl.full([], NO_PEAK, tl.float32)
+        total = tl.full([], 0.0, tl.float32)
+        weighted = tl.full([g.value_width], 0.0, tl.float32)
+        for start in range(0, splits, SPLITS_AT_ONCE):
+            each = start + tl.arange(0, SPLITS_AT_ONCE)
+            slots = ((first_slot + each) * g.kv_heads + kv_head) * g.rows + row
+            log_totals = tl.load(partials.log_totals + slots, each < splits, other=-float("inf"))
+            pointers = partials.outputs + slots[:, None] * g.value_width + columns[None, :]
+            outputs = tl.load(pointers, (each < splits)[:, None], other=0.0)
+            new_peak = tl.maximum(peak, tl.max(log_totals))
+            weights, decay = tl.exp2(log_totals - new_peak), tl.exp2(peak - new_peak)
+            peak = new_peak
+            total = total * decay + tl.sum(weights)
+            weighted = weighted * decay + tl.sum(weights[:, None] * outputs, 0)
+        target = out + head_indices(step_row + row, kv_head, g) * g.value_dim + columns
+        tl.store(target, (weighted / total).to(out.dtype.element_ty), columns < g.value_dim)

@@ -1,0 +1,109 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Rotates queries and keys, and writes keys and values to their slots, in one pass over the projection."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import triton
+import triton.language as tl
+
+from transom.kernels.triton.geometry import padded
+
+HEADS_AT_ONCE = 8
+WARPS = 1
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, because Triton hashes it at every launch
+class RopeGeometry:
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    page_size: int
+    pairs: int  # rotated pairs of dimensions
+    # Tile extents, which must be powers of two.
+    heads: int
+    pair_width: int
+    rest_width: int
+    value_width: int
+    query_programs: int
+    kv_programs: int
+
+
+@cache
+def configure_rope(qkv_width: int, key_shape: tuple[int, ...], value_dim: int, pairs: int) -> RopeGeometry:
+    kv_heads, page_size, key_dim = key_shape
+    query_heads = (qkv_width - kv_heads * value_dim) // key_dim - kv_heads
+    return RopeGeometry(
+        query_heads=query_heads,
+        kv_heads=kv_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        page_size=page_size,
+        pairs=pairs,
+        heads=HEADS_AT_ONCE,
+        pair_width=padded(pairs),
+        rest_width=padded(key_dim - 2 * pairs),
+        value_width=padded(value_dim),
+        query_programs=-(-query_heads // HEADS_AT_ONCE),
+        kv_programs=-(-kv_heads // HEADS_AT_ONCE),
+    )
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    real: tl.tensor,
+    rotation: tl.tensor,
+    token: tl.tensor,
+    g: tl.constexpr,
+) -> None:
+    """`source`, `target` and `real` are [heads, 1]. All loads come before any store, so they overlap."""
+    rest = 2 * g.pairs + tl.arange(0, g.rest_width)[None, :]
+    unrotated = tl.load(source + rest, real & (rest < g.key_dim))
+    if g.pairs > 0:
+        pair = tl.arange(0, g.pair_width)[None, :]
+        paired = real & (pair < g.pairs)
+        cos = tl.load(rotation + token * 2 * g.pairs + pair, pair < g.pairs, other=0.0)
+        sin = tl.load(rotation + token * 2 * g.pairs + g.pairs + pair, pair < g.pairs, other=0.0)
+        low = tl.load(source + pair, paired, other=0.0).to(tl.float32)
+        high = tl.load(source + g.pairs + pair, paired, other=0.0).to(tl.float32)
+        tl.store(target + pair, (low * cos - high * sin).to(unrotated.dtype), paired)
+        tl.store(target + g.pairs + pair, (high * cos + low * sin).to(unrotated.dtype), paired)
+    tl.store(target + rest, unrotated, real & (rest < g.key_dim))
+
+
+@triton.jit(do_not_specialize_on_alignment=["write_slots"])
+def rope_kernel(
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    write_slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_stride: tl.tensor,
+    head_stride: tl.tensor,
+    g: tl.constexpr,
+) -> None:
+    """The grid is (tokens, query programs + KV programs)."""
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    source = qkv + token * ((g.query_heads + g.kv_heads) * g.key_dim + g.kv_heads * g.value_dim)
+    if part < g.query_programs:
+        heads = part * g.heads + tl.arange(0, g.heads)[:, None]
+        target = queries + (token * g.query_heads + heads) * g.key_dim
+        _rotate_heads(source + heads * g.key_dim, target, heads < g.query_heads, rotation, token, g)
+    else:
+        slot = tl.load(write_slots + token)
+        if slot >= 0:
+            heads = (part - g.query_programs) * g.heads + tl.arange(0, g.heads)[:, None]
+            real = heads < g.kv_heads
+            page_start = slot // g.page_size * page_stride + heads.to(tl.int64) * head_stride
+            in_page = slot % g.page_size
+            columns = tl.arange(0, g.value_width)[None, :]
+            value_mask = real & (columns < g.value_dim)
+            value_source = source + (g.query_heads + g.kv_heads) * g.key_dim + heads * g.value_dim
+            new_values = tl.load(value_source + columns, value_mask)
+            key_source = source + (g.query_heads + heads) * g.key_dim
+            _rotate_heads(key_source, keys + page_start + in_page * g.key_dim, real, rotation, token, g)
+            tl.store(values + page_start + in_page * g.value_dim + columns, new_values, value_mask)
