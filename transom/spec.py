@@ -45,6 +45,11 @@ class ModelSpec:
     def config_digest(self) -> str:
         return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:32]
 
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse a config that asks for a computation that the family's code does not do."""
+        if (value := self.config.get(key)) is not None and value not in supported:
+            raise SetupError(f"config.json: {key} = {value!r} is not supported, only {supported[0]!r}")
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

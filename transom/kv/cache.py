@@ -1,0 +1,171 @@
+"""One cache domain: both pools, the prefix index over them, and the pages that each request holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from transom.kv.layout import KVLayout, PoolName, PoolSizes
+from transom.kv.match import Match, match_pages
+from transom.kv.pool import PagePool
+from transom.kv.retention import Reason, Retention, fixed_boundaries
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    """The receipt for a request's pins."""
+
+    keys: Sequence[bytes]  # the request's own list, which grows as it generates
+    full: list[int]
+    shared: int  # leading full pages that came from the cache, and must not be written
+    window: list[int]
+    window_start: int  # the page index of window[0]
+    window_claim: int
+    boundaries: dict[int, Reason]  # page counts at which to retain the window
+    unfilled_window: list[int] = field(default_factory=list)  # page indices that a hand-over must fill
+    finished: int = 0  # leading pages whose KV is whole and published
+
+    @property
+    def window_end(self) -> int:
+        return self.window_start + len(self.window)
+
+    @property
+    def window_share(self) -> int:
+        return max(self.window_claim, len(self.window))
+
+
+class KVCache:
+    """Full pages for all of a request's known tokens are taken at admission, so a prompt never stalls.
+
+    Window pages are taken step by step, against a claim big enough to advance one token. Claims never
+    exceed the pool, so every admitted request can always go on; larger chunks borrow what is unclaimed.
+    """
+
+    def __init__(self, layout: KVLayout, sizes: PoolSizes) -> None:
+        self.layout = layout
+        self.window = PagePool(sizes.window)
+        self.retention = Retention(self.window)
+        self.full = PagePool(sizes.full, on_evict=self.retention.drop)
+        self.pools: dict[PoolName, PagePool] = {"full": self.full, "window": self.window}
+        self._window_shares = 0
+
+    @property
+    def window_room(self) -> int:
+        return self.window.total - self._window_shares - len(self.window.quarantined)
+
+    def match(self, keys: Sequence[bytes], tokens: int) -> Match:
+        """The last token is always left to compute, since its logits are needed."""
+        full, window = self.full.page_of, self.window.page_of
+        candidates = keys[: (tokens - 1) // self.layout.page_size]
+        return match_pages(((key in full, key in window) for key in candidates), self.layout.window_pages)[0]
+
+    def open(
+        self,
+        keys: Sequence[bytes],
+        match: Match,
+        *,
+        position: int,
+        tokens: int,
+        limit: int,
+        headroom: int = 0,
+    ) -> PageTable | None:
+        """Admit a request of `tokens` that may grow to `limit`, leaving `headroom` full pages for others.
+
+        It goes on from `position`: the end of the usable match, or further if a hand-over fills the gap.
+        """
+        layout = self.layout
+        shared = [self.full.page_of[key] for key in keys[: match.full]]
+        fresh = layout.pages_for(tokens) - len(shared)
+        unpinned = sum(self.full.pins[page] == 0 for page in shared)
+        claim = min(layout.window_pages + 1, layout.pages_for(limit)) if layout.window else 0
+        if fresh + unpinned + headroom > self.full.available or claim > self.window_room:
+            return None
+
+        behind = layout.window_behind(position)
+        whole = keys[behind.start : min(behind.stop, position // layout.page_size)]
+        found = {
+            index: self.window.pin(self.window.page_of[key])
+            for index, key in enumerate(whole, behind.start)
+            if key in self.window.page_of
+        }
+        table = PageTable(keys, list(map(self.full.pin, shared)), len(shared), [], behind.start, claim, {})
+        self._note_reuse(table, match)
+        table.full += [self.full.allocate() for _ in range(fresh)]
+        table.window = [found[index] if index in found else self._allocate_window() for index in behind]
+        table.unfilled_window = [index for index in behind if index not in found]
+        self._window_shares += table.window_share
+        return table
+
+    def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
+        """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
+        end = (prompt_tokens - 1) // self.layout.page_size
+        likely = dict.fromkeys(fixed_boundaries(self.layout.window_pages, end), Reason.GUESS)
+        # One page of slack, since a chat template rewrites a prompt's last few tokens in the next turn.
+        likely |= {end - 1: Reason.END, end: Reason.END}
+        table.boundaries = likely | table.boundaries
+
+    def grow(self, table: PageTable, end: int) -> int | None:
+        """Take pages up to position `end`. Return how far they reach, or None if no full page is left."""
+        pages = self.layout.pages_for(end)
+        while len(table.full) < pages:
+            if not self.full.available:
+                return None
+            table.full.append(self.full.allocate())
+        if self.layout.window is None:
+            return end
+        while table.window_end < pages:
+            if len(table.window) >= table.window_claim:
+                if self.window_room < 1:
+                    break
+                self._window_shares += 1
+            table.window.append(self._allocate_window())
+        return min(end, table.window_end * self.layout.page_size)
+
+    def advance(self, table: PageTable, committed: int) -> None:
+        """KV before `committed` is final: publish its pages, and release window pages that slid out."""
+        finished = committed // self.layout.page_size
+        if finished > table.finished:
+            for index in range(table.finished, finished):
+                self.full.publish(table.full[index], table.keys[index])
+            for index in range(table.window_start, min(finished, table.window_end)):
+                self.window.publish(table.window[index - table.window_start], table.keys[index])
+            table.finished = finished
+            for boundary in sorted(table.boundaries):
+                if boundary <= finished:
+                    self._retain(table, boundary, table.boundaries.pop(boundary))
+        expired = self.layout.window_behind(committed).start - table.window_start
+        if expired > 0:
+            self._window_shares -= table.window_share
+            for page in table.window[:expired]:
+                self.window.unpin(page)
+            del table.window[:expired]
+            table.window_start += expired
+            self._window_shares += table.window_share
+
+    def close(self, table: PageTable) -> None:
+        """Release a request's pages, retaining the window where it stopped."""
+        self._retain(table, table.finished, Reason.END)
+        self._window_shares -= table.window_share
+        for page in table.window:
+            self.window.unpin(page)
+        # Deepest first, so that a prefix outlives the pages that depend on it.
+        for index in reversed(range(len(table.full))):
+            if index < table.finished:
+                self.full.publish(table.full[index], table.keys[index])
+            self.full.unpin(table.full[index])
+
+    def _note_reuse(self, table: PageTable, match: Match) -> None:
+        if match.full > match.usable:
+            table.boundaries[match.full] = Reason.BRANCH
+        # Going on from an end is a conversation's next turn. Going on from anywhere else shows sharing.
+        if match.usable and self.retention.reason(table.keys[match.usable - 1]) is not Reason.END:
+            self._retain(table, match.usable, Reason.BRANCH if match.full == match.usable else Reason.GUESS)
+        self.retention.supersede(table.keys[: match.usable])
+
+    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> None:
+        keys = table.keys[max(0, boundary - self.layout.window_pages) : max(0, boundary)]
+        if keys and all(key in self.window.page_of for key in keys):
+            self.retention.retain(keys[-1], [self.window.page_of[key] for key in keys], reason)
+
+    def _allocate_window(self) -> int:
+        while not self.window.can_allocate:
+            self.retention.drop_oldest()
+        return self.window.allocate()

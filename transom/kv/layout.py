@@ -1,0 +1,90 @@
+"""Page arithmetic, and how one memory figure becomes two pools."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from transom.errors import SetupError
+from transom.spec import ModelSpec
+
+PoolName = Literal["full", "window"]
+
+# Cached context per retained window. Prefill workers are where prompts are reused, so they keep more.
+_TOKENS_PER_RETAINED_WINDOW = {"prefill": 8192, "decode": 65536}
+
+
+@dataclass(frozen=True, slots=True)
+class KVLayout:
+    """With a window of 6 and pages of 4 tokens, the query at position 12 sees pages 1 to 3:
+
+    page       0       | 1       | 2         | 3
+    position   0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12
+    seen                       x   x x  x  x    x     window_pages = 2
+    """
+
+    page_size: int
+    window: int | None  # keys that a query sees, itself included
+    full_page_bytes: int
+    window_page_bytes: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, page_size: int, value_bytes: int) -> "KVLayout":
+        scale = page_size * value_bytes
+        full, windowed = spec.full, spec.windowed
+        return cls(
+            page_size, windowed.window, full.values_per_token * scale, windowed.values_per_token * scale
+        )
+
+    @property
+    def window_pages(self) -> int:
+        """Window pages needed to resume at a page boundary. A running request needs one more."""
+        return self.pages_for(self.window - 1) if self.window else 0
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def window_behind(self, position: int) -> range:
+        """The window pages holding the earlier keys that the query at `position` sees."""
+        if self.window is None:
+            return range(0)
+        return range(max(0, position - self.window + 1) // self.page_size, self.pages_for(position))
+
+    def page_bytes(self, pool: PoolName) -> int:
+        return self.full_page_bytes if pool == "full" else self.window_page_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSizes:
+    full: int
+    window: int
+
+
+def size_pools(
+    layout: KVLayout,
+    memory: int,
+    *,
+    role: str,
+    max_running: int,
+    chunk_size: int,
+    max_context: int,
+    window_memory: int | None = None,
+) -> PoolSizes:
+    """Give the window pool what running requests, chunks in flight and retained windows need."""
+    if layout.full_page_bytes == 0:
+        raise SetupError("the model has no full-attention layer, and Transom needs at least one")
+    window = 0
+    if layout.window is not None:
+        one_request = layout.window_pages + 1
+        if window_memory is None:
+            stride = min(_TOKENS_PER_RETAINED_WINDOW[role], max_context // (4 if role == "prefill" else 1))
+            stride_bytes = layout.pages_for(stride) * layout.full_page_bytes
+            retained = memory // (stride_bytes + one_request * layout.window_page_bytes)
+            wanted = (max_running + retained) * one_request + 2 * layout.pages_for(chunk_size)
+            window = max(one_request, min(wanted, memory // 2 // layout.window_page_bytes))
+        elif (window := window_memory // layout.window_page_bytes) < one_request:
+            least = one_request * layout.window_page_bytes
+            raise SetupError(f"--window-memory is too small: one request needs {least} bytes")
+    full = (memory - window * layout.window_page_bytes) // layout.full_page_bytes
+    if full < 1:
+        least = window * layout.window_page_bytes + layout.full_page_bytes
+        raise SetupError(f"--kv-memory of {memory} bytes is too small: the pools need at least {least}")
+    return PoolSizes(full, window)

@@ -1,0 +1,97 @@
+"""The state of every page in one pool."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from transom.wire.messages import PoolUse
+
+
+class PagePool:
+    """A page is free, pinned by requests, cached under its key, or quarantined.
+
+    Cached pages are evicted oldest first, except that a kept page is not evicted at all.
+    """
+
+    def __init__(self, total: int, on_evict: Callable[[bytes], None] = lambda key: None) -> None:
+        self.total = total
+        self.page_of: dict[bytes, int] = {}
+        self.pins = [0] * total
+        self.free = list(reversed(range(total)))
+        self.quarantined: set[int] = set()
+        self._key_of: dict[int, bytes] = {}
+        self._keeps = [0] * total
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._pinned = 0
+        self._on_evict = on_evict
+
+    @property
+    def available(self) -> int:
+        """Pages that are free or only cached."""
+        return self.total - self._pinned - len(self.quarantined)
+
+    @property
+    def can_allocate(self) -> bool:
+        return bool(self.free or self._evictable)
+
+    def use(self) -> PoolUse:
+        free = len(self.free)
+        return PoolUse(self.total, free, self.available - free, self._pinned, len(self.quarantined))
+
+    def allocate(self) -> int:
+        if not self.free:
+            self.evict(next(iter(self._evictable)))
+        return self.pin(self.free.pop())
+
+    def evict(self, page: int) -> None:
+        del self._evictable[page]
+        key = self._key_of.pop(page)
+        del self.page_of[key]
+        self.free.append(page)
+        self._on_evict(key)
+
+    def pin(self, page: int) -> int:
+        if self.pins[page] == 0:
+            self._pinned += 1
+            self._evictable.pop(page, None)
+        self.pins[page] += 1
+        return page
+
+    def unpin(self, page: int) -> None:
+        assert self.pins[page] > 0
+        self.pins[page] -= 1
+        if self.pins[page] == 0:
+            self._pinned -= 1
+            self._settle(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Make a finished, pinned page findable. If a twin got there first, that one counts as just used."""
+        twin = self.page_of.setdefault(key, page)
+        if twin == page:
+            self._key_of[page] = key
+        elif twin in self._evictable:
+            self._evictable.move_to_end(twin)
+
+    def keep(self, page: int) -> None:
+        self._keeps[page] += 1
+        self._evictable.pop(page, None)
+
+    def unkeep(self, page: int) -> None:
+        self._keeps[page] -= 1
+        self._settle(page)
+
+    def quarantine(self, page: int) -> None:
+        """Withhold a pinned, unpublished page that a transfer may still be writing, even once unpinned."""
+        assert self.pins[page] == 1 and page not in self._key_of
+        self.quarantined.add(page)
+
+    def lift_quarantine(self, page: int) -> None:
+        self.quarantined.remove(page)
+        self._settle(page)
+
+    def _settle(self, page: int) -> None:
+        if self.pins[page] or self._keeps[page] or page in self.quarantined:
+            return
+        if page in self._key_of:
+            self._evictable[page] = None
+        else:
+            self.free.append(page)

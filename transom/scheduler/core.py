@@ -1,0 +1,258 @@
+"""Continuous batching: admission, chunking and preemption, shared by both roles."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from transom.kv.cache import KVCache
+from transom.kv.keys import root_key
+from transom.scheduler.request import Request, Seat
+from transom.scheduler.step import ReadEnded, Row, Step, StepResult
+from transom.wire.messages import (
+    Abort,
+    Failed,
+    FailureKind,
+    Generate,
+    Hit,
+    LinkLost,
+    Load,
+    Message,
+    Prefill,
+    Ticket,
+)
+
+_REMEMBERED_TICKETS = 16384
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    kv_format: str
+    vocab_size: int
+    max_context: int
+    max_running: int
+    chunk_size: int  # prompt tokens in one step
+    max_waiting: int = 4096
+    queue_seconds: float = 600.0
+    lease_seconds: float = 10.0
+    local_prefill_tokens: int = 0
+    domain: int = 0
+
+
+class _Planned(NamedTuple):
+    request: Request
+    row: Row
+
+
+class Scheduler(ABC):
+    """Call `handle` with messages, `plan` and `commit` with steps, and `tick` about once a second.
+
+    Whatever must be sent as a result is left in `outbox`. A step may be planned while
+    earlier ones are in flight; they run and are committed in order.
+    """
+
+    def __init__(self, cache: KVCache, config: SchedulerConfig, clock: Callable[[], float]) -> None:
+        self.cache = cache
+        self.config = config
+        self.clock = clock
+        self.outbox: list[tuple[str, Message]] = []
+        self.requests: dict[Ticket, Request] = {}
+        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._running: dict[Request, None] = {}  # oldest first
+        self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
+        self._in_flight: deque[list[_Planned]] = deque()
+        self._free_slots = list(reversed(range(config.max_running)))
+        self._ended: OrderedDict[Ticket, None] = OrderedDict()
+        self._last_refusal: tuple[Request, int, int, int] | None = None
+        self._steps = self._computed_tokens = self._preemptions = 0
+
+    @abstractmethod
+    def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
+        """The request has its pages."""
+
+    @abstractmethod
+    def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
+        """One of the request's steps was committed."""
+
+    def handle(self, sender: str, message: Message | ReadEnded) -> None:
+        match message:
+            case Abort(ticket):
+                self._remember(ticket)  # it may have overtaken its submission
+                if request := self.requests.get(ticket):
+                    self._end(request)
+            case LinkLost():
+                for request in [r for r in self.requests.values() if r.client == sender]:
+                    self._end(request)
+            case Generate(ticket) | Prefill(ticket):
+                reason = f"this worker's role does not take {type(message).__name__} commands"
+                self.outbox.append((sender, Failed(ticket, "lost", reason)))
+
+    def tick(self) -> None:
+        limit = self.config.queue_seconds
+        for request in [r for r in self._waiting if self.clock() - r.queued_at > limit]:
+            self._fail(request, "overloaded", f"no KV memory came free within {limit:g} s")
+
+    def load(self) -> Load:
+        seated = self.config.max_running - len(self._free_slots)
+        return Load(
+            domain=self.config.domain,
+            running=seated,
+            waiting=max(0, len(self.requests) - seated),
+            full=self.cache.full.use(),
+            window=self.cache.window.use(),
+            steps=self._steps,
+            computed_tokens=self._computed_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def plan(self) -> Step | None:
+        planned: list[_Planned] = []
+        budget = self.config.chunk_size
+        for request in list(self._running):
+            if request in self._running:  # an older one may just have preempted it
+                budget -= self._plan_row(request, budget, planned)
+        # Pages that are about to come free are owed to the requests that stalled.
+        if not any(request.ticket in self.requests for request in self._leaving):
+            for request in list(self._waiting):
+                if budget > 0 or request.pulls_kv:
+                    if not self._admit(request):
+                        break
+                    if request in self._running:
+                        budget -= self._plan_row(request, budget, planned)
+        if not planned:
+            return None
+        planned.sort(key=lambda entry: len(entry.row.tokens))
+        self._in_flight.append(planned)
+        return Step([row for _, row in planned])
+
+    def commit(self, result: StepResult) -> None:
+        """Apply the oldest step in flight."""
+        self._steps += 1
+        for (request, row), sampled in zip(self._in_flight.popleft(), result, strict=True):
+            seat = request.seat
+            assert seat is not None
+            self._computed_tokens += len(row.tokens)
+            seat.computed = row.start + len(row.tokens)
+            if request.ticket in self.requests:
+                self.cache.advance(seat.pages, seat.computed)
+                self._advanced(request, seat, sampled)
+            if request in self._leaving:
+                self._vacate(request)
+
+    def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
+        """Register a submission, unless it is a repeat or must be refused."""
+        if command.ticket in self.requests or command.ticket in self._ended:
+            return None
+        sampling = command.sampling if isinstance(command, Generate) else None
+        root = root_key(self.config.kv_format, command.salt)
+        request = Request(command.ticket, client, list(command.tokens), root, sampling)
+        self.requests[request.ticket] = request
+        config, tokens = self.config, request.tokens
+        if command.domain != config.domain:
+            self._fail(request, "lost", f"this worker has no cache domain {command.domain}")
+        elif not tokens or min(tokens) < 0 or max(tokens) >= config.vocab_size:
+            self._fail(request, "invalid", f"the prompt needs token ids from 0 to {config.vocab_size - 1}")
+        elif request.goal >= config.max_context:
+            reason = f"the request needs {request.goal + 1} tokens of context, over {config.max_context}"
+            self._fail(request, "invalid", reason)
+        elif len(self.requests) > config.max_running + config.max_waiting:
+            self._fail(request, "overloaded", f"{config.max_waiting} requests are already waiting")
+        else:
+            request.update_keys(self.cache.layout.page_size)
+            return request
+        return None
+
+    def _enqueue(self, request: Request) -> None:
+        request.queued_at = self.clock()
+        self._waiting[request] = None
+
+    def _admit(self, request: Request) -> bool:
+        cache, page_size = self.cache, self.cache.layout.page_size
+        headroom = len(self._running) if request.sampling else 0  # a page for each to grow into
+        conditions = (request, cache.full.available, cache.window_room, headroom)
+        if not self._free_slots or conditions == self._last_refusal:
+            return False
+        known = len(request.tokens)
+        match = cache.match(request.keys, known)
+        position = known - 1 if request.pulls_kv else match.usable * page_size
+        pages = cache.open(
+            request.keys,
+            match,
+            position=position,
+            tokens=min(known, request.goal),
+            limit=request.goal,
+            headroom=headroom,
+        )
+        if pages is None:
+            self._last_refusal = conditions  # matching a long prompt again at every step would be slow
+            return False
+        cache.expect_resumes(pages, request.prompt_length)
+        del self._waiting[request]
+        self._last_refusal = None
+        request.seat = Seat(self._free_slots.pop(), pages, position, position, pages.window_start * page_size)
+        hit = Hit(match.usable * page_size, (match.full - match.usable) * page_size)
+        self._admitted(request, request.seat, hit)
+        return True
+
+    def _run(self, request: Request, seat: Seat) -> None:
+        """The request's KV is whole up to its position, so it may take part in steps."""
+        self.cache.advance(seat.pages, seat.computed)
+        self._running[request] = None
+
+    def _plan_row(self, request: Request, budget: int, planned: list[_Planned]) -> int:
+        """Schedule what the request has yet to compute. Return the budget used: decoding uses none."""
+        seat = request.seat
+        assert seat is not None
+        deficit = len(request.tokens) - seat.scheduled
+        end = min(request.goal, seat.scheduled + (min(deficit, budget) if deficit > 1 else 1))
+        if end == seat.scheduled:
+            return 0
+        while (reach := self.cache.grow(seat.pages, end)) is None:
+            if not self._leaving:
+                self._preempt(next(reversed(self._running)))
+            if self._leaving or request not in self._running:
+                return 0
+        if reach <= seat.scheduled:
+            return 0
+        row = request.next_row(reach, self.cache.layout.page_size)
+        planned.append(_Planned(request, row))
+        return len(row.tokens) if deficit > 1 else 0
+
+    def _preempt(self, request: Request) -> None:
+        """Its pages stay cached until they are needed, so it often resumes with little to recompute."""
+        self._preemptions += 1
+        request.was_preempted = True
+        del self._running[request]
+        self._vacate(request)
+
+    def _fail(self, request: Request, kind: FailureKind, reason: str) -> None:
+        self.outbox.append((request.client, Failed(request.ticket, kind, reason)))
+        self._end(request)
+
+    def _end(self, request: Request) -> None:
+        del self.requests[request.ticket]
+        self._remember(request.ticket)
+        self._waiting.pop(request, None)
+        self._running.pop(request, None)
+        self._vacate(request)
+
+    def _vacate(self, request: Request) -> None:
+        """Release the request's seat as soon as no step uses it, and queue it again if it is unfinished."""
+        if (seat := request.seat) is None:
+            return
+        if seat.scheduled > seat.computed:
+            self._leaving.add(request)
+            return
+        self._leaving.discard(request)
+        self.cache.close(seat.pages)
+        self._free_slots.append(seat.slot)
+        request.seat = None
+        if request.ticket in self.requests:
+            self._enqueue(request)
+            self._waiting.move_to_end(request, last=False)
+
+    def _remember(self, ticket: Ticket) -> None:
+        self._ended[ticket] = None
+        if len(self._ended) > _REMEMBERED_TICKETS:
+            self._ended.popitem(last=False)

@@ -1,0 +1,196 @@
+"""The decoder: get a request's KV from a prefiller or by itself, then generate."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from transom.kv.cache import KVCache
+from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.handover import Handover
+from transom.scheduler.request import Request, Seat
+from transom.scheduler.step import Read, ReadEnded
+from transom.wire.messages import (
+    Abort,
+    Failed,
+    Generate,
+    Hit,
+    Leased,
+    LinkLost,
+    Message,
+    Prefill,
+    Progress,
+    Release,
+    Released,
+    Renew,
+    Started,
+    Ticket,
+    Tokens,
+)
+
+# A read may take three leases, plus its size at this rate.
+_SLOWEST_BYTES_PER_SECOND = 10e6
+_QUARANTINE_SHARE, _QUARANTINE_SECONDS = 0.25, 120.0
+
+
+class QuarantineOverflow(Exception):
+    """Only a restart can win back the pages of reads that never stop."""
+
+
+class _OpenRead(NamedTuple):
+    read: Read
+    ticket: Ticket
+    deadline: float
+
+
+class DecodeScheduler(Scheduler):
+    def __init__(
+        self,
+        cache: KVCache,
+        config: SchedulerConfig,
+        clock: Callable[[], float],
+        start_read: Callable[[Read], None],
+    ) -> None:
+        super().__init__(cache, config, clock)
+        self._start_read = start_read
+        self._handovers: dict[Ticket, Handover] = {}
+        self._open_reads: dict[int, _OpenRead] = {}
+        self._read_ids = count()
+        self._quarantine_small_at = clock()
+
+    def handle(self, sender: str, message: Message | ReadEnded) -> None:
+        match message:
+            case Generate():
+                if request := self._accept(sender, message):
+                    self._place(request, message)
+            case ReadEnded():
+                self._read_ended(message)
+            case Leased(ticket) | Progress(ticket) | Released(ticket) | Failed(ticket):
+                if (handover := self._handovers.get(ticket)) and handover.peer == sender:
+                    self._hear_from_prefiller(self.requests[ticket], handover, message)
+            case LinkLost(reason):
+                for ticket in [t for t, handover in self._handovers.items() if handover.peer == sender]:
+                    self._fail(self.requests[ticket], "lost", f"the prefill worker was lost: {reason}")
+                super().handle(sender, message)
+            case _:
+                super().handle(sender, message)
+
+    def tick(self) -> None:
+        super().tick()
+        now = self.clock()
+        for _, ticket, deadline in self._open_reads.values():
+            if now > deadline and ticket in self.requests:
+                self._fail(self.requests[ticket], "lost", "reading KV from the prefill worker timed out")
+        leases = defaultdict(list)
+        for ticket, handover in self._handovers.items():
+            leases[handover.peer].append(ticket)
+        self.outbox += [(peer, Renew(tickets)) for peer, tickets in leases.items()]
+
+        if all(len(pool.quarantined) <= _QUARANTINE_SHARE * pool.total for pool in self.cache.pools.values()):
+            self._quarantine_small_at = now
+        elif now - self._quarantine_small_at > _QUARANTINE_SECONDS:
+            raise QuarantineOverflow(
+                f"over {_QUARANTINE_SHARE:.0%} of a pool has been in quarantine for {_QUARANTINE_SECONDS:g} s"
+            )
+
+    def _place(self, request: Request, command: Generate) -> None:
+        tokens = request.prompt_length - 1
+        uncached = tokens
+        if self.config.local_prefill_tokens:
+            uncached -= (
+                self.cache.match(request.keys, request.prompt_length).usable * self.cache.layout.page_size
+            )
+        if command.prefiller is None or uncached <= self.config.local_prefill_tokens:
+            self._enqueue(request)
+            return
+        request.pulls_kv = True
+        self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, tokens)
+        prefill = Prefill(request.ticket, command.tokens, command.salt, command.prefiller_domain)
+        self.outbox.append((command.prefiller, prefill))
+
+    def _hear_from_prefiller(
+        self, request: Request, handover: Handover, message: Leased | Progress | Released | Failed
+    ) -> None:
+        match message:
+            case Leased() if handover.lease is None:
+                # Reserving any earlier could deadlock: each side full of requests that wait for the other.
+                handover.lease = message
+                self._enqueue(request)
+            case Progress():
+                handover.progress = message
+                self._pull(request, handover)
+            case Released(held=True) if handover.confirming:
+                assert handover.lease is not None and request.seat is not None
+                del self._handovers[request.ticket]
+                request.pulls_kv = False
+                started = Started(request.ticket, handover.lease.hit, True, handover.transferred_bytes)
+                self.outbox.append((request.client, started))
+                self._run(request, request.seat)
+            case Released():
+                self._fail(request, "lost", "the lease on its KV ran out before the transfer was confirmed")
+            case Failed(kind=kind, reason=reason):
+                self._fail(request, kind, f"prefill failed: {reason}")
+
+    def _pull(self, request: Request, handover: Handover) -> None:
+        if request.seat is None:
+            return
+        layout = self.cache.layout
+        for pool, remote_pages, local_pages in handover.take_readable(request.seat.pages, layout):
+            read = Read(next(self._read_ids), handover.peer, handover.domain, pool, remote_pages, local_pages)
+            size = len(local_pages) * layout.page_bytes(pool)
+            seconds = 3 * self.config.lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
+            self._open_reads[read.id] = _OpenRead(read, request.ticket, self.clock() + seconds)
+            handover.open_reads.add(read.id)
+            handover.transferred_bytes += size
+            self._start_read(read)
+        if handover.all_requested and not handover.open_reads and not handover.confirming:
+            handover.confirming = True
+            self.outbox.append((handover.peer, Release(request.ticket)))
+
+    def _read_ended(self, ended: ReadEnded) -> None:
+        if (opened := self._open_reads.get(ended.id)) is None:
+            return
+        read, ticket, _ = opened
+        if ended.error and ticket in self._handovers:
+            self._fail(
+                self.requests[ticket], "lost", f"reading KV from the prefill worker failed: {ended.error}"
+            )
+        if not ended.stopped:
+            return
+        del self._open_reads[read.id]
+        if handover := self._handovers.get(ticket):
+            handover.open_reads.remove(read.id)
+            self._pull(self.requests[ticket], handover)
+        else:
+            for page in read.local_pages:
+                self.cache.pools[read.pool].lift_quarantine(page)
+
+    def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
+        if handover := self._handovers.get(request.ticket):
+            self._pull(request, handover)
+            return
+        if not request.was_preempted:
+            self.outbox.append((request.client, Started(request.ticket, hit, False, 0)))
+        self._run(request, seat)
+
+    def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
+        if not sampled:
+            return
+        known = len(request.tokens)
+        for token in sampled:
+            request.tokens.append(token)
+            if finish := request.finish_reason:
+                break
+        request.update_keys(self.cache.layout.page_size)
+        self.outbox.append((request.client, Tokens(request.ticket, request.tokens[known:], finish)))
+        if finish:
+            self._end(request)
+
+    def _end(self, request: Request) -> None:
+        if handover := self._handovers.pop(request.ticket, None):
+            self.outbox.append((handover.peer, Abort(request.ticket)))
+            for read_id in handover.open_reads:
+                read = self._open_reads[read_id].read
+                for page in read.local_pages:
+                    self.cache.pools[read.pool].quarantine(page)
+        super()._end(request)

@@ -1,0 +1,81 @@
+"""A request, as one worker sees it."""
+
+from dataclasses import dataclass, field
+
+from transom.kv.cache import PageTable
+from transom.kv.keys import page_keys
+from transom.scheduler.step import FED_BACK, Row
+from transom.wire.messages import FinishReason, Sampling, Ticket
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """What a request holds from admission until it ends or is preempted."""
+
+    slot: int
+    pages: PageTable
+    computed: int  # positions whose KV is final
+    scheduled: int  # the same, once the steps in flight have run
+    first_window_position: int
+    full_pages_sent: int = 0
+    window_pages_sent: int = 0
+    has_sampled: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    ticket: Ticket
+    client: str
+    tokens: list[int]
+    root_key: bytes
+    sampling: Sampling | None  # None for a prefill, which stops one token short and samples nothing
+    prompt_length: int = field(init=False)
+    keys: list[bytes] = field(default_factory=list)
+    seat: Seat | None = None
+    pulls_kv: bool = False  # admission is for a hand-over, not for computing
+    was_preempted: bool = False
+    queued_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def goal(self) -> int:
+        """The most positions that will ever need KV. The last token's is never used."""
+        return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0) - 1
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.sampling is None or len(self.tokens) == self.prompt_length:
+            return None
+        if self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) > self.goal else None
+
+    def update_keys(self, page_size: int) -> None:
+        keyed = len(self.keys) * page_size
+        if len(self.tokens) - keyed >= page_size:
+            parent = self.keys[-1] if self.keys else self.root_key
+            self.keys += page_keys(parent, self.tokens[keyed:], page_size)
+
+    def next_row(self, end: int, page_size: int) -> Row:
+        """Describe the work up to position `end`, and count it as scheduled."""
+        seat = self.seat
+        assert seat is not None
+        pages, samples = seat.pages, end >= len(self.tokens)
+        window_from = max(seat.window_pages_sent, pages.window_start)
+        row = Row(
+            slot=seat.slot,
+            start=seat.scheduled,
+            tokens=self.tokens[seat.scheduled : end] or [FED_BACK],
+            new_full_pages=(seat.full_pages_sent, pages.full[seat.full_pages_sent :]),
+            new_window_pages=(window_from, pages.window[window_from - pages.window_start :]),
+            first_full_write=pages.shared * page_size,
+            first_window_position=seat.first_window_position,
+            sampling=self.sampling if samples else None,
+            prompt_length=self.prompt_length,
+            history=self.tokens.copy() if samples and not seat.has_sampled else None,
+        )
+        seat.scheduled, seat.has_sampled = end, samples
+        seat.full_pages_sent, seat.window_pages_sent = len(pages.full), pages.window_end
+        return row

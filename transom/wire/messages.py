@@ -1,0 +1,221 @@
+"""What services say to each other. Plain dataclasses, so that the scheduler needs no codec."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+WIRE_VERSION = 1
+
+Role = Literal["prefill", "decode"]
+FinishReason = Literal["stop", "length"]
+# Invalid: no worker like this one could serve the request. The others may pass on another try.
+FailureKind = Literal["invalid", "overloaded", "lost"]
+
+
+class Ticket(NamedTuple):
+    request: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0  # 0 for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """What the worker that prefilled a request found in its cache."""
+
+    device_tokens: int
+    window_lost_tokens: int
+
+
+# Commands. A client sends them in POSTs, and repeating one is harmless.
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Router to decoder."""
+
+    ticket: Ticket
+    tokens: list[int]
+    sampling: Sampling
+    salt: str = ""
+    domain: int = 0
+    prefiller: str | None = None  # a `peer_address`
+    prefiller_domain: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """Decoder to prefiller: compute all but the last token, and lease the pages."""
+
+    ticket: Ticket
+    tokens: list[int]
+    salt: str = ""
+    domain: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    tickets: list[Ticket]
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Every read has ended. The answer is `Released`."""
+
+    ticket: Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    ticket: Ticket
+
+
+# Results. They return on the client's stream, in order.
+
+
+@dataclass(frozen=True, slots=True)
+class Leased:
+    """The prompt is admitted, and these will be its full pages."""
+
+    ticket: Ticket
+    full_pages: list[int]
+    hit: Hit
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """KV before `computed` may be read. The last report lists the window's pages."""
+
+    ticket: Ticket
+    computed: int
+    window_pages: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    ticket: Ticket
+    held: bool  # the pages stayed pinned until the release, so what was read is good
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The decoder holds the request's KV, or will compute it itself."""
+
+    ticket: Ticket
+    hit: Hit
+    handed_over: bool
+    transferred_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ticket: Ticket
+    ids: list[int]
+    finish: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    ticket: Ticket
+    kind: FailureKind
+    reason: str
+
+
+# A worker's account of itself, sent to every client.
+
+
+@dataclass(frozen=True, slots=True)
+class PoolUse:
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    pinned: int = 0
+    quarantined: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Also the heartbeat."""
+
+    domain: int = 0
+    running: int = 0
+    waiting: int = 0
+    full: PoolUse = PoolUse()
+    window: PoolUse = PoolUse()
+    steps: int = 0
+    computed_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PoolMemory:
+    address: int
+    pages: int
+    page_bytes: int
+    heads: tuple[int, int]  # the range of KV heads that this rank holds
+
+
+@dataclass(frozen=True, slots=True)
+class RankMemory:
+    """What NIXL needs in order to read one rank's pools."""
+
+    domain: int
+    agent: str
+    metadata: bytes
+    gpu: int | None
+    full: PoolMemory
+    window: PoolMemory
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    config_digest: str
+    kv_format: str  # workers pair only when this agrees
+    page_size: int
+    max_context: int
+    ranks: list[RankMemory]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """The first message of a stream, sent again once the engine is ready."""
+
+    id: str  # fresh at each start
+    role: Role
+    pid: int
+    engine: EngineInfo | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LinkLost:
+    """From a worker's front to its engine: the client or peer that this is filed under has gone."""
+
+    reason: str
+
+
+Command = Generate | Prefill | Renew | Release | Abort
+Result = Leased | Progress | Released | Started | Tokens | Failed
+Message = Command | Result | Load | EngineInfo | WorkerInfo | LinkLost
+
+
+def peer_address(worker_id: str, url: str) -> str:
+    """Names one run of a worker, so that its successor at the same URL is never mistaken for it."""
+    return f"{worker_id}@{url}"
+
+
+def split_peer_address(address: str) -> tuple[str, str]:
+    """The worker's id and URL. The URL is empty if the address is a client's."""
+    worker_id, _, url = address.partition("@")
+    return worker_id, url
