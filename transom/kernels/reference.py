@@ -56,7 +56,8 @@ class Kernels:
         slots = batch.write_slots[written]
         kv.keys[slots // page_size, :, slots % page_size] = queries_and_keys[written, -kv_heads:]
         kv.values[slots // page_size, :, slots % page_size] = values[written]
-        return queries_and_keys[:, :-kv_heads].contiguous()
+        queries: Tensor = queries_and_keys[:, :-kv_heads]
+        return queries.contiguous()
 
     def attention(
         self,

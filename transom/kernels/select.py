@@ -19,7 +19,9 @@ def select_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
         if not on_cpu:
             raise SetupError(f"--kernels cpu cannot run on --device {device}")
         if find_compiler() is None:
-            logger.warning("no C compiler, so the slow reference kernels run; install gcc or 'pip install ziglang'")
+            logger.warning(
+                "no C compiler, so the slow reference kernels run; install gcc or 'pip install ziglang'"
+            )
             return Kernels()
         return CpuKernels(threads)
     if on_cpu:

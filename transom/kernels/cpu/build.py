@@ -33,7 +33,9 @@ def find_compiler() -> list[str] | None:
     return None
 
 
-def load_library(sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool = False) -> ctypes.CDLL:
+def load_library(
+    sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool = False
+) -> ctypes.CDLL:
     command = [*(find_compiler() or ["cc"]), *_FLAGS, *flags]
     digest = hashlib.sha256(repr((command, _processor())).encode())
     for name in ["simd.h", *sources]:
@@ -54,7 +56,9 @@ def _compile(command: list[str]) -> None:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"cannot run the C compiler (set CC to choose another): {error}") from error
     if result.returncode:
-        raise SetupError(f"{command[0]} failed on the CPU kernels (set CC to choose another):\n{result.stderr}")
+        raise SetupError(
+            f"{command[0]} failed on the CPU kernels (set CC to choose another):\n{result.stderr}"
+        )
 
 
 @cache

@@ -1,0 +1,124 @@
+"""Assembles an engine: weights, pools, and the scheduler's view of them."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from transom.engine.config import EngineConfig
+from transom.engine.device import choose_device, choose_dtype, default_kv_memory, use_in_this_thread
+from transom.engine.runner import ModelRunner
+from transom.errors import SetupError
+from transom.kernels.check import Span, assert_matches_reference, make_case
+from transom.kernels.reference import Kernels
+from transom.kernels.select import select_kernels
+from transom.kv.cache import KVCache
+from transom.kv.layout import KVLayout, PoolSizes, size_pools
+from transom.models.load import load_model
+from transom.models.source import weights_digest
+from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.step import Row, Step
+from transom.spec import ModelSpec, read_spec
+from transom.wire.messages import Role, Sampling
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
+_KV_LAYOUT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Engine:
+    spec: ModelSpec
+    runner: ModelRunner
+    cache: KVCache
+    scheduler_config: SchedulerConfig
+
+
+def build_engine(folder: Path, role: Role, config: EngineConfig) -> Engine:
+    spec = read_spec(folder)
+    if config.max_context and config.max_context > spec.max_positions:
+        raise SetupError(
+            f"--max-context {config.max_context} is over the model's {spec.max_positions} positions"
+        )
+    device = choose_device(config.device)
+    dtype = choose_dtype(config.dtype, device)
+    use_in_this_thread(device)
+    kernels = select_kernels(config.kernels, device, dtype, config.threads or len(os.sched_getaffinity(0)))
+    dtype_name = str(dtype).removeprefix("torch.")
+    logger.info("loading weights: %s on %s, %s kernels", dtype_name, device, kernels.name)
+    try:
+        model = load_model(folder, spec, kernels, dtype, device)
+        if device.type == "cuda":
+            _check_kernels(kernels, spec, config.page_size, dtype, device)
+
+        layout = KVLayout.of(spec, config.page_size, dtype.itemsize)
+        chunk_size = config.chunk_size or DEFAULT_CHUNK_SIZES[device.type]
+        memory, window_memory = config.memory_bytes()
+        sizes = size_pools(
+            layout,
+            default_kv_memory(device, config.gpu_share) if memory is None else memory,
+            role=role,
+            max_running=config.max_running,
+            chunk_size=chunk_size,
+            max_context=config.max_context or spec.max_positions,
+            window_memory=window_memory,
+        )
+        max_context = min(config.max_context or spec.max_positions, sizes.full * config.page_size)
+        runner = ModelRunner(model, spec, sizes, config.page_size, config.max_running, max_context)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise SetupError(f"the weights and --kv-memory do not fit on {device}: {error}") from error
+    _log_pools(layout, sizes, max_context, config.max_context or spec.max_positions)
+    if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
+        _warm_up(runner, min(config.page_size, max_context))
+
+    identity = (spec.config_digest, weights_digest(folder), dtype_name, config.page_size, _KV_LAYOUT_VERSION)
+    scheduler_config = SchedulerConfig(
+        kv_format="config={} weights={} dtype={} page-size={} layout={}".format(*identity),
+        vocab_size=spec.vocab_size,
+        max_context=max_context,
+        max_running=config.max_running,
+        chunk_size=chunk_size,
+        local_prefill_tokens=config.local_prefill_tokens,
+    )
+    return Engine(spec, runner, KVCache(layout, sizes), scheduler_config)
+
+
+def _check_kernels(
+    kernels: Kernels, spec: ModelSpec, page_size: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    spans = [Span(1, 1500), Span(1, 3), Span(150, 700)]
+    for shape in (spec.full, spec.windowed):
+        if shape.layers:
+            rotary_dim, sinks = shape.key_dim // 6 * 2, shape.window is not None
+            case = make_case(shape, spans, page_size, dtype, device, rotary_dim=rotary_dim, sinks=sinks)
+            try:
+                assert_matches_reference(kernels, case)
+            except AssertionError as error:
+                raise SetupError(
+                    f"the {kernels.name} kernels give wrong results on {device}: {error}"
+                ) from error
+
+
+def _warm_up(runner: ModelRunner, tokens: int) -> None:
+    """Compile the kernels now rather than under the first request. Page 0 is still unclaimed."""
+    first_page, sampling = (0, [0]), Sampling(max_tokens=1, temperature=1.0)
+    for count in (tokens, 1):
+        row = Row(0, 0, [0] * count, first_page, first_page, 0, 0, sampling, count, None)
+        runner.launch(Step([row]))()
+
+
+def _log_pools(layout: KVLayout, sizes: PoolSizes, max_context: int, wanted_context: int) -> None:
+    logger.info(
+        "full pool: %d pages (%.1f MiB, %d tokens); window pool: %d pages (%.1f MiB); context: %d tokens",
+        *(sizes.full, sizes.full * layout.full_page_bytes / 2**20, sizes.full * layout.page_size),
+        *(sizes.window, sizes.window * layout.window_page_bytes / 2**20, max_context),
+    )
+    if max_context < wanted_context:
+        logger.warning(
+            "the full pool limits the context; raise --kv-memory to reach %d tokens", wanted_context
+        )

@@ -1,0 +1,33 @@
+"""Llama and its kin, such as SmolLM2: full attention only."""
+
+from transom.models.layers import Attention, Block, Decoder, embeddings_and_head, gated_mlp, qkv_projection
+from transom.models.rope import Rope
+from transom.models.weights import Weights
+from transom.spec import ModelSpec
+
+
+def build(spec: ModelSpec, weights: Weights) -> Decoder:
+    spec.require("hidden_act", "silu")
+    config, hidden, shape = spec.config, spec.hidden_size, spec.full
+    eps = config.get("rms_norm_eps", 1e-6)
+    scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = Rope({"rope_theta": config.get("rope_theta", 10_000.0), **scaling}, shape.key_dim, weights.device)
+
+    def block(name: str) -> Block:
+        attention = Attention(
+            weights.kernels,
+            qkv=qkv_projection(weights, f"{name}.self_attn", hidden, shape),
+            out=weights.linear(shape.query_heads * shape.value_dim, {f"{name}.self_attn.o_proj": hidden}),
+            scale=shape.key_dim**-0.5,
+            rope=rope,
+        )
+        return Block(
+            weights.rms_norm(f"{name}.input_layernorm", hidden, eps),
+            attention,
+            weights.rms_norm(f"{name}.post_attention_layernorm", hidden, eps),
+            gated_mlp(weights, f"{name}.mlp", hidden, config["intermediate_size"]),
+        )
+
+    blocks = [block(f"model.layers.{layer}") for layer in range(len(spec.windowed_layers))]
+    embeddings, head = embeddings_and_head(spec, weights, "model.embed_tokens", tied=False)
+    return Decoder(weights.dtype, embeddings, blocks, weights.rms_norm("model.norm", hidden, eps), head)

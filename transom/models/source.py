@@ -1,0 +1,110 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import importlib.util
+import pkgutil
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from transom.errors import SetupError
+from transom.paths import cache_folder
+from transom.spec import ModelSpec, read_json, read_spec
+
+_TEXT_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_WEIGHT_INDEX, _SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
+
+
+def fetch_model(model: str, *, weights: bool) -> Path:
+    """Return a folder with the model's files, downloading any that are missing."""
+    if (folder := Path(model).expanduser()).is_dir():
+        check_supported(read_spec(folder))
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
+    config = _download(model, "config.json")
+    folder = config.parent
+    check_supported(read_spec(folder))  # before fetching gigabytes
+    listed = _list_files(model)
+    for name in [*_TEXT_FILES, *([_WEIGHT_INDEX] if weights else [])]:
+        if name in listed:
+            _download(model, name)
+    if weights:
+        for path in weight_files(folder):
+            _download(model, str(path.relative_to(folder)))
+    return folder
+
+
+def _download(model: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        raise SetupError(
+            f"{model!r} is not a folder, and fetching its {name} from the Hugging Face hub failed "
+            f"(check the name and the network, and set HF_TOKEN for a gated model): {error}"
+        ) from error
+
+
+def _list_files(model: str) -> set[str]:
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    try:
+        return {file.rfilename for file in model_info(model, timeout=30).siblings or []}
+    except Exception:  # offline, so what is cached must do
+        names = (*_TEXT_FILES, _WEIGHT_INDEX)
+        return {name for name in names if isinstance(try_to_load_from_cache(model, name), str)}
+
+
+def check_supported(spec: ModelSpec) -> None:
+    package = importlib.util.find_spec("transom.models.families")
+    assert package is not None
+    families = [module.name for module in pkgutil.iter_modules(package.submodule_search_locations)]
+    if spec.family not in families:
+        raise SetupError(f"model_type {spec.family!r} is not supported; these are: {', '.join(families)}")
+    if quantization := spec.config.get("quantization_config"):
+        method = quantization.get("quant_method")
+        raise SetupError(
+            f"the checkpoint is quantised ({method}), and only unquantised weights are supported"
+        )
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / _WEIGHT_INDEX).exists():
+        return [folder / _SINGLE_WEIGHT_FILE]
+    names = sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
+    if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise SetupError(f"{_WEIGHT_INDEX} names {outside[0]!r}, which is outside the model's folder")
+    return [folder / name for name in names]
+
+
+def weights_digest(folder: Path) -> str:
+    """Names the weights by their whole content, so that KV never passes between two fine-tunes."""
+    with ThreadPoolExecutor(8) as threads:
+        return hashlib.sha256("".join(threads.map(_file_digest, weight_files(folder))).encode()).hexdigest()[
+            :32
+        ]
+
+
+def _file_digest(path: Path) -> str:
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return path.name  # the hub's cache names a file by its SHA-256
+    stat = path.stat()
+    version = repr((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    note = cache_folder("digests") / hashlib.sha256(version.encode()).hexdigest()
+    if note.exists() and len(digest := note.read_text()) == 64:
+        return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):
+        note.write_text(digest)
+    return digest
