@@ -1,0 +1,3 @@
+from transom_cli.main import main
+
+main()

@@ -1,0 +1,177 @@
+"""`transom serve`: the real services as local processes."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import shlex
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import httpx
+
+from transom.engine.config import EngineConfig
+from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.models.source import fetch_model
+from transom.serving import http
+from transom.serving.process import describe_exit, start_module
+from transom.serving.settings import ServiceSettings
+from transom.wire.messages import Role
+from transom_cli.gpus import spread_over_gpus
+from transom_router.settings import RouterSettings
+from transom_router.template import template_source
+
+logger = logging.getLogger(__name__)
+
+_STOP_SECONDS = 5
+_MOST_RESTART_DELAY_SECONDS = 30
+_STABLE_SECONDS = 30  # a process that lived this long is restarted without delay
+_MOST_START_UP_DEATHS = 3
+_PROGRESS_SECONDS = 10
+_SECRETS = ("internal_secret", "api_key")  # passed as variables, since anyone can read a command line
+
+
+@dataclass
+class _Child:
+    command: str
+    folder: Path
+    settings: Mapping[str, object]
+    process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> asyncio.subprocess.Process:
+        flags = [
+            f"--{name.replace('_', '-')}={item}"
+            for name, value in self.settings.items()
+            for item in (value if isinstance(value, list) else [value])
+            if item is not None and name not in _SECRETS
+        ]
+        variables = {
+            f"TRANSOM_{name.upper()}": str(self.settings[name])
+            for name in _SECRETS
+            if self.settings.get(name)
+        }
+        # A session of its own keeps the terminal's Ctrl-C from a child, which would look like a crash.
+        self.process = await start_module(
+            *("transom_cli", self.command, str(self.folder), *flags),
+            env=os.environ | variables,
+            start_new_session=True,
+        )
+        return self.process
+
+    async def stop(self) -> None:
+        if self.process is None:
+            return
+        with suppress(ProcessLookupError, TimeoutError):
+            self.process.terminate()
+            await asyncio.wait_for(self.process.wait(), _STOP_SECONDS)
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            await self.process.wait()
+
+
+def supervise(
+    model: str,
+    counts: Mapping[Role, int],
+    service: ServiceSettings,
+    engine: EngineConfig,
+    router: RouterSettings,
+) -> int:
+    for role, count in counts.items():
+        if count < 1:
+            raise SetupError(f"--{role} must be at least 1, not {count}")
+    with ExitStack() as reserved_ports:
+
+        def reserve(host: str, port: int) -> int:
+            return int(reserved_ports.enter_context(http.bind(host, port)).getsockname()[1])
+
+        secret = service.internal_secret or secrets.token_urlsafe(32)
+        service = replace(service, port=reserve(service.host, service.port), internal_secret=secret)
+        router = replace(router, served_model_name=router.served_model_name or model)
+        logger.info("fetching %s", model)
+        folder = fetch_model(model, weights=True).absolute()
+
+        roles = [role for role, count in counts.items() for _ in range(count)]
+        children, urls = [], {f"{role}_url": list[str]() for role in counts}
+        for role, config in zip(roles, spread_over_gpus(engine, len(roles)), strict=True):
+            worker = replace(service, host="127.0.0.1", port=reserve("127.0.0.1", 0))
+            urls[f"{role}_url"].append(f"http://{worker.host}:{worker.port}")
+            children.append(_Child(role, folder, asdict(worker) | asdict(config)))
+        children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))
+        return asyncio.run(_Supervisor(children, service, router, folder).run())
+
+
+class _Supervisor:
+    def __init__(
+        self, children: list[_Child], service: ServiceSettings, router: RouterSettings, folder: Path
+    ) -> None:
+        self._children, self._router, self._folder = children, router, folder
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(service.host, service.host)
+        self._url = f"http://[{host}]:{service.port}" if ":" in host else f"http://{host}:{service.port}"
+        self._ready = False
+        self._status = 0
+
+    async def run(self) -> int:
+        self._stop = http.stop_on_signals()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._stop.set)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._keep_running(child)) for child in self._children]
+            tasks.append(group.create_task(self._announce()))
+            await self._stop.wait()
+            for task in tasks:
+                task.cancel()
+        logger.info("stopping")
+        await self._children[-1].stop()  # the router first, so that its clients hear the true reason
+        await asyncio.gather(*(child.stop() for child in self._children[:-1]))
+        return self._status
+
+    async def _keep_running(self, child: _Child) -> None:
+        quick_deaths = 0
+        while True:
+            began = time.monotonic()
+            status = await (await child.start()).wait()
+            quick_deaths = (
+                quick_deaths + 1 if time.monotonic() - began < _STABLE_SECONDS or not self._ready else 0
+            )
+            if not self._ready and (status == SETUP_EXIT_STATUS or quick_deaths >= _MOST_START_UP_DEATHS):
+                logger.error("the %s service cannot start: it %s", child.command, describe_exit(status))
+                self._status = status if status > 0 else 1
+                self._stop.set()
+                return
+            delay = min(0.1 * 2 ** min(quick_deaths, 10), _MOST_RESTART_DELAY_SECONDS)
+            logger.warning(
+                "the %s service %s; restarting it in %.1f s", child.command, describe_exit(status), delay
+            )
+            await asyncio.sleep(delay)
+
+    async def _announce(self) -> None:
+        began = reported = time.monotonic()
+        key = self._router.api_key
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        async with httpx.AsyncClient(base_url=self._url, headers=headers, trust_env=False) as client:
+            while not self._ready:
+                await asyncio.sleep(0.1)
+                with suppress(httpx.HTTPError, ValueError, KeyError):
+                    workers = (await client.get("/status")).json()["workers"]
+                    self._ready = all(worker["ready"] for worker in workers)
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    logger.info("still loading after %.0f s", reported - began)
+        print(f"\nTransom is ready at {self._url}. Try:\n\n{self._curl_line()}\n", flush=True)
+
+    def _curl_line(self) -> str:
+        body: dict[str, object] = {"model": self._router.served_model_name, "max_tokens": 32}
+        if template_source(self._folder):
+            path = "/v1/chat/completions"
+            body["messages"] = [{"role": "user", "content": "What is the capital of France?"}]
+        else:
+            path = "/v1/completions"
+            body["prompt"] = "The capital of France is"
+        words = shlex.join(
+            ["curl", self._url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+        )
+        return words + (' -H "Authorization: Bearer $TRANSOM_API_KEY"' if self._router.api_key else "")

@@ -1,0 +1,158 @@
+"""The public routes."""
+
+import asyncio
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from transom.serving import http
+from transom.spec import ModelSpec
+from transom_router.errors import ApiError
+from transom_router.fleet import Fleet
+from transom_router.generation import Generation
+from transom_router.metrics import Metrics
+from transom_router.openai_format import OpenAIFormat
+from transom_router.prepare import prepare_choices
+from transom_router.reply import Reply, outcome_of
+from transom_router.schemas import (
+    BodyType,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+    parse_body,
+)
+from transom_router.settings import RouterSettings
+from transom_router.vocabulary import Vocabulary
+
+_MAX_BODY_BYTES = 64 << 20
+_BODY_SECONDS = 120
+
+
+class Api:
+    def __init__(
+        self, name: str, spec: ModelSpec, vocabulary: Vocabulary, fleet: Fleet, settings: RouterSettings
+    ) -> None:
+        self._name, self._spec, self._vocabulary = name, spec, vocabulary
+        self._fleet, self._settings = fleet, settings
+        self._started = int(time.time())
+        self._in_progress = 0
+        self._metrics = Metrics()
+        self._metrics.in_progress.set_function(lambda: self._in_progress)
+        self._metrics.ready_workers.labels("prefill").set_function(lambda: len(fleet.ready("prefill")))
+        self._metrics.ready_workers.labels("decode").set_function(lambda: len(fleet.ready("decode")))
+
+    def create_app(self) -> FastAPI:
+        app = http.create_app(
+            "Transom", self._metrics.registry, unhealthy=lambda: None, unready=self._fleet.unready
+        )
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.complete)
+        app.get("/v1/models")(self.list_models)
+        app.get("/v1/models/{name:path}")(self.describe_model)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+        app.get("/status")(self.status)
+        for kind in (ApiError, HTTPException, Exception):
+            app.add_exception_handler(kind, _answer_error)
+        return app
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody)
+
+    async def list_models(self, request: Request) -> Response:
+        self._authorise(request)
+        return JSONResponse({"object": "list", "data": [self._model_card()]})
+
+    async def describe_model(self, request: Request, name: str) -> Response:
+        self._authorise(request)
+        self._check_model(name)
+        return JSONResponse(self._model_card())
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await self._read(request, TokenizeBody)
+        self._check_model(body.model)
+        vocabulary, context = self._vocabulary, self._context()
+        if body.prompt is not None:
+            special = body.add_special_tokens
+            tokens = await asyncio.to_thread(
+                vocabulary.encode, body.prompt, context, add_special_tokens=special
+            )
+        elif body.messages:
+            tokens = await asyncio.to_thread(vocabulary.encode_chat, body, context)
+        else:
+            raise ApiError(400, "give either prompt or messages", param="prompt")
+        return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await self._read(request, DetokenizeBody)
+        self._check_model(body.model)
+        self._vocabulary.check_ids(body.tokens, "tokens")
+        if len(body.tokens) > self._spec.max_positions:
+            raise ApiError(400, f"tokens: at most {self._spec.max_positions} are allowed", param="tokens")
+        return JSONResponse(
+            {"prompt": await asyncio.to_thread(self._vocabulary.decode, body.tokens, keep_special=True)}
+        )
+
+    async def status(self, request: Request) -> Response:
+        self._authorise(request)
+        return JSONResponse({"workers": [worker.status() for worker in self._fleet.workers]})
+
+    async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        arrived = time.monotonic()
+        self._in_progress += 1
+        try:
+            if self._in_progress > (limit := self._settings.max_requests):
+                raise ApiError(429, f"the server is at its limit of {limit} requests", code="overloaded")
+            body: ChatBody | CompletionBody = await self._read(request, kind)
+            self._check_model(body.model)
+            choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, self._context())
+        except BaseException as error:
+            self._count_end(outcome_of(error) if isinstance(error, ApiError) else "failed")
+            raise
+        generation = Generation(choices, self._fleet, self._metrics, arrived)
+        shape = OpenAIFormat(body, self._name, generation.id, choices)
+        return Reply(generation.run(), shape, body.stream, self._count_end)
+
+    def _count_end(self, outcome: str) -> None:
+        self._in_progress -= 1
+        self._metrics.requests.labels(outcome).inc()
+
+    async def _read(self, request: Request, kind: type[BodyType]) -> BodyType:
+        self._authorise(request)
+        try:
+            return parse_body(kind, await http.read_body(request, _MAX_BODY_BYTES, _BODY_SECONDS))
+        except http.BodyTooLarge as error:
+            raise ApiError(413, str(error), code="request_too_large") from error
+        except (TimeoutError, ClientDisconnect) as error:
+            raise ApiError(408, f"the request body did not arrive within {_BODY_SECONDS} s") from error
+
+    def _authorise(self, request: Request) -> None:
+        if self._settings.api_key and not http.has_bearer_token(request, self._settings.api_key):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name != self._name:
+            message = f"the model {name[:200]!r} is not served here; this server has {self._name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _context(self) -> int:
+        return self._fleet.max_context() or self._spec.max_positions
+
+    def _model_card(self) -> dict[str, object]:
+        card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "transom"}
+        return card | {"max_model_len": self._context()}
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "an internal error occurred; the router's log has the details")
+    return error.response()

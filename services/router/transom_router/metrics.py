@@ -1,0 +1,43 @@
+"""The router's metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from transom_router.choice import KVReport
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"transom_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"transom_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
+        for outcome in ("ok", "refused", "failed", "cancelled"):
+            self.requests.labels(outcome)
+        self.in_progress = Gauge("transom_requests_in_progress", "Requests being served", registry=registry)
+        self.ready_workers = Gauge(
+            "transom_ready_workers", "Workers that can serve", ["role"], registry=registry
+        )
+        self._prompt = counter("prompt_tokens", "Prompt tokens")
+        self._cached = counter("cached_tokens", "Prompt tokens whose prefill was skipped")
+        self._window_lost = counter("window_lost_tokens", "Prompt tokens computed again for want of a window")
+        self._transferred = counter("transferred_bytes", "KV moved from prefill to decode")
+        self._generated = counter("generated_tokens", "Output tokens")
+        self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
+        self._inter_token = histogram("inter_token", "Between a request's later tokens")
+
+    def count_prompt(self, tokens: int, report: KVReport) -> None:
+        self._prompt.inc(tokens)
+        self._cached.inc(report.cached_tokens)
+        self._window_lost.inc(report.window_lost_tokens)
+        self._transferred.inc(report.transferred_bytes)
+
+    def count_tokens(self, tokens: int, waited: float, *, first: bool) -> None:
+        self._generated.inc(tokens)
+        (self._first_token if first else self._inter_token).observe(waited if first else waited / tokens)

@@ -1,0 +1,104 @@
+"""A worker's engine process: the step loop and a NIXL agent, behind a pipe to the front."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+import msgspec
+import torch
+
+from transom.engine.build import Engine, build_engine
+from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.models.source import fetch_model
+from transom.serving.logs import configure_logging
+from transom.serving.pipe import FRONT, EngineStart, pack, unpack
+from transom.transport.agent import Agent
+from transom.wire.codec import FrameSplitter, decode, encode
+from transom.wire.messages import EngineInfo, Load, Message, Role
+
+logger = logging.getLogger(__name__)
+
+
+class EngineProcess:
+    def __init__(self, role: Role) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the front decides when to stop
+        self._pipe = socket.socket(fileno=int(sys.argv[1]))
+        self._payloads = self._read_payloads()
+        start = msgspec.msgpack.decode(next(self._payloads), type=EngineStart)
+        configure_logging(role, start.service.log_level)
+
+        torch.set_num_threads(1)  # the CPU kernels have threads of their own, and two pools would fight
+        engine = build_engine(fetch_model(start.model, weights=True), role, start.engine)
+        config = replace(
+            engine.scheduler_config,
+            queue_seconds=start.service.queue_timeout,
+            lease_seconds=start.service.link_timeout,
+        )
+        self.engine: Engine = replace(engine, scheduler_config=config)
+
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        if start.service.on_loopback:
+            os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
+        self.agent = Agent(start.worker_id, engine.runner.pools)
+        configure_logging(role, start.service.log_level)  # importing NIXL closes existing handlers
+        self._unsent_info: EngineInfo | None = EngineInfo(
+            engine.spec.config_digest,
+            config.kv_format,
+            start.engine.page_size,
+            config.max_context,
+            [self.agent.memory],
+        )
+
+    def run(self, turn: Callable[[], None], deliver: Callable[[str, Message], None]) -> NoReturn:
+        def receive() -> None:
+            for payload in self._payloads:
+                for sender, messages in unpack(payload):
+                    for message in decode(messages):
+                        deliver(sender, message)
+
+        start_vital_thread(receive)
+        while True:
+            turn()
+
+    def send(self, outbox: list[tuple[str, Message]], load: Load) -> None:
+        # The load goes first, so that whoever sees a request end also sees its pages released.
+        by_address: defaultdict[str, list[Message]] = defaultdict(list, {FRONT: [load]})
+        if self._unsent_info:
+            by_address[FRONT].append(self._unsent_info)
+            self._unsent_info = None
+        for address, message in outbox:
+            by_address[address].append(message)
+        self._pipe.sendall(pack([(address, encode(messages)) for address, messages in by_address.items()]))
+
+    def _read_payloads(self) -> Iterator[bytes]:
+        splitter = FrameSplitter()
+        while data := self._pipe.recv(1 << 18):
+            yield from splitter.feed(data)
+
+
+def start_vital_thread(function: Callable[[], object]) -> None:
+    threading.Thread(target=run_and_exit, args=(function,), daemon=True).start()
+
+
+def run_and_exit(function: Callable[[], object]) -> NoReturn:
+    """End the whole process when `function` does, skipping the teardown in which NIXL crashes."""
+    status = 0
+    try:
+        function()
+    except SetupError as error:
+        logger.error("%s", error)
+        status = SETUP_EXIT_STATUS
+    except (BrokenPipeError, ConnectionResetError):
+        pass  # the front has gone
+    except BaseException:
+        logger.exception("the engine failed")
+        status = 1
+    sys.stderr.flush()
+    os._exit(status)

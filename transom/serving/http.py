@@ -1,0 +1,109 @@
+"""The HTTP server of every service: its socket, its probes and its metrics."""
+
+import asyncio
+import hmac
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from transom.errors import SetupError
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
+_SHUTDOWN_SECONDS = 3
+
+# A probe gives the reason for its failure, or None.
+Probe = Callable[[], str | None]
+
+
+class BodyTooLarge(Exception):
+    pass
+
+
+def create_app(title: str, metrics: CollectorRegistry, *, unhealthy: Probe, unready: Probe) -> FastAPI:
+    app = FastAPI(title=title, docs_url=None, redoc_url=None, openapi_url=None)
+
+    def answer(problem: str | None) -> Response:
+        return JSONResponse({"status": problem or "ok"}, 503 if problem else 200)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return answer(unhealthy())
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        return answer(unready())
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def has_bearer_token(request: Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.strip().encode())
+
+
+async def read_body(request: Request, limit: int, seconds: float) -> bytes:
+    body = bytearray()
+    async with asyncio.timeout(seconds):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
+    return bytes(body)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Until it listens, the socket only keeps the port from being handed out as a free one."""
+    bound = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+    )
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind((host, port))
+    except OSError as error:
+        bound.close()
+        raise SetupError(
+            f"cannot listen on {host}:{port} ({error.strerror}); set --host or --port"
+        ) from error
+    return bound
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` takes the signals, so that streams can be ended before uvicorn waits for them
+
+
+def stop_on_signals() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def serve(
+    app: FastAPI, bound: socket.socket, stop: asyncio.Event, end_streams: Callable[[], None]
+) -> None:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    server = _Server(config)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(server.serve([bound]))
+        await stop.wait()
+        end_streams()
+        server.should_exit = True

@@ -1,0 +1,87 @@
+"""A client's connection to one worker: commands go out in POSTs, and all results come back on one stream."""
+
+import asyncio
+import secrets
+import ssl
+from collections.abc import Callable
+from functools import cache
+
+import httpx
+
+from transom.serving.outlet import Outlet
+from transom.serving.settings import ServiceSettings
+from transom.wire.codec import FrameSplitter, WireError, decode
+from transom.wire.messages import WIRE_VERSION, Message
+
+LINK_PATH = "/internal/v{version}/links/{link}"
+
+
+class LinkError(Exception):
+    pass
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()  # slow to make, and every client wants one
+
+
+class Link:
+    """It lives for one connection. When it breaks, the worker aborts everything that was sent over it."""
+
+    def __init__(self, url: str, settings: ServiceSettings, receive: Callable[[list[Message]], None]) -> None:
+        """`receive` may raise LinkError to refuse the worker. Nothing is sent before its first call."""
+        self._url = url.rstrip("/") + LINK_PATH.format(version=WIRE_VERSION, link=secrets.token_hex(8))
+        self._settings, self._receive = settings, receive
+        self._commands = Outlet()
+        self._greeted = asyncio.Event()
+
+    def send(self, payload: bytes) -> None:
+        self._commands.put(payload)
+
+    async def run(self) -> str:
+        """Return why the link broke."""
+        secret, seconds = self._settings.internal_secret.strip(), self._settings.link_timeout
+        headers = {"authorization": f"Bearer {secret}"} if secret else {}
+        try:
+            async with (
+                httpx.AsyncClient(headers=headers, timeout=seconds, verify=_tls(), trust_env=False) as client,
+                asyncio.TaskGroup() as tasks,
+            ):
+                tasks.create_task(self._read(client))
+                tasks.create_task(self._write(client))
+        except* httpx.TimeoutException:
+            reason = f"it was silent for {seconds:g} s"
+        except* httpx.ConnectError:
+            reason = "it takes no connections"
+        except* httpx.HTTPError:
+            reason = "its connection broke"
+        except* (LinkError, WireError) as errors:
+            reason = str(errors.exceptions[0])
+        return reason
+
+    async def _read(self, client: httpx.AsyncClient) -> None:
+        async with client.stream("GET", self._url) as response:
+            await _check(response)
+            splitter = FrameSplitter()
+            async for data in response.aiter_raw():
+                for payload in splitter.feed(data):
+                    self._receive(decode(payload))
+                    self._greeted.set()
+        raise LinkError("it closed the stream")
+
+    async def _write(self, client: httpx.AsyncClient) -> None:
+        await self._greeted.wait()
+        async for body in self._commands:
+            try:
+                response = await client.post(self._url, content=body)
+            except (httpx.NetworkError, httpx.RemoteProtocolError):
+                response = await client.post(self._url, content=body)  # a kept-alive connection may have died
+            await _check(response)
+        raise LinkError("too many commands were waiting for it")
+
+
+async def _check(response: httpx.Response) -> None:
+    if response.status_code == 404:
+        raise LinkError(f"it is not a Transom worker of wire version {WIRE_VERSION}")
+    if response.is_error:
+        raise LinkError(f"it answered {response.status_code}: {(await response.aread())[:200]!r}")

@@ -1,0 +1,34 @@
+"""What passes between a worker's front and its engine process."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from transom.engine.config import EngineConfig
+from transom.serving.settings import ServiceSettings
+from transom.wire.codec import frame
+
+FRONT = ""  # the address of messages about the engine itself
+
+# An address and encoded messages: the sender's address going in, and the recipient's coming out. The front
+# passes most of them on without decoding.
+Parcel = tuple[str, bytes]
+_PARCELS = msgspec.msgpack.Decoder(list[Parcel])
+
+
+@dataclass(frozen=True)
+class EngineStart:
+    """The first thing that an engine reads."""
+
+    worker_id: str
+    model: str
+    service: ServiceSettings
+    engine: EngineConfig
+
+
+def pack(parcels: list[Parcel]) -> bytes:
+    return frame(msgspec.msgpack.encode(parcels))
+
+
+def unpack(payload: bytes) -> list[Parcel]:
+    return _PARCELS.decode(payload)

@@ -1,0 +1,39 @@
+"""Settings that every service has. Each field is a flag, and its docstring is the flag's help."""
+
+import ipaddress
+from dataclasses import dataclass
+from typing import Literal
+
+from transom.engine.config import require_at_least
+from transom.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = 8000
+    """The port to listen on."""
+    internal_secret: str = ""
+    """Shared by all services, and checked on every internal call. Pass it as a variable, not a flag."""
+    link_timeout: float = 10.0
+    """Seconds of silence after which a worker counts as lost, and a lease on KV runs out."""
+    queue_timeout: float = 600.0
+    """Seconds that a request may wait in a queue."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to print."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise SetupError(f"--port must be from 0 to 65535, not {self.port}")
+        if not (self.internal_secret.isascii() and self.internal_secret.isprintable()):
+            raise SetupError("--internal-secret must be printable ASCII on one line")
+        require_at_least(self, 2, "link_timeout")
+        require_at_least(self, 1, "queue_timeout")
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"

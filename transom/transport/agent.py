@@ -1,0 +1,113 @@
+"""A NIXL agent that exposes this process's pools and reads from its peers'."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from transom.kv.layout import PoolName
+from transom.wire.messages import PoolMemory, RankMemory
+
+_PROGRESS_WAIT_MICROSECONDS = 100_000  # with NIXL's own wrapper this is 0, which spins a core while idle
+
+
+class TransferError(Exception):
+    def __init__(self, reason: str, *, stopped: bool) -> None:
+        super().__init__(reason)
+        self.stopped = stopped  # no more bytes can arrive
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    page_lists: Mapping[PoolName, int]
+
+
+class Agent:
+    """Once one exists, the interpreter crashes on a normal exit, so its process must end with `os._exit`."""
+
+    def __init__(self, name: str, pools: Mapping[PoolName, Tensor]) -> None:
+        from nixl import _bindings as nixl
+
+        self._nixl = nixl
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_WAIT_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self._agent = nixl.nixlAgent(name, config)
+        self._backends = [self._agent.createBackend("UCX", {})]
+
+        gpu = pools["full"].device.index if pools["full"].is_cuda else None
+        regions = [(pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes]
+        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
+        full, window = (_describe(pools[pool]) for pool in ("full", "window"))
+        self.memory = RankMemory(0, name, self._agent.getLocalMD(), gpu, full, window)
+        self._own_page_lists = self._page_lists(nixl.NIXL_INIT_AGENT, self.memory)
+
+    def connect(self, memory: RankMemory) -> Peer:
+        try:
+            self._agent.loadRemoteMD(memory.metadata)
+            return Peer(memory.agent, self._page_lists(memory.agent, memory))
+        except Exception as error:  # NIXL's errors share no base class
+            raise TransferError(f"NIXL cannot connect: {error}", stopped=True) from error
+
+    def disconnect(self, peer: Peer) -> None:
+        """The peer must have no transfer in progress."""
+        for page_list in peer.page_lists.values():
+            self._agent.releasedDlistH(page_list)
+        try:
+            self._agent.invalidateRemoteMD(peer.name)
+        except self._nixl.nixlNotFoundError:
+            return  # NIXL drops a disconnected peer by itself
+
+    def start_read(self, peer: Peer, pool: PoolName, remote_pages: list[int], local_pages: list[int]) -> int:
+        """Return a handle for `is_done`. This can block for as long as a local copy takes."""
+        local, remote = np.array(local_pages, np.int32), np.array(remote_pages, np.int32)
+        try:
+            handle: int = self._agent.makeXferReq(
+                *(self._nixl.NIXL_READ, self._own_page_lists[pool], local, peer.page_lists[pool], remote),
+                *(b"", self._backends, False),
+            )
+        except Exception as error:
+            raise TransferError(f"NIXL refused the read: {error}", stopped=True) from error
+        self._call(handle, self._agent.postXferReq, b"")
+        return handle
+
+    def is_done(self, handle: int) -> bool:
+        """The handle is spent once this returns true or raises."""
+        done: bool = self._call(handle, self._agent.getXferStatus) == self._nixl.NIXL_SUCCESS
+        if done:
+            self._agent.releaseXferReq(handle)
+        return done
+
+    def _call(self, handle: int, function: Any, *arguments: object) -> object:
+        try:
+            return function(handle, *arguments)
+        except (self._nixl.nixlRemoteDisconnectError, self._nixl.nixlNotFoundError) as error:
+            # Not found: another transfer met the disconnection first, and NIXL dropped the peer.
+            self._agent.releaseXferReq(handle)
+            raise TransferError("NIXL lost its connection", stopped=True) from error
+        except Exception as error:
+            raise TransferError(f"NIXL reported {error}", stopped=False) from error
+
+    def _segment(self, gpu: int | None) -> object:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+    def _page_lists(self, agent: str, memory: RankMemory) -> dict[PoolName, int]:
+        """One descriptor per page, prepared once, so that a read names pages by number."""
+        lists: dict[PoolName, int] = {}
+        pools: dict[PoolName, PoolMemory] = {"full": memory.full, "window": memory.window}
+        for name, pool in pools.items():
+            if pool.pages:
+                strided = [[pool.address, pool.page_bytes, memory.gpu or 0, pool.page_bytes, pool.pages]]
+                segment = self._segment(memory.gpu)
+                lists[name] = self._agent.prepXferDlist(
+                    agent, segment, np.array(strided, np.uint64), self._backends
+                )
+        return lists
+
+
+def _describe(pool: Tensor) -> PoolMemory:
+    return PoolMemory(pool.data_ptr(), len(pool), pool.stride(0) * pool.element_size(), (0, pool.shape[1]))
