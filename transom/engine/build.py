@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
 from transom.engine.device import choose_device, choose_dtype, default_kv_memory, use_in_this_thread
 from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
@@ -25,7 +25,6 @@ from transom.wire.messages import Role, Sampling
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
 _KV_LAYOUT_VERSION = 1
 
 

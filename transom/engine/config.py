@@ -6,6 +6,8 @@ from typing import Literal
 
 from transom.errors import SetupError
 
+DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
+
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}{suffix}": 1024**_power for suffix in ("i", "ib")}

@@ -134,8 +134,9 @@ class Scheduler(ABC):
             assert seat is not None
             self._computed_tokens += len(row.tokens)
             seat.computed = row.start + len(row.tokens)
+            # After an abort, a step may still compute a fed-back token that was never recorded.
+            self.cache.advance(seat.pages, min(seat.computed, len(request.tokens)))
             if request.ticket in self.requests:
-                self.cache.advance(seat.pages, seat.computed)
                 self._advanced(request, seat, sampled)
             if request in self._leaving:
                 self._vacate(request)

@@ -53,7 +53,7 @@ def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, para
         )
         raise ApiError(
             400,
-            f"the maximum context length is {context} tokens, but the prompt has {prompt_tokens} and {answer}",
+            f"the maximum context length is {context} tokens; the prompt has {prompt_tokens} and {answer}",
             param=param if prompt_tokens >= context else "max_tokens",
             code="context_length_exceeded",
         )

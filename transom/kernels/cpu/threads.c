@@ -3,10 +3,12 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "simd.h"
 
 #define POLLS_BEFORE_SLEEP 2000  // long enough to bridge the Python between two kernels
+#define SPIN_SECONDS 300e-6       // a helper that takes longer has probably lost its core
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
@@ -14,6 +16,12 @@ static _Atomic int64_t unclaimed, unfinished, sleepers;
 static task_function current_function;
 static const void *current_job;
 static int64_t current_count, helpers;
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
 
 static void claim_tasks(void) {
     int64_t left = unclaimed;
@@ -60,6 +68,8 @@ void run_tasks(task_function function, const void *job, int64_t count) {
         pthread_mutex_unlock(&sleep_lock);
     }
     claim_tasks();
-    while (unfinished) sched_yield();
+    // Yielding at once would cost a whole time slice per kernel whenever another process wants this core.
+    for (double began = seconds(); unfinished;)
+        if (seconds() - began > SPIN_SECONDS) sched_yield();
     pthread_mutex_unlock(&one_job);
 }

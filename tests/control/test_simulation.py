@@ -1,0 +1,85 @@
+import random
+from collections import Counter
+
+import pytest
+
+from tests.control.simulation import VOCAB, Simulation
+from transom.kv.layout import KVLayout, PoolSizes
+from transom.wire.messages import Failed, Sampling
+
+FAULTS = ["abort", "evict", "failed read", "broken link", "long pause", "repeat"]
+
+
+def simulate(seed):
+    """The seed chooses the geometry, the pools, the faults and the order of everything."""
+    rng = random.Random(seed)
+    layout = KVLayout(rng.choice([2, 4]), rng.choice([None, 1, 4, 5, 6, 9]), 1000, 1)
+
+    def sizes():
+        window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
+        return PoolSizes(rng.choice([48, 60, 200]) // layout.page_size, window)
+
+    settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
+    world = Simulation(
+        layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
+    )
+    faults = [fault for fault in FAULTS if rng.random() < 0.4]
+
+    def arrive():
+        earlier = rng.choice([None, *world.submitted])
+        prefix = world.submitted[earlier].tokens + world.outputs[earlier] if earlier else []
+        prompt = prefix[: rng.choice([len(prefix), rng.randint(0, len(prefix))])]
+        prompt = (prompt + rng.choices(range(VOCAB), k=rng.randint(0 if prompt else 1, 12)))[:32]
+        sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
+        world.submit(prompt, sampling, salt=rng.choice(["", "", "other"]))
+
+    actions = {
+        "arrive": (2, arrive),
+        "deliver": (30, lambda: world.deliver(*rng.choice(list(world.links)))),
+        "plan": (25, lambda: rng.choice([world.prefill, world.decode]).plan()),
+        "execute": (20, lambda: rng.choice([world.prefill, world.decode]).execute()),
+        "commit": (20, lambda: rng.choice([world.prefill, world.decode]).commit()),
+        "land": (rng.choice([1, 10]), lambda: world.reads and world.land(rng.choice(world.reads))),
+        "tick": (1, lambda: world.tick(0.01)),
+        "abort": (2, lambda: world.submitted and world.abort(rng.choice(list(world.submitted)[-5:]))),
+        "evict": (6, lambda: rng.choice([world.prefill, world.decode]).evict(rng)),
+        "failed read": (1, lambda: world.reads and world.land(rng.choice(world.reads), "cut")),
+        "broken link": (0.3, world.break_link),
+        "long pause": (0.2, lambda: world.tick(rng.choice([11, 31]))),
+        "repeat": (2, lambda: (link := world.links["decode", "prefill"]) and link.appendleft(link[0])),
+    }
+    weights = [weight if name in faults or name not in FAULTS else 0 for name, (weight, _) in actions.items()]
+    seen = Counter()
+    for _, action in rng.choices(list(actions.values()), weights, k=1200):
+        action()
+        world.settle()
+        seen["quarantine"] += bool(
+            world.decode.cache.full.quarantined or world.decode.cache.window.quarantined
+        )
+    world.run()
+
+    failures = [end for end in world.ended.values() if isinstance(end, Failed)]
+    assert not failures or {"failed read", "broken link", "long pause"} & set(faults), failures
+    for worker in world.workers.values():
+        assert all(pool.available == pool.total for pool in worker.cache.pools.values())
+    for ticket, started in world.started.items():
+        full, window = divmod(started.transferred_bytes, layout.full_page_bytes)
+        assert full <= layout.pages_for(len(world.submitted[ticket].tokens) - 1)
+        assert window <= layout.window_pages + 1
+        seen["hit"] += started.hit.device_tokens > 0
+        seen["lost window"] += started.hit.window_lost_tokens > 0
+    seen["preemption"] += world.decode.scheduler.load().preemptions
+    seen["failure"] += len(failures)
+    return seen
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        try:
+            seen += simulate(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert seen.keys() == {"quarantine", "hit", "lost window", "preemption", "failure"}

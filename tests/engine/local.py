@@ -1,0 +1,55 @@
+"""A decoder's engine in this process, doing its own prefill."""
+
+from itertools import count
+
+import torch
+
+from transom.engine.build import build_engine
+from transom.engine.config import EngineConfig
+from transom.scheduler.decode import DecodeScheduler
+from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens
+
+
+class LocalEngine:
+    """Two steps are in flight, as when serving, and every free page is filled with NaN between steps."""
+
+    def __init__(self, folder, **settings):
+        defaults = {
+            "dtype": "float32",
+            "page_size": 8,
+            "chunk_size": 48,
+            "kv_memory": "8MiB",
+            "max_running": 16,
+        }
+        engine = build_engine(folder, "decode", EngineConfig(**defaults | settings))
+        self.runner, self.cache = engine.runner, engine.cache
+        self.scheduler = DecodeScheduler(engine.cache, engine.scheduler_config, lambda: 0.0, start_read=None)
+        self.hits = []
+        self._names = count()
+
+    def generate(self, prompts, samplings=None):
+        outputs = {Ticket(str(next(self._names)), 0): [] for _ in prompts}
+        for ticket, prompt, sampling in zip(
+            outputs, prompts, samplings or [Sampling(64)] * len(prompts), strict=True
+        ):
+            self.scheduler.handle("test", Generate(ticket, prompt, sampling))
+        in_flight = []
+        while self.scheduler.requests:
+            self._poison_free_pages()
+            while len(in_flight) < 2 and (step := self.scheduler.plan()):
+                in_flight.append(self.runner.launch(step))
+            self.scheduler.commit(in_flight.pop(0)())
+        for result in in_flight:
+            self.scheduler.commit(result())
+        for _, message in self.scheduler.outbox:
+            assert not isinstance(message, Failed), message
+            if isinstance(message, Tokens):
+                outputs[message.ticket] += message.ids
+            elif isinstance(message, Started):
+                self.hits.append(message.hit)
+        self.scheduler.outbox.clear()
+        return list(outputs.values())
+
+    def _poison_free_pages(self):
+        for name, pool in self.cache.pools.items():
+            self.runner.pools[name][pool.free] = torch.nan

@@ -1,0 +1,89 @@
+"""Starting and stopping."""
+
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from benchmarks.stack import free_port, wait_for
+from tests.services.server import SMALL, Server
+
+TRANSOM = [sys.executable, "-m", "transom_cli"]
+
+
+def run(*arguments):
+    return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--page-size=48"], "--page-size must be a power of two"),
+        (["--kv-memory=lots"], "--kv-memory must be a size"),
+        (["--decode=0"], "--decode must be at least 1"),
+        (["--kv-memory=1KiB"], "--kv-memory of 1024 bytes is too small"),
+    ],
+)
+def test_a_bad_setting_stops_the_start_and_is_named(mimo_folder, flags, cause):
+    result = run("serve", mimo_folder, f"--port={free_port()}", *flags)
+    assert (
+        result.returncode != 0 and cause in result.stdout + result.stderr and "Traceback" not in result.stderr
+    )
+
+
+def test_a_taken_port_a_missing_folder_and_an_absent_server_are_named(mimo_folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in run("serve", mimo_folder, f"--port={taken.getsockname()[1]}").stderr
+    assert "neither a folder nor" in run("serve", tmp_path / "absent", f"--port={free_port()}").stderr
+    assert "cannot talk to" in run("chat", "hi", f"--port={free_port()}").stderr
+    assert "needs TRANSOM_INTERNAL_SECRET" in run("decode", mimo_folder, "--host=0.0.0.0").stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_supervisor(mimo_folder, stop):
+    with Server(mimo_folder, *SMALL, TRANSOM_KV_MEMORY="32MiB", TRANSOM_API_KEY="none") as server:
+        assert server.http.get("/v1/models").status_code == 401
+        processes = server.processes()
+        assert len(processes) == 6  # the supervisor, the router, two fronts and two engines
+        stream = server.complete("hi", 4000, stream=True)
+        next(stream)
+        server.process.send_signal(stop)
+        if stop == signal.SIGINT:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            assert server.process.wait(30) == 0 and "Traceback" not in server.log()
+        wait_for(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes))
+
+
+def test_services_started_by_hand_refuse_to_pair_unlike_kv(mimo_folder):
+    urls = {name: f"http://127.0.0.1:{free_port()}" for name in ("router", "prefill", "decode")}
+    flags = {
+        "router": ["--prefill-url", urls["prefill"], "--decode-url", urls["decode"]],
+        "prefill": ["--page-size=8", "--kv-memory=8MiB"],
+        "decode": ["--page-size=16", "--kv-memory=8MiB"],
+    }
+    processes = [
+        subprocess.Popen([*TRANSOM, name, mimo_folder, "--port", url.rpartition(":")[2], *flags[name]])
+        for name, url in urls.items()
+    ]
+
+    def refusal():
+        try:
+            response = httpx.post(f"{urls['router']}/v1/completions", json={"prompt": "hi"}, trust_env=False)
+        except httpx.ConnectError:
+            return None
+        assert response.status_code == 503
+        return "KV format" in response.text and response.text
+
+    try:
+        message = wait_for(refusal)
+        assert "page-size=8" in message and "page-size=16" in message
+    finally:
+        for process in processes:
+            process.terminate()
+    assert [process.wait(30) for process in processes] == [0, 0, 0]
