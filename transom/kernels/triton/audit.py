@@ -22,7 +22,7 @@ from transom.kernels.check import Span, make_case
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.geometry import Geometry
-from transom.kernels.triton.tuning import Card
+from transom.kernels.triton.tuning import MERGE, Card
 from transom.spec import AttentionShape
 
 
@@ -95,6 +95,8 @@ def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[R
     for binary, geometry in kernels.compiled.values():
         ptx, usage = binary.asm["ptx"], _resource_usage(binary.asm["cubin"])
         tiling = geometry.tiling if isinstance(geometry, Geometry) else None
+        if binary.name == "merge_kernel":
+            tiling = MERGE
         yield Report(
             capability=capability,
             layer=layer,

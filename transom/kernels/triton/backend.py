@@ -14,11 +14,10 @@ from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
 from transom.kernels.triton.geometry import Geometry, configure
 from transom.kernels.triton.merge import merge_kernel
 from transom.kernels.triton.prefill import prefill_kernel
-from transom.kernels.triton.tuning import Card, Tiling
+from transom.kernels.triton.tuning import MERGE, Card, Tiling
 
 # The interpreter runs programs one by one, so it poses as a very small Hopper.
 INTERPRETER_CARD = Card(capability=90, multiprocessors=4)
-MERGE_PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
 class TritonKernels(Kernels):
@@ -95,9 +94,9 @@ class TritonKernels(Kernels):
 
     def _merge(self, partials: Partials, out: Tensor, g: Geometry) -> None:
         blocks = partials.blocks.shape[0]
-        programs = MERGE_PROGRAMS_PER_MULTIPROCESSOR * self.card.multiprocessors
+        programs = self.card.multiprocessors * MERGE.resident
         row_sharers = min(max(1, programs // (blocks * g.kv_heads)), g.rows)
-        self.launch(merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, num_stages=1)
+        self.launch(merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, **_options(MERGE))
 
     def _partials(self, layer: Layer, split_blocks: int, slots: int, g: Geometry) -> Partials:
         """Scratch for one launch. Without splits the kernel needs only pointers of the right types."""

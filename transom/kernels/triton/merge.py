@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from transom.kernels.triton.block import NO_PEAK, Partials, head_indices
+from transom.kernels.triton.tuning import MERGE
 
-SPLITS_AT_ONCE = tl.constexpr(32)
+SPLITS_AT_ONCE = tl.constexpr(MERGE.keys)
 
 
 @triton.jit

@@ -67,6 +67,8 @@ _COMPACT = Table(
 _TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 # Fits every card: for float32, which does without tensor cores, and for heads wider than the tables allow.
 _MODEST = Tiling(rows=32, keys=64, warps=8, stages=2, resident=1)
+# The merge kernel takes one row at a time, and its "keys" are splits.
+MERGE = Tiling(rows=1, keys=32, warps=4, stages=1, resident=8)
 
 
 def choose_table(card: Card, dtype: torch.dtype, key_dim: int, value_dim: int) -> Table:

@@ -1,0 +1,68 @@
+"""Compiles MiMo-V2.5's bfloat16 kernels for real cards, with no GPU. The whole matrix has its own file."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MIMO = ["mimo-full", "mimo-window"]
+# A multiprocessor's shared memory, of which CUDA reserves 1 KiB for each resident program.
+SHARED_KIB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
+
+
+def run_audit(capability, layers, dtypes, page_sizes):
+    """In a process of its own, since Triton chooses between interpreting and compiling at import."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "transom.kernels.triton.audit", "--json", "--capabilities", capability]
+    command += ["--layers", *layers, "--dtypes", *dtypes, "--page-sizes", *page_sizes]
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [SimpleNamespace(**json.loads(line)) for line in done.stdout.splitlines()]
+
+
+def run_audits(jobs):
+    """Yield a future for each named job, working through them two at a time."""
+    pool = ThreadPoolExecutor(2)
+    yield {name: pool.submit(run_audit, *job) for name, job in jobs.items()}
+    pool.shutdown(cancel_futures=True)
+
+
+def assert_fit_their_card(reports):
+    for layer, dtype, page_size in {(r.layer, r.dtype, r.page_size) for r in reports}:
+        kernels = {r.kernel for r in reports if (r.layer, r.dtype, r.page_size) == (layer, dtype, page_size)}
+        assert kernels == {"rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
+    for report in reports:
+        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
+        if report.capability == 90:
+            assert report.stack_bytes == 0, report
+        if report.dtype == "float32":
+            assert report.products == "none", report  # tensor cores would round to TF32
+        elif report.kernel in ("prefill", "decode"):
+            assert report.async_loads, report
+            assert report.products != "none", report
+            if (report.capability, report.kernel) == (90, "prefill"):
+                assert report.products == "wgmma", report
+
+
+CAPABILITIES = [100, 90, 80, 86]
+
+
+@pytest.fixture(scope="module")
+def audits():
+    yield from run_audits({card: (card, MIMO, ["bfloat16"], [64]) for card in CAPABILITIES})
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_mimo_s_kernels_fit(audits, capability):
+    reports = audits[capability].result()
+    assert_fit_their_card(reports)
+    # Batches of many sizes were launched: had any compiled a variant of its own, it would be listed here.
+    for layer in MIMO:
+        variants = [(r.kernel, r.rows) for r in reports if r.layer == layer and r.kernel != "merge"]
+        assert len(variants) == len(set(variants)) == 4, variants
