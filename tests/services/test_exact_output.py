@@ -24,12 +24,13 @@ class Setup:
     full_pages: int  # too few for 16 requests at once, so that some are preempted
     window_pages: int
     long_prompt: int
+    crowding_prompt: int
 
 
 SETUPS = {
-    "small-mimo": Setup(None, 8, 110, 36, 300),
-    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 44, 50, 790),
-    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200),
+    "small-mimo": Setup(None, 8, 110, 36, 300, 48),
+    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 44, 30, 790, 420),
+    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200, 48),
 }
 
 
@@ -103,7 +104,7 @@ def evict_windows(subject):
 
 def test_sixteen_at_once_with_preemption(subject):
     server = subject.server
-    prompts = [subject.prompt(37 * index + 11, 48 + index) for index in range(16)]
+    prompts = [subject.prompt(37 * index + 11, subject.setup.crowding_prompt + index) for index in range(16)]
     for prompt, response in zip(prompts, server.complete_all(prompts), strict=True):
         subject.check(prompt, response)
     assert server.metric("preemptions_total", server.workers("decode")[0]["url"]) > 0

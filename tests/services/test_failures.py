@@ -156,6 +156,7 @@ def test_a_nixl_connection_that_dies_between_living_peers_is_made_again(server, 
     cut_connections(engine_of(decoder_state(server)))
     with pytest.raises(openai.InternalServerError, match="reading KV from the prefill worker failed"):
         server.complete(fresh_prompt())
+    server.wait_until_idle()  # so that the same prefiller is chosen again
     prompt = fresh_prompt()
     assert_greedy(mimo, prompt, ids(server.complete(prompt)))
     assert [worker["id"] for worker in server.workers()] == workers

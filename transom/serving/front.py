@@ -43,6 +43,7 @@ class Front:
         self._load = Load()
         self._heard_at = 0.0
         self._clients: dict[str, Outlet] = {}
+        self._stopping = False
 
     async def run(self, engine_module: str, model: str, config: EngineConfig) -> int:
         """Serve until a signal or the engine's death, and return the exit status."""
@@ -112,10 +113,13 @@ class Front:
             outlet.put(payload)
 
     def _end_streams(self) -> None:
+        self._stopping = True
         for outlet in self._clients.values():
             outlet.close()
 
     def _unhealthy(self) -> str | None:
+        if self._stopping:
+            return "the worker is stopping"
         silent = self.info.engine and time.monotonic() - self._heard_at > self.settings.link_timeout
         return "the engine has stopped responding" if silent else None
 
