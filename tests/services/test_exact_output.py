@@ -21,16 +21,16 @@ PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 class Setup:
     model: str | None
     page_size: int
-    full_pages: int  # too few for 16 requests at once, so that some are preempted
+    full_pages: int
     window_pages: int
     long_prompt: int
-    crowding_prompt: int
+    crowd: range  # lengths of prompts that fit the full pool together, until they grow
 
 
 SETUPS = {
-    "small-mimo": Setup(None, 8, 110, 36, 300, 48),
-    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 44, 30, 790, 420),
-    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200, 48),
+    "small-mimo": Setup(None, 8, 110, 36, 300, range(48, 64)),
+    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 50, 30, 790, range(490, 494)),
+    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200, range(48, 64)),
 }
 
 
@@ -102,9 +102,9 @@ def evict_windows(subject):
         server.complete(other[: pages * setup.page_size + 1], max_tokens=1)
 
 
-def test_sixteen_at_once_with_preemption(subject):
+def test_after_preemption(subject):
     server = subject.server
-    prompts = [subject.prompt(37 * index + 11, subject.setup.crowding_prompt + index) for index in range(16)]
+    prompts = [subject.prompt(37 * index + 11, length) for index, length in enumerate(subject.setup.crowd)]
     for prompt, response in zip(prompts, server.complete_all(prompts), strict=True):
         subject.check(prompt, response)
     assert server.metric("preemptions_total", server.workers("decode")[0]["url"]) > 0
