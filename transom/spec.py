@@ -115,6 +115,11 @@ def _window(config: Mapping[str, Any]) -> int:
 
 def _windowed_layers(config: Mapping[str, Any]) -> tuple[bool, ...]:
     layers = _size(config, "num_hidden_layers", "num_layers")
+    if (runs := config.get("attention_types")) and not config.get("attention_layers"):
+        try:
+            config = {"attention_layers": [kind for kinds, count in runs for kind in kinds * count]}
+        except (TypeError, ValueError) as error:
+            raise SetupError("config.json: attention_types must list [kinds, repeats] pairs") from error
     for key in ("hybrid_layer_pattern", "layer_types", "attention_layers"):
         if (kinds := config.get(key)) is None:
             continue

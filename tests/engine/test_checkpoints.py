@@ -10,7 +10,7 @@ from tests import small_mimo
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
 from transom.errors import SetupError
-from transom.models.source import weights_digest
+from transom.models.source import fetch_model, weights_digest
 
 PROMPT = random_tokens(70, seed=0)
 
@@ -81,6 +81,20 @@ def test_llama_loads_from_shards_with_biases_and_rope_scaling(tmp_path, rope):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_serves(tmp_path, model)
+    change_config(tmp_path, rope_scaling=rope, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    assert_serves(tmp_path, model)
+
+
+def test_a_stored_head_wins_over_the_tied_flag_and_one_file_over_a_stale_index(mimo, folder):
+    change_config(folder, tie_word_embeddings=True)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert_serves(folder, mimo)
+
+
+def test_pickled_weights_are_refused_with_a_remedy(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(SetupError, match=r"only pickled weights.*save_pretrained"):
+        fetch_model(str(folder), weights=True)
 
 
 def test_gpt_neo_matches_over_several_windows(tmp_path):
@@ -90,6 +104,9 @@ def test_gpt_neo_matches_over_several_windows(tmp_path):
         GPTNeoConfig(**layers, vocab_size=256, hidden_size=64, num_heads=4, initializer_range=0.2)
     )
     model.eval().save_pretrained(tmp_path)
+    assert_serves(tmp_path, model)
+    change_config(tmp_path, attention_layers=None)
+    change_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t.pop("transformer.wte.weight")}))
     assert_serves(tmp_path, model)
 
 

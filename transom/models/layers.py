@@ -114,7 +114,10 @@ class Decoder:
 
 def embeddings_and_head(spec: ModelSpec, weights: Weights, name: str, *, tied: bool) -> tuple[Tensor, Linear]:
     """`tied` is the family's default for configs that do not say."""
+    tied = spec.config.get("tie_word_embeddings", tied)
+    if tied and f"{name}.weight" not in weights and "lm_head.weight" in weights:
+        name = "lm_head"  # a writer may keep either name of a shared tensor
     embeddings = weights.tensor(f"{name}.weight", spec.vocab_size, spec.hidden_size)
-    if spec.config.get("tie_word_embeddings", tied):
+    if tied and "lm_head.weight" not in weights:  # as in transformers, a stored head wins over the flag
         return embeddings, weights.pack(embeddings)
     return embeddings, weights.linear(spec.hidden_size, {"lm_head": spec.vocab_size})

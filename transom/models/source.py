@@ -19,6 +19,7 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 _WEIGHT_INDEX, _SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -26,6 +27,8 @@ def fetch_model(model: str, *, weights: bool) -> Path:
     """Return a folder with the model's files, downloading any that are missing."""
     if (folder := Path(model).expanduser()).is_dir():
         check_supported(read_spec(folder))
+        if weights:
+            _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
@@ -33,7 +36,10 @@ def fetch_model(model: str, *, weights: bool) -> Path:
     folder = config.parent
     check_supported(read_spec(folder))  # before fetching gigabytes
     listed = _list_files(model)
-    for name in [*_TEXT_FILES, *([_WEIGHT_INDEX] if weights else [])]:
+    if weights:
+        _refuse_pickle(model, listed)
+    names = [*_TEXT_FILES, *([] if "tokenizer.json" in listed else BPE_FILES)]
+    for name in [*names, *([_WEIGHT_INDEX] if weights else [])]:
         if name in listed:
             _download(model, name)
     if weights:
@@ -59,9 +65,23 @@ def _list_files(model: str) -> set[str]:
 
     try:
         return {file.rfilename for file in model_info(model, timeout=30).siblings or []}
-    except Exception:  # offline, so what is cached must do
-        names = (*_TEXT_FILES, _WEIGHT_INDEX)
-        return {name for name in names if isinstance(try_to_load_from_cache(model, name), str)}
+    except Exception as error:  # perhaps offline, so what is cached must do
+        names = (*_TEXT_FILES, *BPE_FILES, _WEIGHT_INDEX)
+        cached = {name for name in names if isinstance(try_to_load_from_cache(model, name), str)}
+        if cached.isdisjoint(("tokenizer.json", *BPE_FILES)):
+            raise SetupError(
+                f"cannot list the files of {model!r} on the Hugging Face hub: {error}"
+            ) from error
+        return cached
+
+
+def _refuse_pickle(model: str, names: set[str]) -> None:
+    pickled = any(name.startswith("pytorch_model") for name in names)
+    if pickled and names.isdisjoint((_WEIGHT_INDEX, _SINGLE_WEIGHT_FILE)):
+        raise SetupError(
+            f"{model!r} has only pickled weights, which can run code and are never read; "
+            "load it with transformers and call save_pretrained to get safetensors"
+        )
 
 
 def check_supported(spec: ModelSpec) -> None:
@@ -78,7 +98,7 @@ def check_supported(spec: ModelSpec) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if not (folder / _WEIGHT_INDEX).exists():
+    if (folder / _SINGLE_WEIGHT_FILE).exists() or not (folder / _WEIGHT_INDEX).exists():
         return [folder / _SINGLE_WEIGHT_FILE]
     names = sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:

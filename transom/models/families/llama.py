@@ -10,7 +10,7 @@ def build(spec: ModelSpec, weights: Weights) -> Decoder:
     spec.require("hidden_act", "silu")
     config, hidden, shape = spec.config, spec.hidden_size, spec.full
     eps = config.get("rms_norm_eps", 1e-6)
-    scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = Rope({"rope_theta": config.get("rope_theta", 10_000.0), **scaling}, shape.key_dim, weights.device)
 
     def block(name: str) -> Block:
