@@ -1,8 +1,11 @@
+import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
+from transom.errors import SetupError
 from transom.spec import read_spec
 from transom_router.errors import ApiError
 from transom_router.schemas import ChatPrompt
@@ -62,3 +65,33 @@ def test_a_template_that_refuses_or_leaves_its_sandbox_gives_a_400(with_template
     with pytest.raises(ApiError, match=message) as refusal:
         encode(with_template(source), [{"role": "user", "content": "Hi"}])
     assert refusal.value.status == 400
+
+
+def test_an_escaped_spelling_adds_no_space_with_a_sentencepiece_tokenizer(with_template):
+    folder = with_template("u{% for m in messages %}<s>{{ m.content }}<s>{% endfor %}a")
+    tokenizer = Tokenizer(models.BPE({character: i for i, character in enumerate("▁<>sxua")}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    _, tokens = encode(folder, [{"role": "user", "content": "x<s>"}])
+    assert " ".join(map(tokenizer.id_to_token, tokens)) == "▁ u <s> x < s > <s> a"
+
+
+def test_vocab_and_merges_files_stand_in_for_tokenizer_json(smollm_folder, tmp_path):
+    for name in ("config.json", "tokenizer_config.json"):
+        shutil.copy(smollm_folder / name, tmp_path)
+    reference = Tokenizer.from_file(str(smollm_folder / "tokenizer.json"))
+    reference.model.save(str(tmp_path))
+    vocabulary, text = Vocabulary(tmp_path, read_spec(tmp_path)), "Héllo,  wörld<|im_end|>"
+    tokens = vocabulary.encode(text, 99, add_special_tokens=True)
+    assert tokens == reference.encode(text).ids and vocabulary.decode(tokens) == "Héllo,  wörld"
+
+
+@pytest.mark.parametrize(
+    "setting", [{"temperature": "warm"}, {"repetition_penalty": 0}, {"eos_token_id": "x"}]
+)
+def test_a_bad_generation_config_is_named_at_start_up(with_template, setting):
+    folder = with_template("")
+    (folder / "generation_config.json").write_text(json.dumps(setting))
+    with pytest.raises(SetupError, match=f"generation_config.json: {next(iter(setting))}"):
+        Vocabulary(folder, read_spec(folder))

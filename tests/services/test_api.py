@@ -121,7 +121,7 @@ def test_a_client_that_leaves_stops_its_request(server, stream):
         (b"[" * 100_000, 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": "hi", "temperature": NaN}', 400, "temperature"),
-        (b" " * (65 << 20), 413, "64 MiB"),
+        (b" " * (9 << 20), 413, "8 MiB"),
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served"),
         ({"prompt": "x" * 4096}, 400, "4096 tokens; the prompt has 4096"),
         ({"prompt": "x" * 2_000_000}, 400, "maximum context"),
@@ -137,6 +137,9 @@ def test_a_client_that_leaves_stops_its_request(server, stream):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens"),
         ({"seed": 2**70}, 400, "seed"),
+        ({"guided_choice": ["a"]}, 400, "guided_choice is not supported"),
+        ({"max_completion_tokens": 4095}, 400, "asks for 4095"),
+        ({"messages": [{}] * 40_000}, 400, "messages: at most"),
         ({"logprobs": 0}, 400, "logprobs is not supported"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -154,6 +157,8 @@ def test_the_official_client_reads_errors(server):
             server, messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
         )
     assert refusal.value.param == "messages.0.content"
+    with pytest.raises(openai.BadRequestError, match="user message needs content"):
+        chat(server, messages=[{"role": "user", "text": "hello"}])
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         server.client.embeddings.create(model=server.model, input="hi")
 

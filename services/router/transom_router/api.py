@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -28,7 +29,8 @@ from transom_router.schemas import (
 from transom_router.settings import RouterSettings
 from transom_router.vocabulary import Vocabulary
 
-_MAX_BODY_BYTES = 64 << 20
+# Parsing JSON holds the GIL, so a body may be only as large as a prompt could need.
+_BODY_BYTES_PER_TOKEN, _LEAST_BODY_LIMIT, _MAX_BODY_BYTES = 64, 8 << 20, 64 << 20
 _BODY_SECONDS = 120
 
 
@@ -53,8 +55,8 @@ class Api:
         app.post("/v1/completions")(self.complete)
         app.get("/v1/models")(self.list_models)
         app.get("/v1/models/{name:path}")(self.describe_model)
-        app.post("/tokenize")(self.tokenize)
-        app.post("/detokenize")(self.detokenize)
+        app.post("/tokenize", dependencies=[Depends(self._hold_a_place)])(self.tokenize)
+        app.post("/detokenize", dependencies=[Depends(self._hold_a_place)])(self.detokenize)
         app.get("/status")(self.status)
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, _answer_error)
@@ -108,8 +110,7 @@ class Api:
         arrived = time.monotonic()
         self._in_progress += 1
         try:
-            if self._in_progress > (limit := self._settings.max_requests):
-                raise ApiError(429, f"the server is at its limit of {limit} requests", code="overloaded")
+            self._check_request_limit()
             body: ChatBody | CompletionBody = await self._read(request, kind)
             self._check_model(body.model)
             choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, self._context())
@@ -120,14 +121,28 @@ class Api:
         shape = OpenAIFormat(body, self._name, generation.id, choices)
         return Reply(generation.run(), shape, body.stream, self._count_end)
 
+    async def _hold_a_place(self) -> AsyncIterator[None]:
+        self._in_progress += 1
+        try:
+            self._check_request_limit()
+            yield
+        finally:
+            self._in_progress -= 1
+
+    def _check_request_limit(self) -> None:
+        if self._in_progress > (limit := self._settings.max_requests):
+            raise ApiError(429, f"the server is at its limit of {limit} requests", code="overloaded")
+
     def _count_end(self, outcome: str) -> None:
         self._in_progress -= 1
         self._metrics.requests.labels(outcome).inc()
 
     async def _read(self, request: Request, kind: type[BodyType]) -> BodyType:
         self._authorise(request)
+        limit = min(max(self._context() * _BODY_BYTES_PER_TOKEN, _LEAST_BODY_LIMIT), _MAX_BODY_BYTES)
         try:
-            return parse_body(kind, await http.read_body(request, _MAX_BODY_BYTES, _BODY_SECONDS))
+            raw = await http.read_body(request, limit, _BODY_SECONDS)
+            return await asyncio.to_thread(parse_body, kind, raw)
         except http.BodyTooLarge as error:
             raise ApiError(413, str(error), code="request_too_large") from error
         except (TimeoutError, ClientDisconnect) as error:

@@ -10,12 +10,13 @@ from transom_router.text import Detokenizer, StopScanner
 from transom_router.vocabulary import Vocabulary
 
 _COMPLETION_DEFAULT_TOKENS = 16
+_MOST_PROMPT_TOKENS = 1 << 24  # every choice carries its prompt to a worker
 
 
 def prepare_choices(body: ChatBody | CompletionBody, vocabulary: Vocabulary, context: int) -> list[Choice]:
     if isinstance(body, ChatBody):
         prompts = [vocabulary.encode_chat(body, context)]
-        param, asked, default = "messages", body.max_completion_tokens or body.max_tokens, context
+        param, default = "messages", context
     else:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts must be at most {MAX_CHOICES}", param="n")
@@ -26,13 +27,16 @@ def prepare_choices(body: ChatBody | CompletionBody, vocabulary: Vocabulary, con
             else prompt
             for prompt in body.prompt
         ]
-        param, asked, default = "prompt", body.max_tokens, max(_COMPLETION_DEFAULT_TOKENS, body.min_tokens)
+        param, default = "prompt", max(_COMPLETION_DEFAULT_TOKENS, body.min_tokens)
+    asked = body.max_completion_tokens or body.max_tokens
     vocabulary.check_ids(body.stop_token_ids, "stop_token_ids")
 
     choices: list[Choice] = []
     for prompt in prompts:
         vocabulary.check_ids(prompt, param)
         _check_length(len(prompt), asked, context, param)
+        if body.n * sum(map(len, prompts)) > _MOST_PROMPT_TOKENS:
+            raise ApiError(400, f"n times the prompt tokens must be at most {_MOST_PROMPT_TOKENS}", param="n")
         max_tokens = asked or min(default, context - len(prompt))
         if body.min_tokens > max_tokens:
             raise ApiError(400, f"min_tokens must be at most max_tokens, {max_tokens}", param="min_tokens")
@@ -62,7 +66,7 @@ def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, para
 def _sampling(body: GenerationBody, vocabulary: Vocabulary, max_tokens: int, repeat: int) -> Sampling:
     def setting(name: str, neutral: float) -> float:
         """The request's value, else the one that the model's authors recommend."""
-        values = (getattr(body, name), vocabulary.generation_config.get(name), neutral)
+        values = (getattr(body, name), getattr(vocabulary.defaults, name), neutral)
         return float(next(value for value in values if value is not None))
 
     seed = secrets.randbits(64) if body.seed is None else body.seed + (repeat << 40)

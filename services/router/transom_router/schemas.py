@@ -1,13 +1,15 @@
 """Request bodies. Unknown fields and nulls are ignored, unless ignoring them would change the result."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from transom.errors import SetupError
 from transom_router.errors import ApiError
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 32_768
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 
 
@@ -32,7 +34,21 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationBody(Body):
+class SamplingBody(Body):
+    """What both a request and the model's authors may set."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class GenerationDefaults(SamplingBody):
+    eos_token_id: int | list[int] = []
+
+
+class GenerationBody(SamplingBody):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "logprobs": (False,),
         "top_logprobs": (0,),
@@ -48,17 +64,21 @@ class GenerationBody(Body):
         "audio": (),
         "modalities": (["text"],),
         "continue_final_message": (False,),
+        "include_stop_str_in_output": (False,),
+        "skip_special_tokens": (True,),
+        "use_beam_search": (False,),
+        "truncate_prompt_tokens": (),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        "structured_outputs": ({},),
+        **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
     }
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -95,6 +115,12 @@ class Message(Body):
                 )
         return "\n".join(part["text"] for part in content)
 
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
 
 class ChatPrompt(Body):
     messages: list[Message] = Field(min_length=1)
@@ -103,7 +129,7 @@ class ChatPrompt(Body):
 
 
 class ChatBody(GenerationBody, ChatPrompt):
-    max_completion_tokens: int | None = Field(None, ge=1)
+    pass
 
 
 class CompletionBody(GenerationBody):
@@ -145,10 +171,22 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
         raise ApiError(400, f"the request body is not valid JSON: {error}", code="invalid_json") from error
     if not isinstance(fields, dict):
         raise ApiError(400, "the request body must be a JSON object", code="invalid_json")
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_MESSAGES:
+        raise ApiError(400, f"messages: at most {MAX_MESSAGES} are allowed", param="messages")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))
-        reason = first["msg"].removeprefix("Value error, ")
+        param, reason = _first_problem(error)
         raise ApiError(400, f"{param}: {reason}", param=param, code="invalid_value") from error
+
+
+def read_defaults(fields: dict[str, Any], file: str) -> GenerationDefaults:
+    try:
+        return GenerationDefaults.model_validate(fields)
+    except ValidationError as error:
+        raise SetupError("{}.json: {}: {}".format(file, *_first_problem(error))) from error
+
+
+def _first_problem(error: ValidationError) -> tuple[str, str]:
+    first = error.errors(include_input=False)[0]
+    return ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")

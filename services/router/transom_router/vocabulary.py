@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from transom.errors import SetupError
+from transom.models.source import BPE_FILES
 from transom.spec import ModelSpec
 from transom_router.errors import ApiError
-from transom_router.schemas import ChatPrompt
+from transom_router.schemas import ChatPrompt, read_defaults
 from transom_router.template import compile_template, read_optional_json, template_source
 
 
@@ -20,14 +21,6 @@ class Vocabulary:
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.size = spec.vocab_size
-        self._tokenizer, self._literal_tokenizer = _load_tokenizer(folder), _load_tokenizer(folder)
-        self._literal_tokenizer.encode_special_tokens = True
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token.content: number for number, token in added.items() if token.special}
-        spellings = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-
         settings = read_optional_json(folder / "special_tokens_map.json")
         settings |= read_optional_json(folder / "tokenizer_config.json")
         named = {
@@ -35,13 +28,30 @@ class Vocabulary:
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
+        self._tokenizer, self._literal_tokenizer = (
+            _load_tokenizer(folder, named),
+            _load_tokenizer(folder, named),
+        )
+        self._literal_tokenizer.encode_special_tokens = True
+        _never_prepend(self._literal_tokenizer.pre_tokenizer)
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token.content: number for number, token in added.items() if token.special}
+        spellings = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
         source = template_source(folder)
         self._template = compile_template(source, named) if source else None
 
-        self.generation_config = read_optional_json(folder / "generation_config.json")
+        self.defaults = read_defaults(
+            read_optional_json(folder / "generation_config.json"), "generation_config"
+        )
         ends = [self._tokenizer.token_to_id(named.get("eos_token", ""))]
-        for config in (self.generation_config, spec.config):
-            listed = config.get("eos_token_id")
+        for config in (
+            self.defaults,
+            read_defaults({"eos_token_id": spec.config.get("eos_token_id")}, "config"),
+        ):
+            listed = config.eos_token_id
             ends += listed if isinstance(listed, list) else [listed]
         self.end_ids = frozenset(end for end in ends if end is not None and 0 <= end < self.size)
 
@@ -83,6 +93,8 @@ class Vocabulary:
         self._check_length("".join(pieces), context)
         encoded = self._literal_tokenizer.encode_batch_fast(pieces[::2], add_special_tokens=False)
         ids: list[int] = encoded[0].ids
+        if not self._special.search(pieces[0]):
+            ids = self.encode(pieces[0], context, add_special_tokens=False)
         for special, encoding in zip(pieces[1::2], encoded[1:], strict=True):
             ids += [self._special_ids[special], *encoding.ids]
         return ids
@@ -106,11 +118,26 @@ class Vocabulary:
             raise ApiError(400, message, code="context_length_exceeded")
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
+def _never_prepend(splitter: Any) -> None:
+    """Pieces are encoded apart, and only a text's first may get the leading space of SentencePiece."""
+    parts: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
+    for part in parts:
+        if isinstance(part, pre_tokenizers.Metaspace) and part.prepend_scheme == "first":
+            part.prepend_scheme = "never"
+
+
+def _load_tokenizer(folder: Path, special: dict[str, str]) -> Tokenizer:
+    path, (vocab, merges) = folder / "tokenizer.json", (folder / name for name in BPE_FILES)
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if path.exists() or not vocab.exists():
+            tokenizer = Tokenizer.from_file(str(path))
+        else:
+            path, tokenizer = vocab, Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            tokenizer.decoder = decoders.ByteLevel()
+            tokenizer.add_special_tokens(list(special.values()))
     except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+        raise SetupError(f"cannot read {path}: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
