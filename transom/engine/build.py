@@ -117,6 +117,9 @@ def _log_pools(layout: KVLayout, sizes: PoolSizes, max_context: int, wanted_cont
         *(sizes.full, sizes.full * layout.full_page_bytes / 2**20, sizes.full * layout.page_size),
         *(sizes.window, sizes.window * layout.window_page_bytes / 2**20, max_context),
     )
+    if layout.window:
+        conversations = sizes.window // (layout.window_pages + 1)
+        logger.info("the window pool holds %d conversations; --window-memory changes that", conversations)
     if max_context < wanted_context:
         logger.warning(
             "the full pool limits the context; raise --kv-memory to reach %d tokens", wanted_context
