@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import EngineConfig, deal_buckets
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.models.source import fetch_model
 from transom.serving import http
@@ -80,10 +80,12 @@ def supervise(
     service: ServiceSettings,
     engine: EngineConfig,
     router: RouterSettings,
+    buckets: str | None = None,
 ) -> int:
     for role, count in counts.items():
-        if count < 1:
-            raise SetupError(f"--{role} must be at least 1, not {count}")
+        if count < (least := int(role == "decode" or not engine.local_prefill_tokens)):
+            raise SetupError(f"--{role} must be at least {least}, not {count}")
+    ranges = deal_buckets(buckets)
     with ExitStack() as reserved_ports:
 
         def reserve(host: str, port: int) -> int:
@@ -99,6 +101,8 @@ def supervise(
         children, urls = [], {f"{role}_url": list[str]() for role in counts}
         for role, config in zip(roles, spread_over_gpus(engine, len(roles)), strict=True):
             worker = replace(service, host="127.0.0.1", port=reserve("127.0.0.1", 0))
+            if buckets and role == "prefill":
+                config = replace(config, bucket=next(ranges))
             urls[f"{role}_url"].append(f"http://{worker.host}:{worker.port}")
             children.append(_Child(role, folder, asdict(worker) | asdict(config)))
         children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))

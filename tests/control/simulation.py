@@ -12,7 +12,17 @@ from transom.scheduler.core import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import FED_BACK, ReadEnded
-from transom.wire.messages import Abort, Failed, Generate, LinkLost, Sampling, Started, Ticket, Tokens
+from transom.wire.messages import (
+    Abort,
+    Failed,
+    Generate,
+    LinkLost,
+    Sampling,
+    Started,
+    Ticket,
+    Tokens,
+    pack_tokens,
+)
 
 VOCAB = 50
 
@@ -60,7 +70,7 @@ class Worker:
     def _run(self, row, request):
         size, window = self.cache.layout.page_size, self.cache.layout.window
         tokens = [self.last_tokens[row.slot] if token == FED_BACK else token for token in row.tokens]
-        digests = [*accumulate(request.tokens[: row.start] + tokens, extend, initial=0)][1:]
+        digests = [*accumulate([*request.tokens[: row.start], *tokens], extend, initial=0)][1:]
         end = row.start + len(tokens)
         assert len(digests) == end
         pools = [("full", row.new_full_pages, row.first_full_write, 0)]
@@ -133,13 +143,18 @@ class Simulation:
             pair: deque() for pair in [("router", "decode"), ("decode", "prefill"), ("prefill", "decode")]
         }
         self.submitted, self.outputs, self.started, self.ended = {}, defaultdict(list), {}, {}
+        self.prompts = {}
         self._names = count()
 
     def submit(self, prompt, sampling=None, *, salt="", prefiller="prefill"):
         command = Generate(
-            Ticket(str(next(self._names)), 0), prompt, sampling or Sampling(4), salt, prefiller=prefiller
+            Ticket(str(next(self._names)), 0),
+            pack_tokens(prompt),
+            sampling or Sampling(4),
+            salt,
+            prefiller=prefiller,
         )
-        self.submitted[command.ticket] = command
+        self.submitted[command.ticket], self.prompts[command.ticket] = command, list(prompt)
         self.links["router", "decode"].append(command)
         return command.ticket
 
@@ -213,16 +228,16 @@ class Simulation:
         return self.started[ticket]
 
     def _hear(self, message):
-        command = self.submitted[message.ticket]
+        command, prompt = self.submitted[message.ticket], self.prompts[message.ticket]
         match message:
             case Started():
                 assert message.ticket not in self.started
                 self.started[message.ticket] = message
-                assert message.hit.device_tokens + message.hit.window_lost_tokens < len(command.tokens)
+                assert message.hit.device_tokens + message.hit.window_lost_tokens < len(prompt)
             case Tokens():
                 output, expected = (
                     self.outputs[message.ticket],
-                    expected_output(command.tokens, command.sampling),
+                    expected_output(prompt, command.sampling),
                 )
                 output += message.ids
                 assert output == (expected if message.finish else expected[:-1][: len(output)])

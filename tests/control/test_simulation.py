@@ -20,6 +20,7 @@ def simulate(seed):
         return PoolSizes(rng.choice([48, 60, 200]) // layout.page_size, window)
 
     settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
+    settings["queue_patience"] = rng.choice([0, 100])
     world = Simulation(
         layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
     )
@@ -27,7 +28,7 @@ def simulate(seed):
 
     def arrive():
         earlier = rng.choice([None, *world.submitted])
-        prefix = world.submitted[earlier].tokens + world.outputs[earlier] if earlier else []
+        prefix = world.prompts[earlier] + world.outputs[earlier] if earlier else []
         prompt = prefix[: rng.choice([len(prefix), rng.randint(0, len(prefix))])]
         prompt = (prompt + rng.choices(range(VOCAB), k=rng.randint(0 if prompt else 1, 12)))[:32]
         sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
@@ -64,7 +65,7 @@ def simulate(seed):
         assert all(pool.available == pool.total for pool in worker.cache.pools.values())
     for ticket, started in world.started.items():
         full, window = divmod(started.transferred_bytes, layout.full_page_bytes)
-        assert full <= layout.pages_for(len(world.submitted[ticket].tokens) - 1)
+        assert full <= layout.pages_for(len(world.prompts[ticket]) - 1)
         assert window <= layout.window_pages + 1
         seen["hit"] += started.hit.device_tokens > 0
         seen["lost window"] += started.hit.window_lost_tokens > 0

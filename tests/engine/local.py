@@ -7,7 +7,7 @@ import torch
 from transom.engine.build import build_engine
 from transom.engine.config import EngineConfig
 from transom.scheduler.decode import DecodeScheduler
-from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens
+from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens, pack_tokens
 
 
 class LocalEngine:
@@ -32,7 +32,7 @@ class LocalEngine:
         for ticket, prompt, sampling in zip(
             outputs, prompts, samplings or [Sampling(64)] * len(prompts), strict=True
         ):
-            self.scheduler.handle("test", Generate(ticket, prompt, sampling))
+            self.scheduler.handle("test", Generate(ticket, pack_tokens(prompt), sampling))
         in_flight = []
         while self.scheduler.requests:
             self._poison_free_pages()

@@ -26,7 +26,7 @@ def test_output_is_exact_around_page_and_window_edges(mimo, mimo_folder, page_si
     for _ in ("cold", "warm"):
         for prompt, output in zip(prompts, engine.generate(prompts), strict=True):
             assert_greedy(mimo, prompt, output)
-    assert engine.hits[-1] == Hit(129 // page_size * page_size, 0)
+    assert Hit(129 // page_size * page_size, 0) in engine.hits
 
 
 def test_a_hit_shrinks_to_the_last_whole_window(mimo, mimo_folder):

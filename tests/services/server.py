@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.stack import Stack, wait_for
 
-SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
+SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32", "--local-prefill-tokens=0")
 
 
 class Server(Stack):

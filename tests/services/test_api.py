@@ -20,7 +20,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def server(mimo_folder):
-    with Server(mimo_folder, *SMALL, "--kv-memory=32MiB", "--local-prefill-tokens=8") as running:
+    with Server(mimo_folder, *SMALL[:-1], "--kv-memory=32MiB", "--local-prefill-tokens=8") as running:
         yield running
         running.wait_until_idle()
         assert "Traceback" not in running.log()

@@ -65,7 +65,7 @@ def test_services_started_by_hand_refuse_to_pair_unlike_kv(mimo_folder):
     flags = {
         "router": ["--prefill-url", urls["prefill"], "--decode-url", urls["decode"]],
         "prefill": ["--page-size=8", "--kv-memory=8MiB"],
-        "decode": ["--page-size=16", "--kv-memory=8MiB"],
+        "decode": ["--page-size=16", "--kv-memory=8MiB", "--local-prefill-tokens=0"],
     }
     processes = [
         subprocess.Popen([*TRANSOM, name, mimo_folder, "--port", url.rpartition(":")[2], *flags[name]])

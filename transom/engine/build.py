@@ -2,20 +2,21 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig, parse_bucket
 from transom.engine.device import choose_device, choose_dtype, default_kv_memory, use_in_this_thread
 from transom.engine.runner import ModelRunner
+from transom.engine.sizing import size_scheduler, wanted_context
 from transom.errors import SetupError
 from transom.kernels.check import Span, assert_matches_reference, make_case
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes, size_pools
+from transom.kv.layout import KVLayout, PoolSizes
 from transom.models.load import load_model
 from transom.models.source import weights_digest
 from transom.scheduler.core import SchedulerConfig
@@ -38,10 +39,7 @@ class Engine:
 
 def build_engine(folder: Path, role: Role, config: EngineConfig) -> Engine:
     spec = read_spec(folder)
-    if config.max_context and config.max_context > spec.max_positions:
-        raise SetupError(
-            f"--max-context {config.max_context} is over the model's {spec.max_positions} positions"
-        )
+    context = wanted_context(spec, config)
     device = choose_device(config.device)
     dtype = choose_dtype(config.dtype, device)
     use_in_this_thread(device)
@@ -54,36 +52,22 @@ def build_engine(folder: Path, role: Role, config: EngineConfig) -> Engine:
             _check_kernels(kernels, spec, config.page_size, dtype, device)
 
         layout = KVLayout.of(spec, config.page_size, dtype.itemsize)
-        chunk_size = config.chunk_size or DEFAULT_CHUNK_SIZES[device.type]
-        memory, window_memory = config.memory_bytes()
-        sizes = size_pools(
-            layout,
-            default_kv_memory(device, config.gpu_share) if memory is None else memory,
-            role=role,
-            max_running=config.max_running,
-            chunk_size=chunk_size,
-            max_context=config.max_context or spec.max_positions,
-            window_memory=window_memory,
-        )
-        max_context = min(config.max_context or spec.max_positions, sizes.full * config.page_size)
+        if (memory := config.memory_bytes()[0]) is None:
+            memory = default_kv_memory(device, config.gpu_share)
+        sizes, limits = size_scheduler(spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device.type])
+        max_context = limits.max_context
         runner = ModelRunner(model, spec, sizes, config.page_size, config.max_running, max_context)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise SetupError(f"the weights and --kv-memory do not fit on {device}: {error}") from error
-    _log_pools(layout, sizes, max_context, config.max_context or spec.max_positions)
+    _log_pools(layout, sizes, max_context, context)
     if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
         _warm_up(runner, min(config.page_size, max_context))
 
     identity = (spec.config_digest, weights_digest(folder), dtype_name, config.page_size, _KV_LAYOUT_VERSION)
-    scheduler_config = SchedulerConfig(
-        kv_format="config={} weights={} dtype={} page-size={} layout={}".format(*identity),
-        vocab_size=spec.vocab_size,
-        max_context=max_context,
-        max_running=config.max_running,
-        chunk_size=chunk_size,
-        local_prefill_tokens=config.local_prefill_tokens,
-    )
+    kv_format = "config={} weights={} dtype={} page-size={} layout={}".format(*identity)
+    scheduler_config = replace(limits, kv_format=kv_format, bucket=parse_bucket(config.bucket))
     return Engine(spec, runner, KVCache(layout, sizes), scheduler_config)
 
 
@@ -111,7 +95,7 @@ def _warm_up(runner: ModelRunner, tokens: int) -> None:
         runner.launch(Step([row]))()
 
 
-def _log_pools(layout: KVLayout, sizes: PoolSizes, max_context: int, wanted_context: int) -> None:
+def _log_pools(layout: KVLayout, sizes: PoolSizes, max_context: int, wanted: int) -> None:
     logger.info(
         "full pool: %d pages (%.1f MiB, %d tokens); window pool: %d pages (%.1f MiB); context: %d tokens",
         *(sizes.full, sizes.full * layout.full_page_bytes / 2**20, sizes.full * layout.page_size),
@@ -120,7 +104,5 @@ def _log_pools(layout: KVLayout, sizes: PoolSizes, max_context: int, wanted_cont
     if layout.window:
         conversations = sizes.window // (layout.window_pages + 1)
         logger.info("the window pool holds %d conversations; --window-memory changes that", conversations)
-    if max_context < wanted_context:
-        logger.warning(
-            "the full pool limits the context; raise --kv-memory to reach %d tokens", wanted_context
-        )
+    if max_context < wanted:
+        logger.warning("the full pool limits the context; raise --kv-memory to reach %d tokens", wanted)

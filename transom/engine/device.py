@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom.engine.config import GPU_MEMORY_SHARE
 from transom.errors import SetupError
 
 _CPU_KV_BYTES = 2 << 30
-_GPU_USABLE_SHARE = 0.85  # the rest is for activations
 
 
 def choose_device(name: str) -> torch.device:
@@ -39,8 +39,8 @@ def default_kv_memory(device: torch.device, share: float) -> int:
         return _CPU_KV_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowance = total * share * _GPU_USABLE_SHARE - torch.cuda.memory_reserved(device)
-    return max(0, int(min(allowance, free * _GPU_USABLE_SHARE)))
+    allowance = total * share * GPU_MEMORY_SHARE - torch.cuda.memory_reserved(device)
+    return max(0, int(min(allowance, free * GPU_MEMORY_SHARE)))
 
 
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:

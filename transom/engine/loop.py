@@ -8,14 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.engine.device import use_in_this_thread
 from transom.engine.runner import ModelRunner
 from transom.scheduler.core import Scheduler
 from transom.scheduler.step import ReadEnded, Step, StepResult
 from transom.wire.messages import Load, Message
 
-_STEPS_IN_FLIGHT = 2  # one runs while the next is planned and queued
-_TICK_SECONDS = 0.5
 _STEP_LIMIT_SECONDS = 600
 
 
@@ -52,18 +51,18 @@ class EngineLoop:
             scheduler.commit(self._in_flight.popleft().result())
             self._step_began = now
         if ticked := now >= self._next_tick:
-            self._next_tick = now + _TICK_SECONDS
+            self._next_tick = now + TICK_SECONDS
             scheduler.tick()
         if not self._in_flight:
             self._step_began = now
         elif now - self._step_began > _STEP_LIMIT_SECONDS:
             raise TimeoutError(f"a step has run for over {_STEP_LIMIT_SECONDS} s")
-        while len(self._in_flight) < _STEPS_IN_FLIGHT and (step := scheduler.plan()):
+        while len(self._in_flight) < STEPS_IN_FLIGHT and (step := scheduler.plan()):
             self._launch(step)
 
-        load = scheduler.load()
-        if ticked or scheduler.outbox or load != self._sent_load:
-            outbox, scheduler.outbox, self._sent_load = scheduler.outbox, [], load
+        load, outbox = scheduler.load(), scheduler.take_outbox()
+        if ticked or outbox or load != self._sent_load:
+            self._sent_load = load
             self._send(outbox, load)
 
     def _launch(self, step: Step) -> None:

@@ -55,7 +55,8 @@ class KVCache:
         """The last token is always left to compute, since its logits are needed."""
         full, window = self.full.page_of, self.window.page_of
         candidates = keys[: (tokens - 1) // self.layout.page_size]
-        return match_pages(((key in full, key in window) for key in candidates), self.layout.window_pages)[0]
+        present = map(full.__contains__, candidates)
+        return match_pages(present, lambda page: keys[page] in window, self.layout.window_pages)[0]
 
     def open(
         self,
@@ -123,7 +124,7 @@ class KVCache:
         """KV before `committed` is final: publish its pages, and release window pages that slid out."""
         finished = committed // self.layout.page_size
         if finished > table.finished:
-            for index in range(table.finished, finished):
+            for index in range(max(table.finished, table.shared), finished):
                 self.full.publish(table.full[index], table.keys[index])
             for index in range(table.window_start, min(finished, table.window_end)):
                 self.window.publish(table.window[index - table.window_start], table.keys[index])
@@ -146,11 +147,11 @@ class KVCache:
         self._window_shares -= table.window_share
         for page in table.window:
             self.window.unpin(page)
+        for index in reversed(range(table.shared, table.finished)):
+            self.full.publish(table.full[index], table.keys[index])
         # Deepest first, so that a prefix outlives the pages that depend on it.
-        for index in reversed(range(len(table.full))):
-            if index < table.finished:
-                self.full.publish(table.full[index], table.keys[index])
-            self.full.unpin(table.full[index])
+        for page in reversed(table.full):
+            self.full.unpin(page)
 
     def _note_reuse(self, table: PageTable, match: Match) -> None:
         if match.full > match.usable:

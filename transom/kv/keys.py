@@ -1,8 +1,8 @@
 """Names for pages. A key covers its page's tokens and, through its parent, everything before them."""
 
-from array import array
-from collections.abc import Sequence
 from hashlib import sha256
+
+from transom.wire.messages import TOKEN_BYTES
 
 _KEY_BYTES = 16
 
@@ -12,11 +12,11 @@ def root_key(kv_format: str, salt: str) -> bytes:
     return sha256(sha256(kv_format.encode()).digest() + salt.encode()).digest()[:_KEY_BYTES]
 
 
-def page_keys(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """The keys of the whole pages in `tokens`."""
-    packed = array("I", tokens)
+def page_keys(parent: bytes, tokens: bytes, page_size: int) -> list[bytes]:
+    """The keys of the whole pages in the packed `tokens`."""
+    page_bytes = page_size * TOKEN_BYTES
     keys = []
-    for end in range(page_size, len(packed) + 1, page_size):
-        parent = sha256(parent + packed[end - page_size : end].tobytes()).digest()[:_KEY_BYTES]
+    for end in range(page_bytes, len(tokens) + 1, page_bytes):
+        parent = sha256(parent + tokens[end - page_bytes : end]).digest()[:_KEY_BYTES]
         keys.append(parent)
     return keys

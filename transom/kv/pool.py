@@ -18,6 +18,8 @@ class PagePool:
         self.pins = [0] * total
         self.free = list(reversed(range(total)))
         self.quarantined: set[int] = set()
+        self.changed: set[bytes] = set()  # keys that came or went since routers were last told
+        self.allocations = 0
         self._key_of: dict[int, bytes] = {}
         self._keeps = [0] * total
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -40,12 +42,14 @@ class PagePool:
     def allocate(self) -> int:
         if not self.free:
             self.evict(next(iter(self._evictable)))
+        self.allocations += 1
         return self.pin(self.free.pop())
 
     def evict(self, page: int) -> None:
         del self._evictable[page]
         key = self._key_of.pop(page)
         del self.page_of[key]
+        self.changed.add(key)
         self.free.append(page)
         self._on_evict(key)
 
@@ -65,9 +69,9 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> None:
         """Make a finished, pinned page findable. If a twin got there first, that one counts as just used."""
-        twin = self.page_of.setdefault(key, page)
-        if twin == page:
-            self._key_of[page] = key
+        if (twin := self.page_of.get(key)) is None:
+            self.page_of[key], self._key_of[page] = page, key
+            self.changed.add(key)
         elif twin in self._evictable:
             self._evictable.move_to_end(twin)
 

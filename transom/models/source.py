@@ -30,10 +30,7 @@ def fetch_model(model: str, *, weights: bool) -> Path:
         if weights:
             _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
-    config = _download(model, "config.json")
-    folder = config.parent
+    folder = _download_config(model).parent
     check_supported(read_spec(folder))  # before fetching gigabytes
     listed = _list_files(model)
     if weights:
@@ -46,6 +43,19 @@ def fetch_model(model: str, *, weights: bool) -> Path:
         for path in weight_files(folder):
             _download(model, str(path.relative_to(folder)))
     return folder
+
+
+def fetch_config(model: str) -> Path:
+    """The config alone, which may also be given as a file. The model need not be one that can be served."""
+    if (path := Path(model).expanduser()).exists():
+        return path / "config.json" if path.is_dir() else path
+    return _download_config(model)
+
+
+def _download_config(model: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
+    return _download(model, "config.json")
 
 
 def _download(model: str, name: str) -> Path:

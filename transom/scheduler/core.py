@@ -1,17 +1,24 @@
 """Continuous batching: admission, chunking and preemption, shared by both roles."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from transom.kv.cache import KVCache
 from transom.kv.keys import root_key
+from transom.scheduler.feed import Feed
+from transom.scheduler.meter import Meter
+from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import ReadEnded, Row, Step, StepResult
 from transom.wire.messages import (
     Abort,
+    EngineInfo,
     Failed,
     FailureKind,
     Generate,
@@ -20,10 +27,13 @@ from transom.wire.messages import (
     Load,
     Message,
     Prefill,
+    RankMemory,
     Ticket,
+    Watch,
 )
 
 _REMEMBERED_TICKETS = 16384
+_TURNOVER_HALF_LIFE_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +47,8 @@ class SchedulerConfig:
     queue_seconds: float = 600.0
     lease_seconds: float = 10.0
     local_prefill_tokens: int = 0
+    queue_patience: float = 0.0
+    bucket: tuple[int, int] | None = None
     domain: int = 0
 
 
@@ -48,7 +60,7 @@ class _Planned(NamedTuple):
 class Scheduler(ABC):
     """Call `handle` with messages, `plan` and `commit` with steps, and `tick` about once a second.
 
-    Whatever must be sent as a result is left in `outbox`. A step may be planned while
+    Whatever must be sent as a result comes from `take_outbox`. A step may be planned while
     earlier ones are in flight; they run and are committed in order.
     """
 
@@ -58,7 +70,10 @@ class Scheduler(ABC):
         self.clock = clock
         self.outbox: list[tuple[str, Message]] = []
         self.requests: dict[Ticket, Request] = {}
-        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._meter = Meter(config.chunk_size)
+        self._queue = PromptQueue(cache, self._meter, config.queue_patience)
+        self._feed = Feed(config.domain, cache, self._queue)
+        self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
         self._in_flight: deque[list[_Planned]] = deque()
@@ -66,6 +81,8 @@ class Scheduler(ABC):
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, int, int] | None = None
         self._steps = self._computed_tokens = self._preemptions = 0
+        self._step_began = self._ticked_at = clock()
+        self._turnover = 0.0
 
     @abstractmethod
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
@@ -81,7 +98,10 @@ class Scheduler(ABC):
                 self._remember(ticket)  # it may have overtaken its submission
                 if request := self.requests.get(ticket):
                     self._end(request)
+            case Watch():
+                self._feed.watch(sender)
             case LinkLost():
+                self._feed.forget(sender)
                 for request in [r for r in self.requests.values() if r.client == sender]:
                     self._end(request)
             case Generate(ticket) | Prefill(ticket):
@@ -89,12 +109,37 @@ class Scheduler(ABC):
                 self.outbox.append((sender, Failed(ticket, "lost", reason)))
 
     def tick(self) -> None:
-        limit = self.config.queue_seconds
-        for request in [r for r in self._waiting if self.clock() - r.queued_at > limit]:
-            self._fail(request, "overloaded", f"no KV memory came free within {limit:g} s")
+        now, limit, full = self.clock(), self.config.queue_seconds, self.cache.full
+        for request in [r for r in self._waiting if now - r.queued_at > limit]:
+            self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
+        self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
+        self._turnover += full.allocations / full.total
+        self._ticked_at, full.allocations = now, 0
+
+    def take_outbox(self) -> list[tuple[str, Message]]:
+        """Changes go first, so that a router which sees a request end already knows what it cached."""
+        outbox, self.outbox = self.outbox, []
+        return self._feed.flush(self.clock()) + outbox
+
+    def describe(self, config_digest: str, ranks: list[RankMemory]) -> EngineInfo:
+        config, layout = self.config, self.cache.layout
+        return EngineInfo(
+            config_digest=config_digest,
+            kv_format=config.kv_format,
+            page_size=layout.page_size,
+            window_pages=layout.window_pages,
+            full_page_bytes=layout.full_page_bytes,
+            max_context=config.max_context,
+            max_running=config.max_running,
+            local_prefill_tokens=config.local_prefill_tokens,
+            queue_patience=config.queue_patience,
+            bucket=config.bucket or (0, config.max_context),
+            ranks=ranks,
+        )
 
     def load(self) -> Load:
         seated = self.config.max_running - len(self._free_slots)
+        contexts = [len(request.tokens) for request in self._running if request not in self._queue.prompts]
         return Load(
             domain=self.config.domain,
             running=seated,
@@ -104,55 +149,75 @@ class Scheduler(ABC):
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
+            decoding=len(contexts),
+            decoding_keys=sum(contexts),
+            turnover=self._turnover + self.cache.full.allocations / self.cache.full.total,
+            rates=self._meter.rates,
         )
 
     def plan(self) -> Step | None:
         planned: list[_Planned] = []
-        budget = self.config.chunk_size
         for request in list(self._running):
-            if request in self._running:  # an older one may just have preempted it
-                budget -= self._plan_row(request, budget, planned)
-        # Pages that are about to come free are owed to the requests that stalled.
-        if not any(request.ticket in self.requests for request in self._leaving):
-            for request in list(self._waiting):
-                if budget > 0 or request.pulls_kv:
-                    if not self._admit(request):
-                        break
-                    if request in self._running:
-                        budget -= self._plan_row(request, budget, planned)
+            # An older one may just have preempted it.
+            if request in self._running and request not in self._queue.prompts:
+                self._plan_row(request, 0, planned)
+        if self._queue.prompts:
+            self._plan_prompts(planned)
         if not planned:
             return None
         planned.sort(key=lambda entry: len(entry.row.tokens))
+        if not self._in_flight:
+            self._step_began = self.clock()
         self._in_flight.append(planned)
         return Step([row for _, row in planned])
 
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
+        planned, now = self._in_flight.popleft(), self.clock()
+        self._meter.count_step([row for _, row in planned], now - self._step_began)
+        self._step_began = now
         self._steps += 1
-        for (request, row), sampled in zip(self._in_flight.popleft(), result, strict=True):
+        for (request, row), sampled in zip(planned, result, strict=True):
             seat = request.seat
             assert seat is not None
             self._computed_tokens += len(row.tokens)
             seat.computed = row.start + len(row.tokens)
             # After an abort, a step may still compute a fed-back token that was never recorded.
             self.cache.advance(seat.pages, min(seat.computed, len(request.tokens)))
+            if request in self._queue.prompts:
+                self._queue.advance(request, seat.computed)
             if request.ticket in self.requests:
                 self._advanced(request, seat, sampled)
             if request in self._leaving:
                 self._vacate(request)
 
+    def _plan_prompts(self, planned: list[_Planned]) -> None:
+        budget = self.config.chunk_size
+        # Pages that are about to come free are owed to the requests that stalled.
+        admitting = not any(request.ticket in self.requests for request in self._leaving)
+        for request in self._queue.in_order():
+            if admitting and request in self._waiting and (budget > 0 or request.pulls_kv):
+                # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.
+                admitting = self._admit(request) or not self._fits_empty_pool(request)
+            if request in self._running:
+                budget -= self._plan_row(request, budget, planned)
+
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
         if command.ticket in self.requests or command.ticket in self._ended:
             return None
-        sampling = command.sampling if isinstance(command, Generate) else None
-        root = root_key(self.config.kv_format, command.salt)
-        request = Request(command.ticket, client, list(command.tokens), root, sampling)
+        config, tokens = self.config, array("I", command.tokens)
+        sampling, generated = (
+            (command.sampling, command.generated) if isinstance(command, Generate) else (None, 0)
+        )
+        root = root_key(config.kv_format, command.salt)
+        request = Request(
+            command.ticket, client, tokens, root, sampling, len(tokens) - generated, self.clock()
+        )
         self.requests[request.ticket] = request
-        config, tokens = self.config, request.tokens
         if command.domain != config.domain:
             self._fail(request, "lost", f"this worker has no cache domain {command.domain}")
-        elif not tokens or min(tokens) < 0 or max(tokens) >= config.vocab_size:
+        elif not tokens or np.frombuffer(command.tokens, np.uint32).max() >= config.vocab_size:
             self._fail(request, "invalid", f"the prompt needs token ids from 0 to {config.vocab_size - 1}")
         elif request.goal >= config.max_context:
             reason = f"the request needs {request.goal + 1} tokens of context, over {config.max_context}"
@@ -167,6 +232,7 @@ class Scheduler(ABC):
     def _enqueue(self, request: Request) -> None:
         request.queued_at = self.clock()
         self._waiting[request] = None
+        self._queue.add(request)
 
     def _admit(self, request: Request) -> bool:
         cache, page_size = self.cache, self.cache.layout.page_size
@@ -188,7 +254,9 @@ class Scheduler(ABC):
         if pages is None:
             self._last_refusal = conditions  # matching a long prompt again at every step would be slow
             return False
+        pages.boundaries |= request.branches
         cache.expect_resumes(pages, request.prompt_length)
+        self._queue.start(request, position)
         del self._waiting[request]
         self._last_refusal = None
         request.seat = Seat(self._free_slots.pop(), pages, position, position, pages.window_start * page_size)
@@ -196,9 +264,19 @@ class Scheduler(ABC):
         self._admitted(request, request.seat, hit)
         return True
 
+    def _bottleneck(self) -> str:
+        if not self._free_slots:
+            return f"one of the {self.config.max_running} places of --max-running"
+        return "KV memory" if self._last_refusal else "earlier prompts to be computed"
+
+    def _fits_empty_pool(self, request: Request) -> bool:
+        full = self.cache.full
+        return self.cache.layout.pages_for(request.length) <= full.total - len(full.quarantined)
+
     def _run(self, request: Request, seat: Seat) -> None:
         """The request's KV is whole up to its position, so it may take part in steps."""
         self.cache.advance(seat.pages, seat.computed)
+        self._queue.advance(request, seat.computed)
         self._running[request] = None
 
     def _plan_row(self, request: Request, budget: int, planned: list[_Planned]) -> int:
@@ -235,6 +313,7 @@ class Scheduler(ABC):
         del self.requests[request.ticket]
         self._remember(request.ticket)
         self._waiting.pop(request, None)
+        self._queue.remove(request)
         self._running.pop(request, None)
         self._vacate(request)
 
@@ -251,7 +330,6 @@ class Scheduler(ABC):
         request.seat = None
         if request.ticket in self.requests:
             self._enqueue(request)
-            self._waiting.move_to_end(request, last=False)
 
     def _remember(self, ticket: Ticket) -> None:
         self._ended[ticket] = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transom.kv.cache import KVCache
 from transom.scheduler.core import Scheduler, SchedulerConfig
-from transom.scheduler.handover import Handover
+from transom.scheduler.handover import Handover, prefills_locally
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import Read, ReadEnded
 from transom.wire.messages import (
@@ -40,7 +40,8 @@ class QuarantineOverflow(Exception):
 class _OpenRead(NamedTuple):
     read: Read
     ticket: Ticket
-    deadline: float
+    size: int
+    began: float
 
 
 class DecodeScheduler(Scheduler):
@@ -78,7 +79,8 @@ class DecodeScheduler(Scheduler):
     def tick(self) -> None:
         super().tick()
         now = self.clock()
-        for _, ticket, deadline in self._open_reads.values():
+        for _, ticket, size, began in self._open_reads.values():
+            deadline = began + 3 * self.config.lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
             if now > deadline and ticket in self.requests:
                 self._fail(self.requests[ticket], "lost", "reading KV from the prefill worker timed out")
         leases = defaultdict(list)
@@ -94,17 +96,14 @@ class DecodeScheduler(Scheduler):
             )
 
     def _place(self, request: Request, command: Generate) -> None:
-        tokens = request.prompt_length - 1
-        uncached = tokens
-        if self.config.local_prefill_tokens:
-            uncached -= (
-                self.cache.match(request.keys, request.prompt_length).usable * self.cache.layout.page_size
-            )
-        if command.prefiller is None or uncached <= self.config.local_prefill_tokens:
+        length = request.length
+        cached = self.cache.match(request.keys, length).usable * self.cache.layout.page_size
+        if command.prefiller is None or prefills_locally(length, cached, self.config.local_prefill_tokens):
             self._enqueue(request)
             return
         request.pulls_kv = True
-        self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, tokens)
+        self._queue.add(request)
+        self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, length - 1)
         prefill = Prefill(request.ticket, command.tokens, command.salt, command.prefiller_domain)
         self.outbox.append((command.prefiller, prefill))
 
@@ -138,8 +137,7 @@ class DecodeScheduler(Scheduler):
         for pool, remote_pages, local_pages in handover.take_readable(request.seat.pages, layout):
             read = Read(next(self._read_ids), handover.peer, handover.domain, pool, remote_pages, local_pages)
             size = len(local_pages) * layout.page_bytes(pool)
-            seconds = 3 * self.config.lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
-            self._open_reads[read.id] = _OpenRead(read, request.ticket, self.clock() + seconds)
+            self._open_reads[read.id] = _OpenRead(read, request.ticket, size, self.clock())
             handover.open_reads.add(read.id)
             handover.transferred_bytes += size
             self._start_read(read)
@@ -150,7 +148,7 @@ class DecodeScheduler(Scheduler):
     def _read_ended(self, ended: ReadEnded) -> None:
         if (opened := self._open_reads.get(ended.id)) is None:
             return
-        read, ticket, _ = opened
+        read, ticket, size, began = opened
         if ended.error and ticket in self._handovers:
             self._fail(
                 self.requests[ticket], "lost", f"reading KV from the prefill worker failed: {ended.error}"
@@ -159,6 +157,7 @@ class DecodeScheduler(Scheduler):
             return
         del self._open_reads[read.id]
         if handover := self._handovers.get(ticket):
+            self._meter.count_read(size, self.clock() - began)
             handover.open_reads.remove(read.id)
             self._pull(self.requests[ticket], handover)
         else:
@@ -182,7 +181,7 @@ class DecodeScheduler(Scheduler):
             if finish := request.finish_reason:
                 break
         request.update_keys(self.cache.layout.page_size)
-        self.outbox.append((request.client, Tokens(request.ticket, request.tokens[known:], finish)))
+        self.outbox.append((request.client, Tokens(request.ticket, request.tokens[known:].tolist(), finish)))
         if finish:
             self._end(request)
 

@@ -1,9 +1,11 @@
 """A request, as one worker sees it."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
 from transom.kv.keys import page_keys
+from transom.kv.retention import Reason
 from transom.scheduler.step import FED_BACK, Row
 from transom.wire.messages import FinishReason, Sampling, Ticket
 
@@ -26,18 +28,25 @@ class Seat:
 class Request:
     ticket: Ticket
     client: str
-    tokens: list[int]
+    tokens: "array[int]"
     root_key: bytes
     sampling: Sampling | None  # None for a prefill, which stops one token short and samples nothing
-    prompt_length: int = field(init=False)
+    prompt_length: int
+    arrived_at: float
     keys: list[bytes] = field(default_factory=list)
     seat: Seat | None = None
     pulls_kv: bool = False  # admission is for a hand-over, not for computing
     was_preempted: bool = False
     queued_at: float = 0.0
+    # Its place in the prompt queue.
+    due: float = 0.0
+    position: int = 0
+    leader: "Request | None" = None  # computes this one's prefix, up to `position`
+    branches: dict[int, Reason] = field(default_factory=dict)  # where its followers will resume
 
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
     @property
     def goal(self) -> int:
@@ -56,7 +65,7 @@ class Request:
         keyed = len(self.keys) * page_size
         if len(self.tokens) - keyed >= page_size:
             parent = self.keys[-1] if self.keys else self.root_key
-            self.keys += page_keys(parent, self.tokens[keyed:], page_size)
+            self.keys += page_keys(parent, self.tokens[keyed:].tobytes(), page_size)
 
     def next_row(self, end: int, page_size: int) -> Row:
         """Describe the work up to position `end`, and count it as scheduled."""
@@ -74,7 +83,7 @@ class Request:
             first_window_position=seat.first_window_position,
             sampling=self.sampling if samples else None,
             prompt_length=self.prompt_length,
-            history=self.tokens.copy() if samples and not seat.has_sampled else None,
+            history=self.tokens[:] if samples and not seat.has_sampled else None,
         )
         seat.scheduled, seat.has_sampled = end, samples
         seat.full_pages_sent, seat.window_pages_sent = len(pages.full), pages.window_end

@@ -9,7 +9,7 @@ from transom.wire.messages import Sampling
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Row:
     """One request's share of a step. The device keeps a page table per slot, so only changes are listed."""
 

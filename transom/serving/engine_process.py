@@ -17,11 +17,12 @@ import torch
 from transom.engine.build import Engine, build_engine
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.models.source import fetch_model
+from transom.scheduler.core import Scheduler
 from transom.serving.logs import configure_logging
 from transom.serving.pipe import FRONT, EngineStart, pack, unpack
 from transom.transport.agent import Agent
 from transom.wire.codec import FrameSplitter, decode, encode
-from transom.wire.messages import EngineInfo, Load, Message, Role
+from transom.wire.messages import Load, Message, Role
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +49,10 @@ class EngineProcess:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
         self.agent = Agent(start.worker_id, engine.runner.pools)
         configure_logging(role, start.service.log_level)  # importing NIXL closes existing handlers
-        self._unsent_info: EngineInfo | None = EngineInfo(
-            engine.spec.config_digest,
-            config.kv_format,
-            start.engine.page_size,
-            config.max_context,
-            [self.agent.memory],
-        )
 
-    def run(self, turn: Callable[[], None], deliver: Callable[[str, Message], None]) -> NoReturn:
+    def run(
+        self, scheduler: Scheduler, turn: Callable[[], None], deliver: Callable[[str, Message], None]
+    ) -> NoReturn:
         def receive() -> None:
             for payload in self._payloads:
                 for sender, messages in unpack(payload):
@@ -64,15 +60,14 @@ class EngineProcess:
                         deliver(sender, message)
 
         start_vital_thread(receive)
+        info = scheduler.describe(self.engine.spec.config_digest, [self.agent.memory])
+        self.send([(FRONT, info)], scheduler.load())
         while True:
             turn()
 
     def send(self, outbox: list[tuple[str, Message]], load: Load) -> None:
         # The load goes first, so that whoever sees a request end also sees its pages released.
         by_address: defaultdict[str, list[Message]] = defaultdict(list, {FRONT: [load]})
-        if self._unsent_info:
-            by_address[FRONT].append(self._unsent_info)
-            self._unsent_info = None
         for address, message in outbox:
             by_address[address].append(message)
         self._pipe.sendall(pack([(address, encode(messages)) for address, messages in by_address.items()]))

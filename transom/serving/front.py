@@ -30,6 +30,7 @@ from transom.wire.messages import WIRE_VERSION, Command, EngineInfo, LinkLost, L
 logger = logging.getLogger(__name__)
 
 _LOADING_HEARTBEAT_SECONDS = 0.5
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Front:
@@ -46,8 +47,9 @@ class Front:
         self._stopping = False
 
     async def run(self, engine_module: str, model: str, config: EngineConfig) -> int:
-        """Serve until a signal or the engine's death, and return the exit status."""
-        bound, stop = http.bind(self.settings.host, self.settings.port), http.stop_on_signals()
+        """Serve until drained or until the engine's death, and return the exit status."""
+        bound = http.bind(self.settings.host, self.settings.port)
+        signalled, stop = http.stop_on_signals(), asyncio.Event()
         ours, theirs = socket.socketpair()
         with theirs:
             engine = await start_module(engine_module, str(theirs.fileno()), pass_fds=[theirs.fileno()])
@@ -60,8 +62,11 @@ class Front:
             relay = tasks.create_task(self._relay(reader))
             relay.add_done_callback(lambda _: stop.set())
             loading = tasks.create_task(self._beat_while_loading())
+            draining = tasks.create_task(self._drain(signalled))
+            draining.add_done_callback(lambda _: stop.set())
             await http.serve(self._create_app(), bound, stop, self._end_streams)
             loading.cancel()
+            draining.cancel()
             asked_to_stop = not relay.done()
             if asked_to_stop:
                 with suppress(ProcessLookupError):
@@ -108,6 +113,20 @@ class Front:
             self._broadcast(encode([self._load]))
             await asyncio.sleep(_LOADING_HEARTBEAT_SECONDS)
 
+    async def _drain(self, signalled: asyncio.Event) -> None:
+        """After a signal, routers move or finish what runs here. A second signal cuts that short."""
+        await signalled.wait()
+        signalled.clear()
+        self.info = replace(self.info, draining=True)
+        self._broadcast(encode([self.info]))
+        if requests := self._load.running + self._load.waiting:
+            logger.info("draining %d requests", requests)
+        deadline = time.monotonic() + self.settings.drain_timeout
+        while self._load.running + self._load.waiting and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            if signalled.is_set():
+                break
+
     def _broadcast(self, payload: bytes) -> None:
         for outlet in self._clients.values():
             outlet.put(payload)
@@ -124,6 +143,8 @@ class Front:
         return "the engine has stopped responding" if silent else None
 
     def _unready(self) -> str | None:
+        if self.info.draining:
+            return "the worker is draining"
         return self._unhealthy() if self.info.engine else "the model is loading"
 
     def _check_caller(self, request: Request) -> None:

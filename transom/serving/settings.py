@@ -20,6 +20,8 @@ class ServiceSettings:
     """Seconds of silence after which a worker counts as lost, and a lease on KV runs out."""
     queue_timeout: float = 600.0
     """Seconds that a request may wait in a queue."""
+    drain_timeout: float = 30.0
+    """Seconds that a worker which is told to stop gives its requests to finish or move."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to print."""
 
@@ -30,6 +32,7 @@ class ServiceSettings:
             raise SetupError("--internal-secret must be printable ASCII on one line")
         require_at_least(self, 2, "link_timeout")
         require_at_least(self, 1, "queue_timeout")
+        require_at_least(self, 0, "drain_timeout")
 
     @property
     def on_loopback(self) -> bool:

@@ -1,5 +1,7 @@
 """What services say to each other. Plain dataclasses, so that the scheduler needs no codec."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,6 +11,18 @@ Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
 # Invalid: no worker like this one could serve the request. The others may pass on another try.
 FailureKind = Literal["invalid", "overloaded", "lost"]
+
+TOKEN_BYTES = 4
+
+
+def pack_tokens(tokens: Iterable[int]) -> bytes:
+    """Prompts travel packed, so that a long one costs a copy and not an object per token."""
+    return array("I", tokens).tobytes()
+
+
+def _check_packed(tokens: bytes) -> None:
+    if len(tokens) % TOKEN_BYTES:
+        raise ValueError(f"tokens take {TOKEN_BYTES} bytes each")
 
 
 class Ticket(NamedTuple):
@@ -47,12 +61,16 @@ class Generate:
     """Router to decoder."""
 
     ticket: Ticket
-    tokens: list[int]
+    tokens: bytes
     sampling: Sampling
     salt: str = ""
     domain: int = 0
     prefiller: str | None = None  # a `peer_address`
     prefiller_domain: int = 0
+    generated: int = 0  # how many of the tokens are an earlier attempt's output
+
+    def __post_init__(self) -> None:
+        _check_packed(self.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +78,18 @@ class Prefill:
     """Decoder to prefiller: compute all but the last token, and lease the pages."""
 
     ticket: Ticket
-    tokens: list[int]
+    tokens: bytes
     salt: str = ""
+    domain: int = 0
+
+    def __post_init__(self) -> None:
+        _check_packed(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Router to worker: send a snapshot, and `Changes` from then on."""
+
     domain: int = 0
 
 
@@ -119,7 +147,7 @@ class Started:
     transferred_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tokens:
     ticket: Ticket
     ids: list[int]
@@ -133,7 +161,61 @@ class Failed:
     reason: str
 
 
+# A domain's cache and queue, sent to those who watch it.
+
+
+@dataclass(frozen=True, slots=True)
+class PoolChanges:
+    added: list[bytes]
+    removed: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """A request whose prompt is unfinished."""
+
+    ticket: Ticket
+    length: int
+    position: int  # the worker has yet to compute the tokens from here on
+    due_in: float  # seconds; the earliest due runs first
+    keys: list[bytes]  # listed the first time only, and never for a prompt that is computed elsewhere
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    domain: int
+    number: int  # one more than the last, except in a snapshot
+    full: PoolChanges
+    window: PoolChanges
+    queued: list[Queued]
+    dequeued: list[Ticket]
+    snapshot: bool = False  # it replaces all that came before
+
+
 # A worker's account of itself, sent to every client.
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Seconds per unit of work. The defaults only give proportions for the first measurements to scale."""
+
+    measured: bool = False
+    step: float = 5e-3
+    token: float = 1e-4  # of a prompt
+    pair: float = 2e-9  # of a prompt token and an earlier token that it attends to
+    decode_row: float = 3e-4
+    decode_key: float = 1e-8  # per token of a decoding request's context
+    read_byte: float = 0.0
+    chunk_size: int = 8192
+
+    def prompt_seconds(self, position: int, length: int) -> float:
+        """To compute a prompt from `position` up to its last token, which the first decode step takes."""
+        tokens = max(0, length - 1 - position)
+        steps = -(-tokens // self.chunk_size)
+        return steps * self.step + tokens * (self.token + self.pair * (position + tokens / 2))
+
+    def decode_seconds(self, rows: int, keys: int) -> float:
+        return self.step + rows * self.decode_row + keys * self.decode_key
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +239,10 @@ class Load:
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    decoding: int = 0
+    decoding_keys: int = 0  # their contexts, summed
+    turnover: float = 0.0  # how many times the full pool was refilled in the last few minutes
+    rates: Rates = Rates()
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,18 +270,25 @@ class EngineInfo:
     config_digest: str
     kv_format: str  # workers pair only when this agrees
     page_size: int
+    window_pages: int
+    full_page_bytes: int
     max_context: int
+    max_running: int
+    local_prefill_tokens: int
+    queue_patience: float
+    bucket: tuple[int, int]  # a prefiller is meant for prompts of at least the first length, below the second
     ranks: list[RankMemory]
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
-    """The first message of a stream, sent again once the engine is ready."""
+    """The first message of a stream, sent again when it changes."""
 
     id: str  # fresh at each start
     role: Role
     pid: int
-    engine: EngineInfo | None = None
+    engine: EngineInfo | None = None  # set once the model is loaded
+    draining: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,9 +298,9 @@ class LinkLost:
     reason: str
 
 
-Command = Generate | Prefill | Renew | Release | Abort
+Command = Generate | Prefill | Watch | Renew | Release | Abort
 Result = Leased | Progress | Released | Started | Tokens | Failed
-Message = Command | Result | Load | EngineInfo | WorkerInfo | LinkLost
+Message = Command | Result | Changes | Load | EngineInfo | WorkerInfo | LinkLost
 
 
 def peer_address(worker_id: str, url: str) -> str:

@@ -23,7 +23,7 @@ def main() -> None:
         else:
             loop.deliver(sender, message)
 
-    process.run(loop.turn, deliver)
+    process.run(scheduler, loop.turn, deliver)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ def main() -> None:
     engine = process.engine
     scheduler = PrefillScheduler(engine.cache, engine.scheduler_config, time.monotonic)
     loop = EngineLoop(scheduler, engine.runner, process.send)
-    process.run(loop.turn, loop.deliver)
+    process.run(scheduler, loop.turn, loop.deliver)
 
 
 if __name__ == "__main__":

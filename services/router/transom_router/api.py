@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect
 
 from transom.serving import http
 from transom.spec import ModelSpec
+from transom_router.dispatcher import Dispatcher
 from transom_router.errors import ApiError
-from transom_router.fleet import Fleet
 from transom_router.generation import Generation
 from transom_router.metrics import Metrics
 from transom_router.openai_format import OpenAIFormat
@@ -36,16 +36,19 @@ _BODY_SECONDS = 120
 
 class Api:
     def __init__(
-        self, name: str, spec: ModelSpec, vocabulary: Vocabulary, fleet: Fleet, settings: RouterSettings
+        self,
+        name: str,
+        spec: ModelSpec,
+        vocabulary: Vocabulary,
+        dispatcher: Dispatcher,
+        settings: RouterSettings,
     ) -> None:
         self._name, self._spec, self._vocabulary = name, spec, vocabulary
-        self._fleet, self._settings = fleet, settings
+        self._dispatcher, self._fleet, self._settings = dispatcher, dispatcher.fleet, settings
         self._started = int(time.time())
         self._in_progress = 0
-        self._metrics = Metrics()
+        self._metrics = Metrics(dispatcher)
         self._metrics.in_progress.set_function(lambda: self._in_progress)
-        self._metrics.ready_workers.labels("prefill").set_function(lambda: len(fleet.ready("prefill")))
-        self._metrics.ready_workers.labels("decode").set_function(lambda: len(fleet.ready("decode")))
 
     def create_app(self) -> FastAPI:
         app = http.create_app(
@@ -113,11 +116,12 @@ class Api:
             self._check_request_limit()
             body: ChatBody | CompletionBody = await self._read(request, kind)
             self._check_model(body.model)
+            self._dispatcher.check_room()  # before the work of tokenising, and again after
             choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, self._context())
         except BaseException as error:
             self._count_end(outcome_of(error) if isinstance(error, ApiError) else "failed")
             raise
-        generation = Generation(choices, self._fleet, self._metrics, arrived)
+        generation = Generation(choices, self._dispatcher, self._metrics, arrived)
         shape = OpenAIFormat(body, self._name, generation.id, choices)
         return Reply(generation.run(), shape, body.stream, self._count_end)
 

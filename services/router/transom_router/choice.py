@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transom.wire.messages import FinishReason, Sampling
+from transom_router.report import KVReport
 from transom_router.text import Detokenizer, StopScanner
 
 
@@ -15,23 +16,6 @@ class Delta(NamedTuple):
     finish: FinishReason | None
 
 
-@dataclass(slots=True)
-class KVReport:
-    prefill_worker: str | None = None
-    decode_worker: str | None = None
-    predicted_tokens: int = 0
-    device_tokens: int = 0
-    host_tokens: int = 0
-    store_tokens: int = 0
-    rebuilt_tokens: int = 0
-    window_lost_tokens: int = 0
-    transferred_bytes: int = 0
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.device_tokens + self.host_tokens + self.store_tokens
-
-
 @dataclass(eq=False, slots=True)
 class Choice:
     index: int
@@ -40,6 +24,7 @@ class Choice:
     salt: str
     detokenizer: Detokenizer
     stops: StopScanner
+    stands_for_prompt: bool = True  # a prompt counts once, by the first of its choices
     output: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
     report: KVReport = field(default_factory=KVReport)

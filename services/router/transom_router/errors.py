@@ -9,10 +9,16 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after: int = 1,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status, self.param, self.code, self.retry_after = status, param, code, retry_after
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -20,5 +26,7 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(
-            self.body(), self.status, {"retry-after": "1"} if self.status in (429, 503) else None
+            self.body(),
+            self.status,
+            {"retry-after": str(self.retry_after)} if self.status in (429, 503) else None,
         )

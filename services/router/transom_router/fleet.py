@@ -1,133 +1,107 @@
-"""The workers that a router knows, each behind a link that is kept open."""
+"""The workers that a router knows, and an index of their caches, built from what they report."""
 
-import asyncio
-import logging
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
-from transom.serving.link import Link, LinkError
-from transom.serving.settings import ServiceSettings
-from transom.wire.codec import encode
-from transom.wire.messages import (
-    Command,
-    EngineInfo,
-    Failed,
-    Load,
-    Message,
-    Role,
-    Started,
-    Ticket,
-    Tokens,
-    WorkerInfo,
-)
-from transom_router.errors import ApiError
-
-logger = logging.getLogger(__name__)
-
-_RECONNECT_SECONDS = 0.25
-
-Update = Started | Tokens | Failed
+from transom.kv.index import FleetIndex
+from transom.wire.messages import Changes, Load, Role, Watch, WorkerInfo
+from transom_router.worker import Domain, Job, Worker
 
 
-class Worker:
-    """Whichever process answers at one URL."""
-
-    def __init__(self, role: Role, url: str, config_digest: str) -> None:
-        self.role, self.url = role, url
-        self.info: WorkerInfo | None = None
-        self.load = Load()
-        self.listeners: dict[Ticket, Callable[[Update], None]] = {}
-        self.problem = "it has not been reached yet"
-        self._config_digest = config_digest
-        self._link: Link | None = None
-
-    @property
-    def engine(self) -> EngineInfo | None:
-        """Set while the worker is ready."""
-        return self.info.engine if self.info else None
-
-    def send(self, command: Command) -> None:
-        if self._link:
-            self._link.send(encode([command]))
-
-    def status(self) -> dict[str, Any]:
-        return {
-            "id": self.info.id if self.info else None,
-            "role": self.role,
-            "url": self.url,
-            "pid": self.info.pid if self.info else None,
-            "ready": self.engine is not None,
-            "problem": None if self.engine else self.problem,
-            "running": self.load.running,
-            "waiting": self.load.waiting,
-            "pools": {"full": asdict(self.load.full), "window": asdict(self.load.window)},
-        }
-
-    async def stay_connected(self, settings: ServiceSettings) -> None:
-        while True:
-            self._link = Link(self.url, settings, self._receive)
-            reason = await self._link.run()
-            if self.info:
-                logger.warning("lost %s: %s", self.info.id, reason)
-            elif reason != self.problem:
-                logger.debug("cannot use the %s worker at %s: %s", self.role, self.url, reason)
-            self._link, self.info, self.load, self.problem = None, None, Load(), reason
-            self.fail_requests(f"the {self.role} worker was lost: {reason}")
-            await asyncio.sleep(_RECONNECT_SECONDS)
-
-    def fail_requests(self, reason: str) -> None:
-        for ticket, listener in list(self.listeners.items()):
-            listener(Failed(ticket, "lost", reason))
-
-    def _receive(self, messages: list[Message]) -> None:
-        for message in messages:
-            match message:
-                case Tokens() | Started() | Failed():
-                    if listener := self.listeners.get(message.ticket):
-                        listener(message)
-                case Load():
-                    self.load = message
-                case WorkerInfo():
-                    if message.role != self.role:
-                        raise LinkError(f"it is a {message.role} worker")
-                    if message.engine and message.engine.config_digest != self._config_digest:
-                        raise LinkError("it serves a different model")
-                    self.info, self.problem = message, "it is loading the model"
+class WrongWorker(Exception):
+    pass
 
 
 class Fleet:
-    def __init__(self, workers: list[Worker]) -> None:
-        self.workers = workers
+    def __init__(self, config_digest: str, clock: Callable[[], float]) -> None:
+        self.workers: list[Worker] = []
+        self.index = FleetIndex()
+        self.clock = clock
+        self._config_digest = config_digest
 
-    def ready(self, role: Role) -> list[Worker]:
-        return [worker for worker in self.workers if worker.role == role and worker.engine]
+    def hear(self, worker: Worker, message: Load | Changes | WorkerInfo) -> None:
+        if isinstance(message, Load):
+            worker.loads[message.domain] = message
+        elif isinstance(message, Changes):
+            self._apply(worker, message)
+        else:
+            self._meet(worker, message)
+
+    def forget(self, worker: Worker, reason: str) -> None:
+        """Its link is gone. Whatever answers at its URL next starts from nothing."""
+        for number in list(worker.domains):
+            self._drop_domain(worker, number)
+        worker.info, worker.loads, worker.problem = None, {}, reason
+
+    def ready(self, role: Role) -> list[Domain]:
+        workers = (worker for worker in self.workers if worker.role == role and worker.ready)
+        return [domain for worker in workers for domain in worker.domains.values()]
 
     def unready(self) -> str | None:
-        for role in ("decode", "prefill"):
-            if not self.ready(role):
-                problems = {worker.problem for worker in self.workers if worker.role == role}
-                return f"no {role} worker is ready: {'; '.join(sorted(problems))}"
-        if not any(map(self._prefillers_for, self.ready("decode"))):
-            formats = {
-                f"{worker.role} has '{worker.engine.kv_format}'" for worker in self.workers if worker.engine
-            }
+        decoders, prefillers = self.ready("decode"), self.ready("prefill")
+        if not decoders:
+            return self._lacks("decode")
+        if not prefillers:
+            return None if any(d.engine.local_prefill_tokens for d in decoders) else self._lacks("prefill")
+        if {d.engine.kv_format for d in decoders}.isdisjoint(p.engine.kv_format for p in prefillers):
+            formats = {f"{d.worker.role} has '{d.engine.kv_format}'" for d in decoders + prefillers}
             return f"no prefill and decode workers share a KV format: {'; '.join(sorted(formats))}"
         return None
 
     def max_context(self) -> int | None:
-        """What every ready worker can hold."""
-        return min((worker.engine.max_context for worker in self.workers if worker.engine), default=None)
+        """What every decoder can hold, and some prefiller: those of a short bucket may be small."""
+        limits = [domain.engine.max_context for domain in self.ready("decode")]
+        if prefillers := self.ready("prefill"):
+            limits.append(max(domain.engine.max_context for domain in prefillers))
+        return min(limits, default=None)
 
-    def place(self) -> tuple[Worker, Worker]:
-        """The least busy decoder, and the least busy prefiller that it can pair with."""
-        if problem := self.unready():
-            raise ApiError(503, problem, code="no_worker")
-        decoder = min(filter(self._prefillers_for, self.ready("decode")), key=lambda w: len(w.listeners))
-        return decoder, min(self._prefillers_for(decoder), key=lambda w: w.load.running + w.load.waiting)
+    def queued(self) -> int:
+        """Requests of all routers that await their first token. Each of them is on some decoder."""
+        return sum(len(d.jobs) for w in self.workers if w.role == "decode" for d in w.domains.values())
 
-    def _prefillers_for(self, decoder: Worker) -> list[Worker]:
-        assert decoder.engine is not None
-        return [
-            w for w in self.ready("prefill") if w.engine and w.engine.kv_format == decoder.engine.kv_format
-        ]
+    def _lacks(self, role: Role) -> str:
+        problems = {worker.status()["problem"] for worker in self.workers if worker.role == role}
+        return f"no {role} worker is ready: {'; '.join(sorted(problems)) or 'none is listed'}"
+
+    def _meet(self, worker: Worker, info: WorkerInfo) -> None:
+        if info.role != worker.role:
+            raise WrongWorker(f"it is a {info.role} worker")
+        if info.engine and info.engine.config_digest != self._config_digest:
+            raise WrongWorker("it serves a different model")
+        if any(other is not worker and other.info and other.info.id == info.id for other in self.workers):
+            raise WrongWorker("it is already known by another URL")
+        if info.engine and not (worker.info and worker.info.engine):
+            for number in sorted({rank.domain for rank in info.engine.ranks}):
+                worker.send(Watch(number))
+        worker.info = info
+        worker.problem = "it is draining" if info.draining else "it is loading the model"
+
+    def _apply(self, worker: Worker, changes: Changes) -> None:
+        assert worker.info and worker.info.engine
+        number = changes.domain
+        if changes.snapshot:
+            self._drop_domain(worker, number)
+            worker.domains[number] = Domain(
+                worker, worker.info.id, number, worker.info.engine, self.index.join(), changes.number - 1
+            )
+        if (domain := worker.domains.get(number)) is None:
+            return  # a snapshot is on its way
+        if changes.number != domain.last_change + 1:
+            self._drop_domain(worker, number)
+            worker.send(Watch(number))
+            return
+        domain.last_change = changes.number
+        self.index.remove(domain.bit, "full", changes.full.removed)
+        self.index.remove(domain.bit, "window", changes.window.removed)
+        self.index.add(domain.bit, "full", changes.full.added)
+        self.index.add(domain.bit, "window", changes.window.added)
+        for ticket in changes.dequeued:
+            domain.jobs.pop(ticket, None)
+        for queued in changes.queued:
+            known = domain.jobs.get(queued.ticket)
+            keys = queued.keys or (known.keys if known else [])
+            due = self.clock() + queued.due_in
+            domain.jobs[queued.ticket] = Job(queued.length, queued.position, due, keys, confirmed=True)
+
+    def _drop_domain(self, worker: Worker, number: int) -> None:
+        if domain := worker.domains.pop(number, None):
+            self.index.leave(domain.bit)

@@ -1,15 +1,39 @@
 """The router's metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterator
 
-from transom_router.choice import KVReport
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from transom_router.dispatcher import Dispatcher
+from transom_router.report import KVReport
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
 
 
+class _FleetCollector(Collector):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        dispatcher = self._dispatcher
+        ready = GaugeMetricFamily("transom_ready_workers", "Workers that can serve", labels=["role"])
+        for role in ("prefill", "decode"):
+            ready.add_metric([role], sum(w.role == role and w.ready for w in dispatcher.fleet.workers))
+        yield ready
+        meaning = "Requests of all routers that await their first token"
+        yield GaugeMetricFamily("transom_queued_requests", meaning, dispatcher.queued())
+        moved = CounterMetricFamily("transom_migrations", "Requests moved to other workers", labels=["cause"])
+        for cause, count in dispatcher.migrations.items():
+            moved.add_metric([cause], count)
+        yield moved
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self.registry = registry = CollectorRegistry()
+        registry.register(_FleetCollector(dispatcher))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
@@ -21,11 +45,9 @@ class Metrics:
         for outcome in ("ok", "refused", "failed", "cancelled"):
             self.requests.labels(outcome)
         self.in_progress = Gauge("transom_requests_in_progress", "Requests being served", registry=registry)
-        self.ready_workers = Gauge(
-            "transom_ready_workers", "Workers that can serve", ["role"], registry=registry
-        )
         self._prompt = counter("prompt_tokens", "Prompt tokens")
         self._cached = counter("cached_tokens", "Prompt tokens whose prefill was skipped")
+        self._mispredicted = counter("mispredicted_requests", "Requests whose hit was not the predicted one")
         self._window_lost = counter("window_lost_tokens", "Prompt tokens computed again for want of a window")
         self._transferred = counter("transferred_bytes", "KV moved from prefill to decode")
         self._generated = counter("generated_tokens", "Output tokens")
@@ -36,7 +58,10 @@ class Metrics:
         self._prompt.inc(tokens)
         self._cached.inc(report.cached_tokens)
         self._window_lost.inc(report.window_lost_tokens)
-        self._transferred.inc(report.transferred_bytes)
+        self._mispredicted.inc(report.predicted_tokens != report.cached_tokens)
+
+    def count_transfer(self, size: int) -> None:
+        self._transferred.inc(size)
 
     def count_tokens(self, tokens: int, waited: float, *, first: bool) -> None:
         self._generated.inc(tokens)

@@ -54,14 +54,15 @@ class OpenAIFormat:
         return choice
 
     def _accounts(self) -> Json:
-        """Each prompt counts once, by its first choice."""
-        firsts = self._choices[:: self._body.n]
+        firsts = [choice for choice in self._choices if choice.stands_for_prompt]
         prompt_tokens = sum(len(choice.prompt) for choice in firsts)
         completion_tokens = sum(len(choice.output) for choice in self._choices)
         report = {
             name: sum(getattr(choice.report, name) for choice in firsts) if isinstance(value, int) else value
             for name, value in asdict(firsts[0].report).items()
         }
+        for name in ("transferred_bytes", "migrations"):
+            report[name] = sum(getattr(choice.report, name) for choice in self._choices)
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

@@ -44,7 +44,9 @@ def prepare_choices(body: ChatBody | CompletionBody, vocabulary: Vocabulary, con
             detokenizer = Detokenizer(vocabulary.decode, () if isinstance(body, ChatBody) else prompt)
             sampling = _sampling(body, vocabulary, max_tokens, repeat)
             stops = StopScanner(body.stop)
-            choices.append(Choice(len(choices), prompt, sampling, body.cache_salt, detokenizer, stops))
+            choices.append(
+                Choice(len(choices), prompt, sampling, body.cache_salt, detokenizer, stops, repeat == 0)
+            )
     return choices
 
 

@@ -1,8 +1,9 @@
 """Starts a router."""
 
 import asyncio
+import time
 from collections.abc import Sequence
-from urllib.parse import urlsplit
+from pathlib import Path
 
 from transom.errors import SetupError
 from transom.models.source import fetch_model
@@ -10,7 +11,11 @@ from transom.serving import http
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom_router.api import Api
-from transom_router.fleet import Fleet, Worker
+from transom_router.discovery import listing, read_workers_file, watch_workers_file
+from transom_router.dispatcher import Dispatcher
+from transom_router.fleet import Fleet
+from transom_router.links import Links, Listing
+from transom_router.placement import Placer
 from transom_router.settings import RouterSettings
 from transom_router.vocabulary import Vocabulary
 
@@ -21,33 +26,34 @@ async def run(
     settings: RouterSettings,
     prefill_urls: Sequence[str],
     decode_urls: Sequence[str],
+    workers_file: Path | None = None,
 ) -> int:
-    for url in (*prefill_urls, *decode_urls):
-        _check_url(url)
+    if not (decode_urls or workers_file):
+        raise SetupError("the router needs --decode-url or --workers-file")
+    fixed = [listing("prefill", url) for url in prefill_urls] + [
+        listing("decode", url) for url in decode_urls
+    ]
+    first_listed = read_workers_file(workers_file) if workers_file else []
     bound = http.bind(service.host, service.port)
     folder = fetch_model(model, weights=False)
     spec = read_spec(folder)
-    workers = [Worker("prefill", url, spec.config_digest) for url in prefill_urls]
-    workers += [Worker("decode", url, spec.config_digest) for url in decode_urls]
-    api = Api(settings.served_model_name or model, spec, Vocabulary(folder, spec), Fleet(workers), settings)
+    fleet = Fleet(spec.config_digest, time.monotonic)
+    dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
+    api = Api(settings.served_model_name or model, spec, Vocabulary(folder, spec), dispatcher, settings)
+    links = Links(dispatcher, service)
 
-    def end_streams() -> None:
-        for worker in workers:
-            worker.fail_requests("the server is shutting down")
+    def use(listed: list[Listing]) -> None:
+        links.listed = dict.fromkeys(fixed + listed)
 
-    async with asyncio.TaskGroup() as tasks:
-        links = [tasks.create_task(worker.stay_connected(service)) for worker in workers]
-        await http.serve(api.create_app(), bound, http.stop_on_signals(), end_streams)
-        for link in links:
-            link.cancel()
+    use(first_listed)
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(links.run())]
+        if workers_file:
+            tasks.append(group.create_task(watch_workers_file(workers_file, use)))
+        stop = http.stop_on_signals()
+        await http.serve(
+            api.create_app(), bound, stop, lambda: dispatcher.fail_all("the server is shutting down")
+        )
+        for task in tasks:
+            task.cancel()
     return 0
-
-
-def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise SetupError(f"a worker's URL must look like http://HOST:PORT, not {url!r}")

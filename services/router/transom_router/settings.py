@@ -13,6 +13,13 @@ class RouterSettings:
     """Require this bearer token on everything but the probes and the metrics."""
     max_requests: int = 2048
     """Most requests in progress at once. Further ones get 429."""
+    max_queue: int = 1024
+    """Most requests that await their first token, over all routers. Further ones get 429."""
+    max_migrations: int = 3
+    """Times that a request goes on elsewhere after a worker failed under it. Drains do not count."""
+    migration_timeout: float = 120.0
+    """Seconds that a request whose worker was lost waits for another to be ready."""
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "max_requests")
+        require_at_least(self, 1, "max_requests", "max_queue")
+        require_at_least(self, 0, "max_migrations", "migration_timeout")

@@ -1,0 +1,257 @@
+"""Sees each sequence through to its end, on whichever workers are left. It does no I/O of its own."""
+
+import logging
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from transom.wire.messages import (
+    Abort,
+    Changes,
+    Failed,
+    Generate,
+    Load,
+    Message,
+    Sampling,
+    Started,
+    Ticket,
+    Tokens,
+    WorkerInfo,
+    peer_address,
+)
+from transom_router.errors import ApiError
+from transom_router.fleet import Fleet
+from transom_router.placement import Need, Placement, Placer
+from transom_router.report import KVReport
+from transom_router.settings import RouterSettings
+from transom_router.worker import Job, Worker
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+_MOVES_PER_TICK = 32  # placing a long sequence takes milliseconds, and other streams must go on
+_MOST_RETRY_AFTER_SECONDS = 60
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """One sequence. Sampling depends only on its tokens and seed, so any decoder can go on with it."""
+
+    name: str
+    tokens: "array[int]"  # the prompt, then the output so far
+    sampling: Sampling
+    salt: str
+    report: KVReport
+    listen: Callable[[Tokens | ApiError], None]
+    generated: int = 0
+    attempt: int = -1
+    placement: Placement | None = None
+    started: bool = False  # this attempt needs its prefiller no more
+    reported: bool = False
+    strikes: int = 0  # failures that it may have caused
+    excused: bool = False  # another sequence is to blame for this attempt's failure
+    avoid: set[str] = field(default_factory=set)
+
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(self.name, self.attempt)
+
+    def need(self) -> Need:
+        return Need(self.tokens.tobytes(), self.salt, self.sampling.max_tokens - self.generated, self.avoid)
+
+    def depends_on(self, worker: Worker) -> bool:
+        if (placement := self.placement) is None:
+            return False
+        return worker is placement.decoder.worker or (
+            worker is placement.quote.domain.worker and not self.started
+        )
+
+
+class Dispatcher:
+    """Pass on what workers say to `receive` and `lose`, and call `tick` every `TICK_SECONDS`."""
+
+    def __init__(self, fleet: Fleet, placer: Placer, settings: RouterSettings, queue_seconds: float) -> None:
+        self.fleet = fleet
+        self.migrations = {"lost": 0, "drained": 0}
+        self._placer, self._settings, self._queue_seconds = placer, settings, queue_seconds
+        self._placed: dict[Ticket, Flight] = {}
+        self._stranded: dict[Flight, float] = {}  # since when
+        self._on_trial: Flight | None = None
+
+    def queued(self) -> int:
+        return self.fleet.queued() + len(self._stranded)
+
+    def is_using(self, worker: Worker) -> bool:
+        return any(flight.depends_on(worker) for flight in self._placed.values())
+
+    def check_room(self, sequences: int = 1) -> None:
+        """An idle server takes any one request, however many sequences it has."""
+        if (queued := self.queued()) and queued + sequences > self._settings.max_queue:
+            raise self._overloaded(f"the queue is full: {queued} requests await their first token")
+
+    def submit(self, flight: Flight) -> None:
+        need = flight.need()
+        if (placement := self._placer.place(need)) is None:
+            raise ApiError(503, self._why_unplaced(), code="no_worker")
+        if (wait := placement.quote.wait) > self._queue_seconds:
+            raise self._overloaded(
+                f"the wait would be {wait:.0f} s, over the limit of {self._queue_seconds:g} s"
+            )
+        flight.report.predicted_tokens = placement.quote.job.position
+        self._launch(flight, need, placement)
+
+    def cancel(self, flight: Flight) -> None:
+        self._stranded.pop(flight, None)
+        self._withdraw(flight, abort=True)
+
+    def fail_all(self, reason: str) -> None:
+        for flight in [*self._placed.values(), *self._stranded]:
+            self._fail(flight, ApiError(503, reason, code="shutting_down"))
+
+    def receive(self, worker: Worker, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Tokens | Started | Failed):
+                if flight := self._placed.get(message.ticket):
+                    self._update(flight, message)
+            elif isinstance(message, Load | Changes | WorkerInfo):
+                self.fleet.hear(worker, message)
+
+    def lose(self, worker: Worker, reason: str) -> None:
+        for flight in [flight for flight in self._placed.values() if flight.depends_on(worker)]:
+            self._strand(flight, worker, f"the {worker.role} worker was lost: {reason}")
+        self.fleet.forget(worker, reason)
+
+    def tick(self) -> None:
+        now, limit = self.fleet.clock(), self._settings.migration_timeout
+        for flight, since in list(islice(self._stranded.items(), _MOVES_PER_TICK)):
+            if flight.strikes == self._settings.max_migrations and self._on_trial:
+                self._stranded[flight] = self._stranded.pop(flight)  # let those behind it pass
+                if now - since > self._queue_seconds:
+                    self._fail(flight, ApiError(503, "its worker was lost, and its turn to retry never came"))
+            elif self._move(flight, "lost"):
+                del self._stranded[flight]
+            elif now - since > limit:
+                reason = f"its worker was lost, and for {limit:g} s {self._why_unplaced()}"
+                self._fail(flight, ApiError(503, reason, code="worker_lost"))
+        if any(worker.draining for worker in self.fleet.workers) and self.fleet.ready("decode"):
+            leaving = (
+                f for f in self._placed.values() if f.placement and f.placement.decoder.worker.draining
+            )
+            for flight in list(islice(leaving, _MOVES_PER_TICK)):
+                self._move(flight, "drained")
+
+    def _move(self, flight: Flight, cause: str) -> bool:
+        need = flight.need()
+        if (placement := self._placer.place(need)) is None:
+            return False
+        self._withdraw(flight, abort=True)
+        self._launch(flight, need, placement)
+        self.migrations[cause] += 1
+        flight.report.migrations += 1
+        # Last tries start one at a time, so that a sequence which kills workers takes no others with it.
+        if cause == "lost" and flight.strikes == self._settings.max_migrations:
+            self._on_trial = flight
+        return True
+
+    def _launch(self, flight: Flight, need: Need, placement: Placement) -> None:
+        decoder, prefiller, quote, _ = flight.placement = placement
+        flight.attempt += 1
+        flight.started = flight.excused = False
+        ticket = flight.ticket
+        self._placed[ticket] = flight
+        decoder.jobs[ticket] = Job(need.length, need.length - 1, quote.job.due, [])
+        quote.domain.jobs[ticket] = quote.job
+        decoder.worker.send(
+            Generate(
+                *(ticket, need.tokens, flight.sampling, flight.salt, decoder.number),
+                prefiller=peer_address(prefiller.worker_id, prefiller.worker.url) if prefiller else None,
+                prefiller_domain=prefiller.number if prefiller else 0,
+                generated=flight.generated,
+            )
+        )
+
+    def _update(self, flight: Flight, update: Tokens | Started | Failed) -> None:
+        assert flight.placement is not None
+        decoder, prefiller, _, _ = flight.placement
+        match update:
+            case Tokens():
+                flight.tokens.extend(update.ids)
+                flight.generated += len(update.ids)
+                if flight is self._on_trial:
+                    self._on_trial = None
+                if update.finish:
+                    self._withdraw(flight, abort=False)
+                flight.listen(update)
+            case Started():
+                flight.started = True
+                self._drop_expected_jobs(flight)
+                report = flight.report
+                report.decode_worker = decoder.worker_id
+                report.prefill_worker = prefiller.worker_id if prefiller and update.handed_over else None
+                report.transferred_bytes += update.transferred_bytes
+                if not flight.reported:
+                    flight.reported = True
+                    # What an earlier attempt computed is no hit.
+                    most = report.predicted_tokens if flight.attempt else update.hit.device_tokens
+                    report.device_tokens = min(update.hit.device_tokens, most)
+                    report.window_lost_tokens = update.hit.window_lost_tokens
+            case Failed(kind="invalid"):
+                self._fail(flight, ApiError(400, update.reason, code="invalid_value"))
+            case Failed(kind="overloaded") if not flight.generated:
+                self._fail(flight, self._overloaded(update.reason))
+            case Failed():
+                culprit = prefiller if prefiller and not flight.started else decoder
+                self._strand(flight, culprit.worker, update.reason)
+
+    def _strand(self, flight: Flight, culprit: Worker, reason: str) -> None:
+        """The next tick places it again, by when a dead worker is likely to be known as such."""
+        if self._on_trial and self._on_trial.depends_on(culprit) and not flight.excused:
+            for other in self._placed.values():
+                other.excused |= other is not self._on_trial and other.depends_on(culprit)
+        flight.strikes += not (flight.excused or culprit.draining)
+        if culprit.info:
+            flight.avoid.add(culprit.info.id)
+        if flight.strikes > self._settings.max_migrations:
+            reason += f"; the request is given up after {flight.strikes} such failures"
+            logger.warning("%s: %s", flight.name, reason)
+            self._fail(flight, ApiError(503, reason, code="worker_lost"))
+        else:
+            logger.debug("moving %s: %s", flight.name, reason)
+            self._withdraw(flight, abort=True)
+            self._stranded[flight] = self.fleet.clock()
+
+    def _fail(self, flight: Flight, error: ApiError) -> None:
+        self.cancel(flight)
+        flight.listen(error)
+
+    def _withdraw(self, flight: Flight, *, abort: bool) -> None:
+        if flight.placement is None:
+            return
+        if abort:
+            flight.placement.decoder.worker.send(Abort(flight.ticket))
+        self._drop_expected_jobs(flight)
+        del self._placed[flight.ticket]
+        flight.placement = None
+        if flight is self._on_trial:
+            self._on_trial = None
+
+    def _drop_expected_jobs(self, flight: Flight) -> None:
+        """A worker that never got the request will never report its end."""
+        assert flight.placement is not None
+        for domain in (flight.placement.decoder, flight.placement.quote.domain):
+            if (job := domain.jobs.get(flight.ticket)) and not job.confirmed:
+                del domain.jobs[flight.ticket]
+
+    def _why_unplaced(self) -> str:
+        return self.fleet.unready() or "no ready worker has a context long enough for the request"
+
+    def _overloaded(self, reason: str) -> ApiError:
+        """Come back when the least busy worker should have cleared half of its queue."""
+        backlogs = [
+            sum(domain.load.rates.prompt_seconds(job.position, job.length) for job in domain.jobs.values())
+            for domain in self.fleet.ready("prefill") or self.fleet.ready("decode")
+        ]
+        seconds = min(max(1, math.ceil(min(backlogs, default=0) / 2)), _MOST_RETRY_AFTER_SECONDS)
+        return ApiError(429, reason, code="overloaded", retry_after=seconds)

@@ -1,0 +1,81 @@
+"""Keeps a link open to each listed worker, as the list changes."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+from transom.serving.link import Link, LinkError
+from transom.serving.settings import ServiceSettings
+from transom.wire.codec import encode
+from transom.wire.messages import Command, Message, Role
+from transom_router.dispatcher import TICK_SECONDS, Dispatcher
+from transom_router.fleet import WrongWorker
+from transom_router.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_RECONNECT_SECONDS = 0.25
+
+
+class Listing(NamedTuple):
+    role: Role
+    url: str
+
+
+class _Connection:
+    def __init__(self, listing: Listing, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
+        self.worker = Worker(listing.role, listing.url, self._send)
+        self._dispatcher, self._settings = dispatcher, settings
+        self._link: Link | None = None
+
+    async def keep(self) -> None:
+        worker = self.worker
+        while True:
+            self._link = Link(worker.url, self._settings, self._receive)
+            reason = await self._link.run()
+            if worker.info:
+                level = logging.INFO if worker.draining else logging.WARNING
+                logger.log(level, "lost %s: %s", worker.info.id, "it drained" if worker.draining else reason)
+            elif reason != worker.problem:
+                logger.debug("cannot use the %s worker at %s: %s", worker.role, worker.url, reason)
+            self._link = None
+            self._dispatcher.lose(worker, reason)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    def _send(self, command: Command) -> None:
+        if self._link:
+            self._link.send(encode([command]))
+
+    def _receive(self, messages: list[Message]) -> None:
+        try:
+            self._dispatcher.receive(self.worker, messages)
+        except WrongWorker as error:
+            raise LinkError(str(error)) from error
+
+
+class Links:
+    def __init__(self, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
+        self.listed: Collection[Listing] = ()
+        self._dispatcher, self._settings = dispatcher, settings
+
+    async def run(self) -> None:
+        """Also ticks the dispatcher. A worker that leaves the list keeps its link until its requests end."""
+        dispatcher, fleet = self._dispatcher, self._dispatcher.fleet
+        kept: dict[Listing, tuple[Worker, asyncio.Task[None]]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for listing in self.listed:
+                    if listing not in kept:
+                        connection = _Connection(listing, dispatcher, self._settings)
+                        kept[listing] = connection.worker, tasks.create_task(connection.keep())
+                        fleet.workers.append(connection.worker)
+                for listing, (worker, task) in list(kept.items()):
+                    worker.unlisted = listing not in self.listed
+                    if worker.unlisted and not dispatcher.is_using(worker):
+                        task.cancel()
+                        dispatcher.lose(worker, "it is no longer listed")
+                        fleet.workers.remove(worker)
+                        del kept[listing]
+                dispatcher.tick()
+                await asyncio.sleep(TICK_SECONDS)

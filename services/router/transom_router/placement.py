@@ -1,0 +1,168 @@
+"""Chooses a request's workers: filter, score in predicted seconds, pick."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from transom.kv.keys import page_keys, root_key
+from transom.kv.match import Match
+from transom.scheduler.handover import prefills_locally
+from transom.scheduler.queue import find_leader
+from transom.wire.messages import TOKEN_BYTES, Rates
+from transom_router.fleet import Fleet
+from transom_router.worker import Domain, Job
+
+# A prompt's computing time counts once for itself, and once for the requests that come while it runs. So a
+# burst leaves the worker that has its prefix only when the queue there costs more than the prefix does.
+_COMPUTE_WEIGHT = 2.0
+_TYPICAL_OUTPUT_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    tokens: bytes
+    salt: str
+    output_tokens: int  # at most
+    avoid: Collection[str] = ()  # workers that it has failed on; they are used if no other will do
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+class Quote(NamedTuple):
+    """What it would take one domain to compute the prompt."""
+
+    domain: Domain
+    job: Job  # its position is the predicted hit
+    wait: float
+    score: float
+
+
+class Placement(NamedTuple):
+    decoder: Domain
+    prefiller: Domain | None  # named even if the decoder should prefill, in case its cache has changed
+    quote: Quote  # of whichever of the two is expected to prefill
+    score: float
+
+
+class Placer:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def place(self, need: Need) -> Placement | None:
+        """None if no ready worker can take the request."""
+        prefillers = self._fleet.ready("prefill")
+        context = need.length + need.output_tokens
+        decoders = [d for d in self._fleet.ready("decode") if d.engine.max_context >= context]
+        if not prefillers:
+            decoders = [decoder for decoder in decoders if decoder.engine.local_prefill_tokens]
+        placements = []
+        for kv_format in sorted({decoder.engine.kv_format for decoder in decoders}):
+            partners = [
+                p
+                for p in prefillers
+                if p.engine.kv_format == kv_format and p.engine.max_context >= need.length
+            ]
+            if partners or not prefillers:
+                placements += self._options(
+                    need, [d for d in decoders if d.engine.kv_format == kv_format], partners
+                )
+        return min(placements, key=attrgetter("score"), default=None)
+
+    def pick_prefiller(self, quotes: list[Quote]) -> Quote:
+        return min(quotes, key=attrgetter("score"))
+
+    def reusable_pages(self, match: Match) -> int:
+        return match.usable
+
+    def _options(self, need: Need, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
+        """One for each decoder. The workers given all share a KV format."""
+        engine, length = decoders[0].engine, need.length
+        root = root_key(engine.kv_format, need.salt)
+        keys = page_keys(root, need.tokens, engine.page_size)[: (length - 1) // engine.page_size]
+        matches = self._fleet.index.match(keys, engine.window_pages)
+
+        remote = None
+        if prefillers:
+            rates = _rates_of(prefillers)
+            prefillers = _best_by(prefillers, lambda p: (p.worker_id in need.avoid, _off_bucket(p, length)))
+            remote = self.pick_prefiller(
+                [
+                    self._quote(p, rates[p], keys, length, self.reusable_pages(matches[p.bit]))
+                    for p in prefillers
+                ]
+            )
+
+        options, rates = [], _rates_of(decoders)
+        for decoder in _best_by(decoders, lambda d: (d.worker_id in need.avoid, _is_full(d, length))):
+            match, limit = matches[decoder.bit], decoder.engine.local_prefill_tokens
+            if remote is None or prefills_locally(length, match.usable * engine.page_size, limit):
+                quote, reading = self._quote(decoder, rates[decoder], keys, length, match.usable), 0.0
+            else:
+                missing_bytes = (len(keys) + 1 - match.full) * engine.full_page_bytes
+                quote, reading = remote, missing_bytes * rates[decoder].read_byte
+            score = quote.score + reading + _decoding_seconds(decoder, rates[decoder], need)
+            options.append(Placement(decoder, remote.domain if remote else None, quote, score))
+        return options
+
+    def _quote(self, domain: Domain, rates: Rates, keys: list[bytes], length: int, pages: int) -> Quote:
+        """Mirrors the worker's queue: the prompt waits for those due earlier, and delays the others."""
+        page_size, jobs = domain.engine.page_size, domain.jobs.values()
+        alone = rates.prompt_seconds(pages * page_size, length)
+        due = self._fleet.clock() + domain.engine.queue_patience * alone
+        leader, pages = find_leader(keys, pages, jobs, page_size)
+        computing = rates.prompt_seconds(pages * page_size, length)
+        wait, delayed = 0.0, 0
+        for job in jobs:
+            if job.due <= due:
+                wait += rates.prompt_seconds(job.position, job.length)
+            elif job is leader:
+                wait += rates.prompt_seconds(job.position, pages * page_size)
+            else:
+                delayed += 1
+        # New KV pushes out as much old KV, which is the likelier to be missed the faster the pool turns over.
+        score = wait + computing * (_COMPUTE_WEIGHT + delayed + domain.load.turnover)
+        return Quote(domain, Job(length, pages * page_size, due, keys), wait, score)
+
+
+def _best_by(domains: list[Domain], drawbacks: Callable[[Domain], tuple[object, ...]]) -> list[Domain]:
+    """Those with the least drawbacks, in an order that all routers agree on."""
+    ranked = sorted(((drawbacks(domain), domain.worker_id, domain.number), domain) for domain in domains)
+    return [domain for rank, domain in ranked if rank[0] == ranked[0][0][0]]
+
+
+def _off_bucket(prefiller: Domain, length: int) -> tuple[bool, int]:
+    """Without a worker of its own, a prompt spills to the next longer bucket, or else the next shorter."""
+    least, limit = prefiller.engine.bucket
+    return length >= limit, max(0, least - length, length - limit)
+
+
+def _batch(decoder: Domain) -> tuple[int, int]:
+    """Requests and their tokens, once all that are queued decode too."""
+    load, jobs = decoder.load, decoder.jobs.values()
+    return load.decoding + len(jobs), load.decoding_keys + sum(job.length for job in jobs)
+
+
+def _is_full(decoder: Domain, length: int) -> bool:
+    rows, keys = _batch(decoder)
+    return (
+        rows >= decoder.engine.max_running
+        or keys + length > decoder.load.full.total * decoder.engine.page_size
+    )
+
+
+def _decoding_seconds(decoder: Domain, rates: Rates, need: Need) -> float:
+    """Its own steps, and what it adds to everyone else's."""
+    rows, keys = _batch(decoder)
+    step = rates.decode_seconds(rows + 1, keys + need.length)
+    added = step - rates.decode_seconds(rows, keys)
+    return min(need.output_tokens, _TYPICAL_OUTPUT_TOKENS) * (step + rows * added)
+
+
+def _rates_of(peers: Sequence[Domain]) -> dict[Domain, Rates]:
+    """One that has measured nothing yet is taken to be like its fastest peer, so that it gets tried."""
+    measured = [peer.load.rates for peer in peers if peer.load.rates.measured]
+    fastest = min(measured, key=lambda rates: rates.step + rates.token, default=Rates())
+    return {peer: peer.load.rates if peer.load.rates.measured else fastest for peer in peers}

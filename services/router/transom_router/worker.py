@@ -1,0 +1,76 @@
+"""What a router knows of one worker, and of each of its cache domains."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from transom.wire.messages import Command, EngineInfo, Load, Role, Ticket, WorkerInfo
+
+
+@dataclass(slots=True)
+class Job:
+    """An unfinished prompt in a domain's queue, from any router."""
+
+    length: int
+    position: int
+    due: float
+    keys: Sequence[bytes]
+    confirmed: bool = False  # until then it is only what this router expects of its own request
+
+
+@dataclass(eq=False)
+class Domain:
+    worker: "Worker"
+    worker_id: str
+    number: int
+    engine: EngineInfo
+    bit: int  # in the fleet's index
+    last_change: int
+    jobs: dict[Ticket, Job] = field(default_factory=dict)
+
+    @property
+    def load(self) -> Load:
+        return self.worker.loads[self.number]
+
+
+@dataclass(eq=False)
+class Worker:
+    """Whichever process answers at one URL."""
+
+    role: Role
+    url: str
+    send: Callable[[Command], None]
+    info: WorkerInfo | None = None
+    loads: dict[int, Load] = field(default_factory=dict)
+    domains: dict[int, Domain] = field(default_factory=dict)  # those whose snapshot has arrived
+    problem: str = "it has not been reached yet"
+    unlisted: bool = False  # it finishes what it has, and gets no more
+
+    @property
+    def draining(self) -> bool:
+        return self.info is not None and self.info.draining
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.domains) and not (self.draining or self.unlisted)
+
+    def status(self) -> dict[str, Any]:
+        loads = self.loads.values() or [Load()]
+        pools = {
+            pool: {
+                state: sum(getattr(getattr(load, pool), state) for load in loads)
+                for state in asdict(Load().full)
+            }
+            for pool in ("full", "window")
+        }
+        return {
+            "id": self.info.id if self.info else None,
+            "role": self.role,
+            "url": self.url,
+            "pid": self.info.pid if self.info else None,
+            "ready": self.ready,
+            "problem": None if self.ready else "it is no longer listed" if self.unlisted else self.problem,
+            "running": sum(load.running for load in loads),
+            "waiting": sum(load.waiting for load in loads),
+            "pools": pools,
+        }

@@ -1,0 +1,46 @@
+"""From settings to pool sizes and a scheduler's limits. Real and simulated workers share it."""
+
+from transom.engine.config import SchedulingConfig
+from transom.errors import SetupError
+from transom.kv.layout import KVLayout, PoolSizes, size_pools
+from transom.scheduler.core import SchedulerConfig
+from transom.spec import ModelSpec
+from transom.wire.messages import Role
+
+
+def wanted_context(spec: ModelSpec, config: SchedulingConfig) -> int:
+    if config.max_context and config.max_context > spec.max_positions:
+        raise SetupError(
+            f"--max-context {config.max_context} is over the model's {spec.max_positions} positions"
+        )
+    return config.max_context or spec.max_positions
+
+
+def size_scheduler(
+    spec: ModelSpec,
+    layout: KVLayout,
+    role: Role,
+    config: SchedulingConfig,
+    memory: int,
+    default_chunk_size: int,
+) -> tuple[PoolSizes, SchedulerConfig]:
+    """The KV format is left for the caller, who knows the weights."""
+    chunk_size, context = config.chunk_size or default_chunk_size, wanted_context(spec, config)
+    sizes = size_pools(
+        layout,
+        memory,
+        role=role,
+        max_running=config.max_running,
+        chunk_size=chunk_size,
+        max_context=context,
+        window_memory=config.memory_bytes()[1],
+    )
+    return sizes, SchedulerConfig(
+        kv_format="",
+        vocab_size=spec.vocab_size,
+        max_context=min(context, sizes.full * layout.page_size),
+        max_running=config.max_running,
+        chunk_size=chunk_size,
+        local_prefill_tokens=config.local_prefill_tokens,
+        queue_patience=config.queue_patience,
+    )

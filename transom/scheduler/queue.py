@@ -1,0 +1,108 @@
+"""The order in which a worker computes prompts, and which of them wait for another's prefix."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from operator import attrgetter
+from typing import Protocol, TypeVar
+
+from transom.kv.cache import KVCache
+from transom.kv.retention import Reason
+from transom.scheduler.meter import Meter
+from transom.scheduler.request import Request
+
+
+class Prompt(Protocol):
+    @property
+    def keys(self) -> Sequence[bytes]: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def position(self) -> int:
+        """Where computing goes on from."""
+
+
+Leader = TypeVar("Leader", bound=Prompt)
+
+
+def find_leader(
+    keys: Sequence[bytes], usable: int, others: Iterable[Leader], page_size: int
+) -> tuple[Leader | None, int]:
+    """The prompt that will compute the most of `keys` beyond their `usable` pages, and how far that goes."""
+    leader = None
+    for other in others:
+        first = max(usable, other.position // page_size)
+        end = min(len(keys), len(other.keys), (other.length - 1) // page_size)
+        if first < end and keys[first] == other.keys[first]:
+            leader, usable = other, _first_difference(keys, other.keys, first, end)
+    return leader, usable
+
+
+def _first_difference(ours: Sequence[bytes], theirs: Sequence[bytes], first: int, end: int) -> int:
+    """Keys are chained, so once they differ they never agree again."""
+    return bisect_left(range(end), True, lo=first, key=lambda page: ours[page] != theirs[page])
+
+
+class PromptQueue:
+    """Every request whose prompt is unfinished, seated or not.
+
+    A prompt is due at its arrival plus `patience` times its own computing time, and the earliest due runs
+    first. So cheap prompts overtake costly ones, but none that arrives after one is due can overtake it.
+    """
+
+    def __init__(self, cache: KVCache, meter: Meter, patience: float) -> None:
+        self.prompts: dict[Request, None] = {}  # in order of arrival
+        self.changed: dict[Request, None] = {}
+        self._cache, self._meter, self._patience = cache, meter, patience
+
+    def add(self, request: Request) -> None:
+        self.prompts[request] = None
+        self._rank(request)
+
+    def remove(self, request: Request) -> None:
+        if request in self.prompts:
+            del self.prompts[request]
+            self.changed[request] = None
+
+    def start(self, request: Request, position: int) -> None:
+        """The request will compute from `position`, which settles when it is due."""
+        request.due = request.arrived_at
+        if not (request.ticket.attempt or request.was_preempted):  # those have waited once already
+            request.due += self._patience * self._meter.rates.prompt_seconds(position, request.length)
+        request.position, request.leader = position, None
+        self.changed[request] = None
+
+    def advance(self, request: Request, position: int) -> None:
+        request.position = position
+        self.changed[request] = None
+        if position >= request.length - 1:
+            self.remove(request)
+
+    def in_order(self) -> list[Request]:
+        """A request that waits for another's prefix lends that one its turn."""
+        for request in self.prompts:
+            leader = request.leader
+            if leader and (leader not in self.prompts or leader.position >= request.position):
+                self._rank(request)
+        turns = {}
+        for request in sorted(self.prompts, key=attrgetter("due")):
+            while request.leader:
+                request = request.leader
+            turns[request] = True
+        return list(turns)
+
+    def _rank(self, request: Request) -> None:
+        if request.pulls_kv:
+            self.start(request, request.length - 1)
+            return
+        page_size = self._cache.layout.page_size
+        usable = self._cache.match(request.keys, request.length).usable
+        self.start(request, usable * page_size)
+        if request.was_preempted:
+            return
+        earlier = takewhile(lambda other: other is not request, self.prompts)
+        keys = request.keys[: (request.length - 1) // page_size]
+        leader, shared = find_leader(keys, usable, earlier, page_size)
+        if leader:
+            request.leader, request.position = leader, shared * page_size
+            (leader.seat.pages.boundaries if leader.seat else leader.branches)[shared] = Reason.BRANCH
