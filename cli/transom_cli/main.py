@@ -2,16 +2,19 @@
 
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import uvloop
 from cyclopts import App, Parameter
 from cyclopts.config import Env
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import EngineConfig, SchedulingConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
+from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
+from transom_cli.plan.settings import FleetSettings
 from transom_router.settings import RouterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +33,14 @@ Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Router = Annotated[RouterSettings, Parameter(name="*", group="Router")]
 _SERVICE, _ENGINE, _ROUTER = ServiceSettings(), EngineConfig(), RouterSettings()
 
+Trace = Annotated[
+    list[Path], Parameter(consume_multiple=True, help="Trace files, gzipped or not, or folders of them.")
+]
+Load = Annotated[LoadSettings, Parameter(name="*", group="Load")]
+Output = Annotated[OutputSettings, Parameter(name="*", group="Output")]
+_LOAD, _MADE_UP, _OUTPUT = LoadSettings(), ConversationSettings(), OutputSettings()
+_TARGET, _FLEET, _SCHEDULING = Target(), FleetSettings(), SchedulingConfig()
+
 
 @app.command
 def serve(
@@ -37,6 +48,7 @@ def serve(
     *,
     prefill: int = 1,
     decode: int = 1,
+    buckets: str | None = None,
     service: Service = _SERVICE,
     engine: Engine = _ENGINE,
     router: Router = _ROUTER,
@@ -49,19 +61,22 @@ def serve(
         Prefill workers.
     decode
         Decode workers.
+    buckets
+        Prompt lengths at which to split the prefill workers into groups, such as 64K,256K.
     """
     from transom_cli.supervisor import supervise
 
     configure_logging("serve", service.log_level)
-    return supervise(model, {"prefill": prefill, "decode": decode}, service, engine, router)
+    return supervise(model, {"prefill": prefill, "decode": decode}, service, engine, router, buckets)
 
 
 @app.command
 def router(
     model: Model = DEFAULT_MODEL,
     *,
-    prefill_url: list[str],
-    decode_url: list[str],
+    prefill_url: list[str] | None = None,
+    decode_url: list[str] | None = None,
+    workers_file: Path | None = None,
     service: Service = _SERVICE,
     router: Router = _ROUTER,
 ) -> int:
@@ -73,11 +88,13 @@ def router(
         A prefill worker's URL, as both the router and the decoders reach it. Repeat it for more.
     decode_url
         A decode worker's URL. Repeat it for more.
+    workers_file
+        A file of more workers, with 'prefill URL' or 'decode URL' on each line. Changes take effect at once.
     """
     from transom_router.service import run
 
     configure_logging("router", service.log_level)
-    return uvloop.run(run(model, service, router, prefill_url, decode_url))
+    return uvloop.run(run(model, service, router, prefill_url or [], decode_url or [], workers_file))
 
 
 @app.command
@@ -132,6 +149,37 @@ def chat(
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
     return converse(url or f"http://127.0.0.1:{port}", api_key, system, message, options)
+
+
+@app.command
+def bench(
+    *,
+    trace: Trace | None = None,
+    target: Annotated[Target, Parameter(name="*", group="Server")] = _TARGET,
+    load: Load = _LOAD,
+    made_up: Annotated[ConversationSettings, Parameter(name="*", group="Without a trace")] = _MADE_UP,
+    output: Output = _OUTPUT,
+) -> int:
+    """Measure any OpenAI-compatible server, with multi-turn conversations or a trace."""
+    from transom_cli.bench import run_bench
+
+    return run_bench(trace or [], target, load, made_up, output)
+
+
+@app.command
+def plan(
+    model: Annotated[str, Parameter(help="A Hugging Face name, a folder or a config.json.")],
+    *,
+    trace: Trace,
+    fleet: Annotated[FleetSettings, Parameter(name="*", group="Fleet")] = _FLEET,
+    engine: Annotated[SchedulingConfig, Parameter(name="*", group="Engine")] = _SCHEDULING,
+    load: Load = _LOAD,
+    output: Output = _OUTPUT,
+) -> int:
+    """Predict a fleet's hit rate, latency and capacity by simulation. It needs no weights and no GPU."""
+    from transom_cli.plan.planner import run_plan
+
+    return run_plan(model, trace, fleet, engine, load, output)
 
 
 def main() -> None:

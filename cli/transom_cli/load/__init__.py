@@ -1,0 +1,1 @@
+"""Workloads, and accounts of how they fared. `transom bench` and `transom plan` share them."""

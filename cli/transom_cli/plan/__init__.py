@@ -1,0 +1,1 @@
+"""`transom plan`: the production router, schedulers and caches on a virtual clock."""

@@ -1,0 +1,171 @@
+"""Real schedulers and routers, joined by a virtual clock in place of devices and a network."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
+from transom.kv.cache import KVCache
+from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.decode import DecodeScheduler
+from transom.scheduler.prefill import PrefillScheduler
+from transom.scheduler.step import Read, ReadEnded, Step
+from transom.wire.messages import (
+    LinkLost,
+    Message,
+    PoolMemory,
+    RankMemory,
+    Role,
+    Tokens,
+    WorkerInfo,
+    peer_address,
+)
+from transom_cli.plan.cost import CostModel
+from transom_router.dispatcher import Dispatcher
+from transom_router.fleet import Fleet
+from transom_router.placement import Placer
+from transom_router.settings import RouterSettings
+from transom_router.worker import Worker
+
+_HOP_SECONDS = 1e-3  # to a worker
+_NO_MEMORY = PoolMemory(0, 0, 0, (0, 0))
+_ANY_TOKEN = (0,)
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+
+    def __call__(self) -> float:
+        return self.now
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, until: float = float("inf")) -> None:
+        events = self._events
+        while events and events[0][0] <= until:
+            self.now, _, action = heapq.heappop(events)
+            action()
+        if until < float("inf"):
+            self.now = until
+
+
+class SimulatedWorker:
+    """Stands in for a worker's front and its step loop."""
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        name: str,
+        role: Role,
+        cache: KVCache,
+        config: SchedulerConfig,
+        cost: CostModel,
+    ) -> None:
+        self._cluster, self._clock, self._cost = cluster, cluster.clock, cost
+        self.scheduler: Scheduler = (
+            DecodeScheduler(cache, config, self._clock, self._read)
+            if role == "decode"
+            else PrefillScheduler(cache, config, self._clock)
+        )
+        engine = self.scheduler.describe("", [RankMemory(0, name, b"", None, _NO_MEMORY, _NO_MEMORY)])
+        self.info = WorkerInfo(name, role, 0, engine)
+        self.address = peer_address(name, name)
+        self.routers: dict[str, Callable[[list[Message]], None]] = {}
+        self.busy_seconds = 0.0
+        self.alive = True
+        self._steps: deque[Step] = deque()
+        self._network_free_at = 0.0
+        self._ticking = False
+
+    def post(self, sender: str, message: Message | ReadEnded, seconds: float = _HOP_SECONDS) -> None:
+        self._clock.after(seconds, partial(self._handle, sender, message))
+
+    def _handle(self, sender: str, message: Message | ReadEnded) -> None:
+        if not self.alive:
+            if peer := self._cluster.workers.get(sender):
+                peer.post(self.address, LinkLost("it takes no connections"))
+            return
+        self.scheduler.handle(sender, message)
+        if not self._ticking:
+            self._tick()
+        self._turn()
+
+    def _tick(self) -> None:
+        """An idle worker has nothing to time out, and traces hold hours of idleness."""
+        self._ticking = self.alive and bool(self.scheduler.requests)
+        if self._ticking:
+            self.scheduler.tick()
+            self._clock.after(TICK_SECONDS, self._tick)
+            self._turn(ticked=True)
+
+    def _turn(self, *, ticked: bool = False) -> None:
+        while len(self._steps) < STEPS_IN_FLIGHT and (step := self.scheduler.plan()):
+            self._steps.append(step)
+            if len(self._steps) == 1:
+                self._begin_step()
+        outbox = self.scheduler.take_outbox()
+        # A real worker reports its load with every step. Steps that only yield tokens barely change it.
+        if ticked or any(not isinstance(message, Tokens) or message.finish for _, message in outbox):
+            load = self.scheduler.load()
+            for receive in self.routers.values():
+                receive([load])
+        for address, message in outbox:
+            if router := self.routers.get(address):
+                router([message])
+            elif peer := self._cluster.workers.get(address):
+                peer.post(self.address, message)
+
+    def _begin_step(self) -> None:
+        seconds = self._cost.step_seconds(self._steps[0].rows)
+        self.busy_seconds += seconds
+        self._clock.after(seconds, self._end_step)
+
+    def _end_step(self) -> None:
+        if self.alive:
+            self.scheduler.commit([_ANY_TOKEN if row.sampling else () for row in self._steps.popleft().rows])
+            if self._steps:
+                self._begin_step()
+            self._turn()
+
+    def _read(self, read: Read) -> None:
+        size, now = len(read.local_pages) * self.scheduler.cache.layout.page_bytes(read.pool), self._clock.now
+        self._network_free_at = max(now, self._network_free_at) + self._cost.read_seconds(size)
+        self.post("", ReadEnded(read.id), self._network_free_at - now)
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self.workers: dict[str, SimulatedWorker] = {}
+        self.routers: dict[str, Dispatcher] = {}
+
+    def add_worker(
+        self, role: Role, cache: KVCache, config: SchedulerConfig, cost: CostModel
+    ) -> SimulatedWorker:
+        worker = SimulatedWorker(self, f"{role}-{len(self.workers)}", role, cache, config, cost)
+        self.workers[worker.address] = worker
+        for name in self.routers:
+            self._link(name, worker)
+        return worker
+
+    def add_router(self, placer: type[Placer], settings: RouterSettings, queue_seconds: float) -> Dispatcher:
+        """It is ready once the clock has run for a moment."""
+        name, fleet = f"router-{len(self.routers)}", Fleet("", self.clock)
+        self.routers[name] = Dispatcher(fleet, placer(fleet), settings, queue_seconds)
+        for worker in self.workers.values():
+            if worker.alive:
+                self._link(name, worker)
+        return self.routers[name]
+
+    def _link(self, name: str, worker: SimulatedWorker) -> None:
+        dispatcher = self.routers[name]
+        view = Worker(worker.info.role, worker.info.id, partial(worker.post, name))
+        dispatcher.fleet.workers.append(view)
+        worker.routers[name] = partial(dispatcher.receive, view)
+        worker.routers[name]([worker.scheduler.load(), worker.info])

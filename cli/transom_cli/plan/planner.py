@@ -1,0 +1,172 @@
+"""Builds a simulated fleet from its description, and replays a workload on it."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from transom.engine.config import (
+    DEFAULT_CHUNK_SIZES,
+    GPU_MEMORY_SHARE,
+    SchedulingConfig,
+    deal_buckets,
+    parse_bucket,
+    parse_size,
+)
+from transom.engine.sizing import size_scheduler
+from transom.errors import SetupError
+from transom.kv.cache import KVCache
+from transom.kv.layout import KVLayout
+from transom.models.source import fetch_config
+from transom.serving.settings import ServiceSettings
+from transom.spec import ModelSpec, parse_spec, read_json
+from transom.wire.messages import Role, Sampling, Tokens
+from transom_cli.load.output import progress_bar, publish
+from transom_cli.load.settings import LoadSettings, OutputSettings
+from transom_cli.load.summary import Outcome, Summary, measured, summarise
+from transom_cli.load.traces import read_trace
+from transom_cli.load.workload import Call, Workload
+from transom_cli.plan.cluster import Cluster
+from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, Weights
+from transom_cli.plan.policies import POLICIES
+from transom_cli.plan.settings import FleetSettings
+from transom_router.dispatcher import Flight
+from transom_router.errors import ApiError
+from transom_router.report import KVReport
+from transom_router.settings import RouterSettings
+
+_WEIGHT_SHARE = 0.6  # of the GPUs that a worker gets by default
+
+
+class Planner:
+    def __init__(self, spec: ModelSpec, fleet: FleetSettings, config: SchedulingConfig) -> None:
+        self.outcomes: list[Outcome] = []
+        self._cluster, self._fleet = Cluster(), fleet
+        self._clock = self._cluster.clock
+        gpu, value_bytes = GPUS[fleet.gpu], 4 if config.dtype == "float32" else 2
+        weight_bytes = Weights.of(spec, value_bytes).size
+        self.tp = fleet.tp or next(
+            n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
+        )
+        room = int(GPU_MEMORY_SHARE * self.tp * gpu.memory) - weight_bytes
+        cost, layout = (
+            CostModel(spec, value_bytes, gpu, self.tp),
+            KVLayout.of(spec, config.page_size, value_bytes),
+        )
+        buckets, self.kv_memory = deal_buckets(fleet.buckets), dict[Role, int]()
+        counts: dict[Role, int] = {"prefill": fleet.prefill, "decode": fleet.decode}
+        for role, workers in counts.items():
+            memory = config.memory_bytes()[0]
+            if role == "decode" and fleet.decode_kv_memory:
+                memory = parse_size("--decode-kv-memory", fleet.decode_kv_memory)
+            self.kv_memory[role] = memory = room if memory is None else memory
+            if room <= 0 or memory > self.tp * gpu.memory - weight_bytes:
+                raise SetupError(
+                    f"{weight_bytes / 2**30:.0f} GiB of weights and the KV memory do not fit on "
+                    f"{self.tp} x {fleet.gpu}; raise --tp or lower --kv-memory"
+                )
+            sizes, scheduling = size_scheduler(
+                spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES["cuda"]
+            )
+            for _ in range(workers):
+                bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
+                self._cluster.add_worker(
+                    role, KVCache(layout, sizes), replace(scheduling, bucket=bucket), cost
+                )
+        queue_seconds = ServiceSettings().queue_timeout
+        self._router = self._cluster.add_router(POLICIES[fleet.policy], RouterSettings(), queue_seconds)
+        self._clock.run()
+        if problem := self._router.fleet.unready():
+            raise SetupError(problem)
+
+    def run(self, workload: Workload, show_progress: Callable[[int, float], None]) -> Summary:
+        workload.check_fits(self._router.fleet.max_context() or 0)
+        self._workload, self._show_progress, self._ended_at = workload, show_progress, 0.0
+        for lane in workload.lanes():
+            self._queue_next(lane)
+        self._clock.run(until=workload.measured_from)
+        before = self._busy_seconds("prefill")
+        self._clock.run(until=workload.ends_at if workload.measured_from else float("inf"))
+        busy = self._busy_seconds("prefill") - before
+        self._clock.run()
+
+        summary = summarise(self.outcomes, workload, self._ended_at)
+        busy_share = busy / summary["seconds"] / max(1, self._fleet.prefill)
+        return summary | {
+            "prefill_busy_share": busy_share,
+            "prefill_capacity": {
+                name: summary[name] / busy_share if busy else None
+                for name in ("requests_per_second", "input_tokens_per_second")
+            },
+        }
+
+    def _busy_seconds(self, role: Role) -> float:
+        return sum(w.busy_seconds for w in self._cluster.workers.values() if w.info.role == role)
+
+    def _queue_next(self, lane: Iterator[Call]) -> None:
+        if call := next(lane, None):
+            self._clock.after(call.pause, partial(self._send, lane, call))
+
+    def _send(self, lane: Iterator[Call], call: Call) -> None:
+        workload, clock, report = self._workload, self._clock, KVReport()
+        if not workload.admit(clock.now):
+            return
+        tokens = array("I", workload.tokens(call).tobytes())
+        outcome = Outcome(clock.now, len(tokens), workload.scaled(call.turn.output))
+
+        def listen(update: Tokens | ApiError) -> None:
+            if isinstance(update, ApiError):
+                outcome.error = f"{update.status}: {update}"
+            else:
+                outcome.arrivals.append(clock.now)
+                if not update.finish:
+                    return
+                outcome.cached_tokens, outcome.predicted_tokens = (
+                    report.cached_tokens,
+                    report.predicted_tokens,
+                )
+                outcome.window_lost_tokens = report.window_lost_tokens
+            self.outcomes.append(outcome)
+            self._ended_at = clock.now
+            self._show_progress(len(self.outcomes), clock.now)
+            backing_off = update.retry_after if isinstance(update, ApiError) else 0
+            clock.after(backing_off, partial(self._queue_next, lane))
+
+        try:
+            self._router.check_room()
+            name, sampling = str(workload.sent), Sampling(outcome.output_tokens)
+            self._router.submit(Flight(name, tokens, sampling, "", report, listen))
+        except ApiError as error:
+            listen(error)
+
+
+def run_plan(
+    model: str,
+    trace: Sequence[Path],
+    fleet: FleetSettings,
+    config: SchedulingConfig,
+    load: LoadSettings,
+    output: OutputSettings,
+) -> int:
+    workload = Workload(read_trace(trace), load, seed=0)
+    planner = Planner(parse_spec(read_json(fetch_config(model))), fleet, config)
+    with progress_bar(workload) as show_progress:
+        figures = planner.run(workload, show_progress)
+    summary: Summary = {"simulated": True, "cost_model": ASSUMPTIONS, "model": model, "load": asdict(load)}
+    summary["fleet"] = asdict(fleet) | {"tp": planner.tp, "kv_memory_bytes": planner.kv_memory}
+    summary |= {"engine": asdict(config)} | figures
+    rows = {}
+    if (capacity := figures["prefill_capacity"])["requests_per_second"]:
+        rows["Prefill capacity"] = (
+            f"{capacity['requests_per_second']:.1f} requests/s or {capacity['input_tokens_per_second']:,.0f} "
+            f"input tokens/s at this hit rate; the workers were {figures['prefill_busy_share']:.1%} busy"
+        )
+    rows["KV memory"] = ", ".join(
+        f"{role} {size / 2**30:.3g} GiB" for role, size in planner.kv_memory.items()
+    )
+    rows["Cost model"] = ASSUMPTIONS
+    workers = f"{fleet.prefill} prefill and {fleet.decode} decode workers of {planner.tp} x {fleet.gpu}"
+    title = f"SIMULATED, not measured: {workers}"
+    publish(title, summary, rows, measured(planner.outcomes, workload), output)
+    return 0

@@ -1,0 +1,47 @@
+"""Other routers' ways of choosing a prefill worker, to compare with. Decoders are chosen as usual."""
+
+import random
+from itertools import count
+
+from transom.kv.match import Match
+from transom_cli.plan.settings import PolicyName
+from transom_router.fleet import Fleet
+from transom_router.placement import Placer, Quote
+
+
+class RoundRobin(Placer):
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__(fleet)
+        self._turns = count()
+
+    def pick_prefiller(self, quotes: list[Quote]) -> Quote:
+        return quotes[next(self._turns) % len(quotes)]
+
+
+class LeastLoaded(Placer):
+    """The fewest prompt tokens left to compute, with ties broken at random."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__(fleet)
+        self._rng = random.Random(0)
+
+    def pick_prefiller(self, quotes: list[Quote]) -> Quote:
+        def load(quote: Quote) -> tuple[int, float]:
+            return sum(job.length - job.position for job in quote.domain.jobs.values()), self._rng.random()
+
+        return min(quotes, key=load)
+
+
+class FullKVAffinity(Placer):
+    """Transom's own score, but it credits full KV whether or not the window survives."""
+
+    def reusable_pages(self, match: Match) -> int:
+        return match.full
+
+
+POLICIES: dict[PolicyName, type[Placer]] = {
+    "transom": Placer,
+    "round-robin": RoundRobin,
+    "least-loaded": LeastLoaded,
+    "full-kv-affinity": FullKVAffinity,
+}
