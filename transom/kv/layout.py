@@ -10,6 +10,8 @@ PoolName = Literal["full", "window"]
 
 # Cached context per retained window. Prefill workers are where prompts are reused, so they keep more.
 _TOKENS_PER_RETAINED_WINDOW = {"prefill": 8192, "decode": 65536}
+# A prefiller's requests stay briefly and only a few compute at once. In a burst they borrow retained pages.
+_USUAL_RUNNING_PREFILLS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,8 @@ def size_pools(
             stride = min(_TOKENS_PER_RETAINED_WINDOW[role], max_context // (4 if role == "prefill" else 1))
             stride_bytes = layout.pages_for(stride) * layout.full_page_bytes
             retained = memory // (stride_bytes + one_request * layout.window_page_bytes)
-            wanted = (max_running + retained) * one_request + 2 * layout.pages_for(chunk_size)
+            running = min(max_running, _USUAL_RUNNING_PREFILLS) if role == "prefill" else max_running
+            wanted = (running + retained) * one_request + 2 * layout.pages_for(chunk_size)
             window = max(one_request, min(wanted, memory // 2 // layout.window_page_bytes))
         elif (window := window_memory // layout.window_page_bytes) < one_request:
             least = one_request * layout.window_page_bytes

@@ -1,7 +1,7 @@
 """The state of every page in one pool."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from transom.wire.messages import PoolUse
 
@@ -74,6 +74,11 @@ class PagePool:
             self.changed.add(key)
         elif twin in self._evictable:
             self._evictable.move_to_end(twin)
+
+    def touch(self, keys: Iterable[bytes]) -> None:
+        """Count these cached pages as just used, the last one most recently."""
+        for page in filter(self._evictable.__contains__, map(self.page_of.__getitem__, keys)):
+            self._evictable.move_to_end(page)
 
     def keep(self, page: int) -> None:
         self._keeps[page] += 1

@@ -97,6 +97,7 @@ class PromptQueue:
             return
         page_size = self._cache.layout.page_size
         usable = self._cache.match(request.keys, request.length).usable
+        self._cache.full.touch(reversed(request.keys[:usable]))  # so that its hit outlasts its wait
         self.start(request, usable * page_size)
         if request.was_preempted:
             return

@@ -17,6 +17,7 @@ from transom_router.worker import Domain, Job
 # burst leaves the worker that has its prefix only when the queue there costs more than the prefix does.
 _COMPUTE_WEIGHT = 2.0
 _TYPICAL_OUTPUT_TOKENS = 256
+_SAME_SPEED_RATIO = 1.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +163,14 @@ def _decoding_seconds(decoder: Domain, rates: Rates, need: Need) -> float:
 
 
 def _rates_of(peers: Sequence[Domain]) -> dict[Domain, Rates]:
-    """One that has measured nothing yet is taken to be like its fastest peer, so that it gets tried."""
-    measured = [peer.load.rates for peer in peers if peer.load.rates.measured]
-    fastest = min(measured, key=lambda rates: rates.step + rates.token, default=Rates())
-    return {peer: peer.load.rates if peer.load.rates.measured else fastest for peer in peers}
+    """Peers near the median, or yet unmeasured, count as equal. Noise would crowd one worker's cache."""
+    costs = {
+        peer: rates.prompt_seconds(0, rates.chunk_size) / rates.chunk_size
+        for peer in peers
+        if (rates := peer.load.rates).measured
+    }
+    if not costs:
+        return dict.fromkeys(peers, Rates())
+    median = sorted(costs, key=costs.__getitem__)[(len(costs) - 1) // 2]
+    low, high = costs[median] / _SAME_SPEED_RATIO, costs[median] * _SAME_SPEED_RATIO
+    return {peer: (median if low <= costs.get(peer, low) <= high else peer).load.rates for peer in peers}
