@@ -7,6 +7,7 @@ same conversations, and 4 prefill and 4 decode workers of 4 H200s each. Only pre
 import argparse
 import json
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
@@ -54,14 +55,15 @@ def simulate(config: Path, trace: Path, run: Run) -> Summary:
 
 
 def print_table(heads: list[str], rows: list[list[object]]) -> None:
-    for cells in (heads, ["--:"] * len(heads), *rows):
+    lines: list[Sequence[object]] = [heads, ["--:"] * len(heads), *rows]
+    for cells in lines:
         print("|", " | ".join(map(str, cells)), "|")
     print()
 
 
 def report(results: dict[Run, Summary]) -> None:
     cells, policies = list(product(SESSIONS, PREFILL_GIB)), list(VARIANTS)[:4]
-    figures = {
+    figures: dict[str, Callable[[Summary], float]] = {
         "Hit rate, %": lambda summary: 100 * summary["hit_rate"],
         "Input served, thousand tokens/s": lambda summary: summary["input_tokens_per_second"] / 1000,
         "Input per busy second, thousand tokens": lambda summary: (

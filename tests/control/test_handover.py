@@ -82,6 +82,16 @@ def test_an_aborted_read_keeps_its_pages_until_it_stops(sim):
     assert sim.ended[other] == "length" and not sim.decode.cache.full.quarantined
 
 
+def test_a_request_that_only_fits_once_the_quarantine_lifts_holds_up_no_other(sim):
+    sim.abort(until_all_reads_are_open(sim))
+    large = sim.submit(random_tokens(130, 1, VOCAB), prefiller=None)
+    small = sim.submit(random_tokens(9, 2, VOCAB), prefiller=None)
+    for _ in range(20):
+        sim.turn(land=False)
+    assert sim.ended[small] == "length" and large not in sim.started
+    sim.run()
+
+
 @pytest.mark.parametrize("pool", ["full", "window"])
 def test_a_failed_read_fails_one_request_and_caches_nothing(sim, pool):
     bystander = sim.submit([1, 2], Sampling(30), salt="bystander", prefiller=None)

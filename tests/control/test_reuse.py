@@ -102,4 +102,4 @@ def test_the_queue_is_bounded_in_length_and_in_time():
     sim.tick(6)
     sim.run()
     assert sim.ended[refused].kind == sim.ended[waiting].kind == "overloaded"
-    assert sim.ended[running] == "length"
+    assert "places of --max-running" in sim.ended[waiting].reason and sim.ended[running] == "length"

@@ -1,16 +1,21 @@
 """A running stack, as a test sees it."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.stack import Stack, wait_for
+from benchmarks.stack import Stack, free_port, wait_for
 
-SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32", "--local-prefill-tokens=0")
+SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
+TWO_OF_EACH = (*SMALL, "--prefill=2", "--decode=2")
+TRANSOM = (sys.executable, "-m", "transom_cli")
 
 
 class Server(Stack):
@@ -18,7 +23,9 @@ class Server(Stack):
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("TRANSOM_", "TRITON_INTERPRET"))
         }
-        super().__init__(model, *flags, env=inherited | variables)
+        defaults = {"TRANSOM_LOCAL_PREFILL_TOKENS": "0", "TRANSOM_INTERNAL_SECRET": "test"}
+        self.variables = inherited | defaults | variables
+        super().__init__(model, *flags, env=self.variables)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
 
     def complete(self, prompt, max_tokens=64, extra=None, **options):
@@ -29,6 +36,18 @@ class Server(Stack):
     def complete_all(self, prompts, **options):
         with ThreadPoolExecutor(len(prompts)) as threads:
             return list(threads.map(lambda prompt: self.complete(prompt, **options), prompts))
+
+    @contextmanager
+    def service(self, role, *flags, port=None):
+        """One more process beside the stack. Yields it and a client for it, at once."""
+        port = port or free_port()
+        process = subprocess.Popen([*TRANSOM, role, self.model, f"--port={port}", *flags], env=self.variables)
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
+                yield process, http
+        finally:
+            process.terminate()
+            process.wait(60)
 
     def metric(self, name, url=None, **labels):
         text = httpx.get(f"{url or self.url}/metrics", trust_env=False).text
@@ -48,9 +67,24 @@ class Server(Stack):
         wait_for(lambda: all(map(idle, self.workers())))
 
 
+def run(*arguments):
+    return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=240)
+
+
 def engine_of(worker):
     [engine] = psutil.Process(worker["pid"]).children()
     return engine
+
+
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        if process.is_running():
+            process.resume()
 
 
 def ids(response):

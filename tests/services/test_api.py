@@ -20,7 +20,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def server(mimo_folder):
-    with Server(mimo_folder, *SMALL[:-1], "--kv-memory=32MiB", "--local-prefill-tokens=8") as running:
+    with Server(mimo_folder, *SMALL, "--kv-memory=32MiB", "--local-prefill-tokens=8") as running:
         yield running
         running.wait_until_idle()
         assert "Traceback" not in running.log()
@@ -200,6 +200,12 @@ def test_workers_want_the_secret_and_everything_listens_on_loopback(server):
     sockets = [s for process in server.processes() for s in process.net_connections() if s.status == "LISTEN"]
     assert len(sockets) >= 5  # three HTTP ports and two NIXL agents
     assert all(ipaddress.ip_address(s.laddr.ip).is_loopback for s in sockets)
+
+
+def test_several_choices_count_their_prompt_once(server):
+    before = server.metric("prompt_tokens_total")
+    response = server.complete(random_tokens(100, seed=3), 2, n=3)
+    assert server.metric("prompt_tokens_total") - before == response.usage.prompt_tokens == 100
 
 
 def test_the_printed_curl_line_works(server):

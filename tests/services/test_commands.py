@@ -3,7 +3,6 @@
 import signal
 import socket
 import subprocess
-import sys
 
 import httpx
 import openai
@@ -11,13 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.services.server import SMALL, Server
-
-TRANSOM = [sys.executable, "-m", "transom_cli"]
-
-
-def run(*arguments):
-    return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+from tests.services.server import SMALL, TRANSOM, Server, run
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,6 @@ class Subject:
         window_bytes = setup.window_pages * self.layout.window_page_bytes
         memory = setup.full_pages * self.layout.full_page_bytes + window_bytes
         flags = [f"--page-size={setup.page_size}", f"--kv-memory={memory}", f"--window-memory={window_bytes}"]
-        flags.append("--local-prefill-tokens=0")
         self.server = Server(
             setup.model or folder, "--dtype=float32", f"--chunk-size={4 * setup.page_size}", *flags
         )

@@ -1,4 +1,4 @@
-"""Workers that die, freeze or lose their connection, with NIXL over TCP as between pods."""
+"""Faults in mid hand-over, with NIXL over TCP as between pods. Migration is off, so that each one shows."""
 
 import ctypes
 import os
@@ -13,14 +13,14 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.oracle import assert_greedy, random_tokens
-from tests.services.server import SMALL, Server, engine_of, ids
+from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
 SEEDS = count()
 
 
 @pytest.fixture(scope="module")
 def running(mimo_folder):
-    flags = ["--kv-memory=32MiB", "--link-timeout=4", "--prefill=2"]
+    flags = ["--kv-memory=32MiB", "--link-timeout=3", "--max-migrations=0", "--local-prefill-tokens=1"]
     with Server(mimo_folder, *SMALL, *flags, UCX_TLS="tcp") as server:
         yield server
 
@@ -45,17 +45,6 @@ def background():
 
 def fresh_prompt(length=200):
     return random_tokens(length, next(SEEDS))
-
-
-@contextmanager
-def frozen(process):
-    process.suspend()
-    try:
-        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
-        yield
-    finally:
-        if process.is_running():
-            process.resume()
 
 
 def decoder_state(server):
@@ -129,7 +118,7 @@ def test_a_prefiller_that_freezes_mid_read_and_thaws_corrupts_nothing(server, ba
             0,
         )
         wait_for(lambda: not server.workers("prefill")[0]["ready"])
-        # This one would be given the very pages that the late bytes are bound for.
+        # The decoder prefills this one itself. It would be given the pages that the late bytes are bound for.
         stream = server.complete(prompt, 600, stream=True)
         output = ids(next(stream))
     output += [token for chunk in stream for token in ids(chunk)]
@@ -156,7 +145,7 @@ def test_a_nixl_connection_that_dies_between_living_peers_is_made_again(server, 
     cut_connections(engine_of(decoder_state(server)))
     with pytest.raises(openai.InternalServerError, match="reading KV from the prefill worker failed"):
         server.complete(fresh_prompt())
-    server.wait_until_idle()  # so that the same prefiller is chosen again
+    server.wait_until_idle()
     prompt = fresh_prompt()
     assert_greedy(mimo, prompt, ids(server.complete(prompt)))
     assert [worker["id"] for worker in server.workers()] == workers
