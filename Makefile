@@ -31,6 +31,7 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.capacity
+	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
 # A GPU box often has PyTorch already and no way to install more, so its own Python is tried first.

@@ -136,8 +136,8 @@ def _turn(record: dict[str, Any], names: tuple[str, str], block_size: int, ids: 
     length = int(_number(record, names[0], 1, _MOST_TOKENS))
     output = max(1, int(_number(record, names[1], 0, _MOST_TOKENS)))
     hashes = record.get("hash_ids")
-    if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, str}:
-        raise _BadRecord(record, "'hash_ids' must be a list of whole numbers")
+    if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, float, str}:
+        raise _BadRecord(record, "'hash_ids' must be a list of numbers")
     if hashes and not length // block_size <= len(hashes) <= -(-length // block_size):
         problem = f"{len(hashes)} 'hash_ids' do not fit {length} tokens in blocks of {block_size}"
         raise _BadRecord(record, f"{problem}; give the true size as 'block_size'")
