@@ -26,7 +26,7 @@ from transom_cli.plan.settings import FleetSettings, PolicyName
 SESSIONS = (32, 64, 128)
 PREFILL_GIB = (16, 48, 144)
 SECONDS = 600
-LONG_PROMPT = 65536
+LONG_PROMPT, COLD_TOKENS = 65536, 32768
 # The policy, and whether its workers keep arrival order. Otherwise all have the same queue.
 VARIANTS: dict[str, tuple[PolicyName, bool]] = {
     "Transom": ("transom", False),
@@ -50,6 +50,9 @@ def simulate(config: Path, trace: Path, run: Run) -> Summary:
     served = [outcome for outcome in measured(planner.outcomes, workload) if not outcome.error]
     return summary | {
         "long_ttft": percentiles([o.ttft for o in served if o.prompt_tokens >= LONG_PROMPT]),
+        "cold_ttft": percentiles(
+            [o.ttft for o in served if o.prompt_tokens - (o.cached_tokens or 0) >= COLD_TOKENS]
+        ),
         "short_ttft": percentiles([o.ttft for o in served if o.prompt_tokens < LONG_PROMPT]),
     }
 
@@ -81,7 +84,8 @@ def report(results: dict[Run, Summary]) -> None:
 
     print("TTFT in seconds: first come first served → Transom's queue\n")
     columns = {"Long P50": ("long_ttft", "p50"), "Long P90": ("long_ttft", "p90")}
-    columns |= {"Short P90": ("short_ttft", "p90"), "Longest": ("ttft_seconds", "max")}
+    columns |= {"Short P90": ("short_ttft", "p90"), "Cold P90": ("cold_ttft", "p90")}
+    columns |= {"Longest": ("ttft_seconds", "max")}
     rows = []
     for cell in cells:
         before, after = results[*cell, "Transom, FCFS"], results[*cell, "Transom"]

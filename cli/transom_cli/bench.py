@@ -22,6 +22,7 @@ from transom_cli.load.summary import Outcome, Summary, measured, summarise
 from transom_cli.load.traces import read_trace
 from transom_cli.load.workload import Call, Workload
 
+_MOST_RETRY_SECONDS = 60
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
@@ -46,7 +47,7 @@ def run_bench(
     summary |= {"load": asdict(load)} | summarise(bench.outcomes, workload, bench.ended_at)
     title = f"{bench.model!r}, measured{'' if finished else ' until interrupted'}"
     publish(title, summary, {}, measured(bench.outcomes, workload), output)
-    return 130 if not finished else int(bool(summary["failed"]))
+    return 130 if not finished else int(bool(summary["failed"]) or not summary["requests"])
 
 
 class _Bench:
@@ -134,12 +135,13 @@ class _Bench:
         body = {"model": self.model, **prompt, "max_tokens": output, "temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True}
         content = msgspec.json.encode(body if self._target.allow_eos else body | {"ignore_eos": True})
-        outcome, pieces = Outcome(self._now(), length), list[str]()
+        outcome, pieces, retry_after = Outcome(self._now(), length), list[str](), "1"
         try:
             async with (
                 asyncio.timeout(self._target.timeout),
                 client.stream("POST", API_PATHS[self._api], content=content) as response,
             ):
+                retry_after = response.headers.get("retry-after", retry_after)
                 await self._read_stream(response, outcome, pieces)
         except (TimeoutError, httpx.ReadTimeout):
             outcome.error = f"no whole answer within {self._target.timeout:g} s"
@@ -152,6 +154,9 @@ class _Bench:
         self.outcomes.append(outcome)
         self.ended_at = self._now()
         self._show_progress(len(self.outcomes), self.ended_at)
+        if outcome.error:
+            wait = min(int(retry_after), _MOST_RETRY_SECONDS) if retry_after.isdecimal() else 1
+            await asyncio.sleep(min(wait, self._workload.ends_at - self._now()))
         return "".join(pieces)
 
     async def _read_stream(self, response: httpx.Response, outcome: Outcome, pieces: list[str]) -> None:

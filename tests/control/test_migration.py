@@ -4,6 +4,7 @@ import pytest
 
 from tests.control.fleet import World
 from tests.oracle import random_tokens
+from transom.scheduler.step import ReadEnded
 from transom_router.settings import RouterSettings
 
 
@@ -41,9 +42,35 @@ def test_a_draining_decoder_is_emptied_and_the_move_is_mostly_from_cache():
     assert world.computed(world.prefillers)[0] < 8300
 
 
-def test_a_request_that_keeps_killing_workers_fails_and_its_neighbours_do_not():
+def test_a_draining_decoder_finishes_what_no_other_has_room_for():
+    world = World(prefill=1, max_running=1)
+    short, long = world.send([1, 2], 400), world.send([3, 4], 4000)
+    world.wait(1)
+    world.drain(next(d for d in world.decoders if d.info.id == short.report.decode_worker))
+    world.finish(short)
+    assert short.report.migrations == 0 and not long.done
+
+
+def test_a_decoder_whose_reads_fail_costs_a_few_retries_and_no_request():
+    world, calls = World(), []
+    broken = world.decoders[0]
+    broken.scheduler._start_read = lambda read: broken.post("", ReadEnded(read.id, "broken"))
+    for number in range(12):
+        calls.append(world.send(random_tokens(1000, number), 200))
+        world.wait(0.5)
+    assert not any(call.error for call in world.finish(*calls))
+    assert sum(call.report.migrations for call in calls) == 3
+
+
+@pytest.mark.parametrize("earlier_losses", [0, 1, 2])
+def test_a_request_that_keeps_killing_workers_fails_and_its_neighbours_do_not(earlier_losses):
     world, poison = World(decode=1), [7] * 50
     calls = [world.send(random_tokens(100, number), 400) for number in range(5)]
+    for _ in range(earlier_losses):
+        world.wait(0.3)
+        world.kill(list(world.workers.values())[-1])
+        world.start("decode")
+    world.wait(0.3)
     killer, kills = world.send(poison, 400), 0
     for _ in range(2000):
         world.wait(0.01)

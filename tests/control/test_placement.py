@@ -105,6 +105,18 @@ def test_a_worker_that_measures_itself_faster_gets_more_of_the_work():
     assert workers[0].scheduler.load().rates.prompt_seconds(0, 2049) == pytest.approx(1.02, rel=0.1)
 
 
+def test_a_worker_that_stalled_once_gets_work_again():
+    world, cost = World(prefill=1), Cost(token=0.02)
+    stalled = world.start("prefill", cost)
+    world.wait(0.1)
+    world.finish(world.send(random_tokens(300, "a")), world.send(random_tokens(300, "b")))
+    cost.token = Cost.token
+    for number in range(150):
+        world.send(random_tokens(4000, number))
+        world.wait(0.5)
+    assert world.computed([stalled])[0] > 30 * 4000
+
+
 def test_decoding_requests_spread_over_the_decoders():
     world = World(decode=3)
     calls = world.finish(*(world.send(random_tokens(100, number), 50) for number in range(12)))
@@ -134,4 +146,7 @@ def test_the_decoder_prefills_when_little_is_uncached_or_no_prefiller_is_left():
     assert (second.decode_worker, second.cached_tokens) == (first.decode_worker, 1984)
     assert world.complete(prompt).prefill_worker
     world.kill(world.prefillers[0])
+    world.start("prefill", full=8)  # too small to help
+    world.wait(0.1)
+    assert world.router.fleet.max_context() > 3000
     assert world.complete(random_tokens(3000, seed=1)).prefill_worker is None

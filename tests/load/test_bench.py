@@ -40,6 +40,7 @@ def peer():
 
         def reply(self, status, text):
             self.send_response(status)
+            self.send_header("retry-after", "0")
             self.end_headers()
             self.wfile.write(text.encode())
 

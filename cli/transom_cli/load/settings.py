@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from transom.engine.config import require_at_least
 from transom.errors import SetupError
@@ -66,8 +67,10 @@ class ConversationSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    url: str = "http://127.0.0.1:8000"
-    """The server, with or without /v1."""
+    url: str | None = None
+    """The server, with or without /v1, if it is not on this machine."""
+    port: int = 8000
+    """The server's port on this machine."""
     api_key: str | None = None
     """The server's key, if it has one."""
     served_model_name: str | None = None
@@ -83,12 +86,17 @@ class Target:
 
     def __post_init__(self) -> None:
         require_at_least(self, 0.001, "timeout")
+        try:
+            _ = urlsplit(self.base_url).port
+        except ValueError as error:
+            raise SetupError(f"{self.base_url} is not a usable URL: {error}") from error
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise SetupError("--api-key must be printable ASCII on one line")
 
     @property
     def base_url(self) -> str:
-        url = (self.url if "://" in self.url else f"http://{self.url}").rstrip("/")
+        url = self.url or f"127.0.0.1:{self.port}"
+        url = (url if "://" in url else f"http://{url}").rstrip("/")
         for path in API_PATHS.values():
             url = url.removesuffix(f"/{path}")
         return url if url.endswith("/v1") else f"{url}/v1"

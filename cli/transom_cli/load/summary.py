@@ -24,6 +24,7 @@ class Outcome:
     cached_tokens: int | None = None  # None if the server does not say
     predicted_tokens: int | None = None
     window_lost_tokens: int | None = None
+    handed_over: bool = False  # known in a plan only
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))  # of each piece of the answer
     error: str | None = None
 

@@ -33,7 +33,7 @@ class Workload:
         self._steady = bool(settings.concurrency and settings.duration)
         self.measured_from = _WARM_UP_SHARE * (settings.duration or 0) if self._steady else 0.0
         self.ends_at = self.measured_from + (settings.duration or math.inf)
-        self.sent = 0
+        self.sent = 0  # since the warm-up
         self._tails = count()
 
     @property
@@ -68,7 +68,7 @@ class Workload:
     def admit(self, now: float) -> bool:
         if now >= self.ends_at or self.exhausted:
             return False
-        self.sent += 1
+        self.sent += now >= self.measured_from
         return True
 
     def scaled(self, tokens: int) -> int:

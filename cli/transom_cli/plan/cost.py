@@ -22,6 +22,7 @@ GPUS: dict[GpuName, Gpu] = {
     "h100": Gpu(80 * 2**30, 3.35e12, 989e12, True, 50e9),
     "h200": Gpu(140 * 2**30, 4.8e12, 989e12, True, 50e9),
     "b200": Gpu(179 * 2**30, 8.0e12, 2250e12, True, 50e9),
+    "cpu": Gpu(8 * 2**30, 10e9, 160e9, False, 5e9),
 }
 
 # Assumed shares of the data sheet's rates. The first also pays for routing and for exchange between GPUs.

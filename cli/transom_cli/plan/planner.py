@@ -31,7 +31,7 @@ from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, Weights
 from transom_cli.plan.policies import POLICIES
 from transom_cli.plan.settings import FleetSettings
-from transom_router.dispatcher import Flight
+from transom_router.dispatcher import TICK_SECONDS, Flight
 from transom_router.errors import ApiError
 from transom_router.report import KVReport
 from transom_router.settings import RouterSettings
@@ -43,8 +43,10 @@ class Planner:
     def __init__(self, spec: ModelSpec, fleet: FleetSettings, config: SchedulingConfig) -> None:
         self.outcomes: list[Outcome] = []
         self._cluster, self._fleet = Cluster(), fleet
+        self._sent, self._ticking, self._decode_peak = 0, False, {"kv_memory": 0.0, "max_running": 0.0}
         self._clock = self._cluster.clock
-        gpu, value_bytes = GPUS[fleet.gpu], 4 if config.dtype == "float32" else 2
+        gpu, device = GPUS[fleet.gpu], "cpu" if fleet.gpu == "cpu" else "cuda"
+        value_bytes = 4 if config.dtype == "float32" or (config.dtype, device) == ("auto", "cpu") else 2
         weight_bytes = Weights.of(spec, value_bytes).size
         self.tp = fleet.tp or next(
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
@@ -67,7 +69,7 @@ class Planner:
                     f"{self.tp} x {fleet.gpu}; raise --tp or lower --kv-memory"
                 )
             sizes, scheduling = size_scheduler(
-                spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES["cuda"]
+                spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device]
             )
             for _ in range(workers):
                 bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
@@ -92,14 +94,30 @@ class Planner:
         self._clock.run()
 
         summary = summarise(self.outcomes, workload, self._ended_at)
-        busy_share = busy / summary["seconds"] / max(1, self._fleet.prefill)
+        handed_over = [o.prompt_tokens for o in measured(self.outcomes, workload) if o.handed_over]
+        workers = self._fleet.prefill
         return summary | {
-            "prefill_busy_share": busy_share,
+            "prefill_busy_share": busy / summary["seconds"] / max(1, workers),
+            "handed_over_share": len(handed_over) / max(1, summary["requests"]),
             "prefill_capacity": {
-                name: summary[name] / busy_share if busy else None
-                for name in ("requests_per_second", "input_tokens_per_second")
+                "requests_per_second": len(handed_over) * workers / busy if busy else None,
+                "input_tokens_per_second": sum(handed_over) * workers / busy if busy else None,
             },
+            "decode_peak_share": self._decode_peak,
         }
+
+    def _tick(self) -> None:
+        """Runs while any request does."""
+        self._router.tick()
+        loads = [(d.load, d.engine) for d in self._router.fleet.ready("decode")]
+        for name, shares in {
+            "kv_memory": [load.full.pinned / load.full.total for load, _ in loads],
+            "max_running": [load.running / engine.max_running for load, engine in loads],
+        }.items():
+            self._decode_peak[name] = max(self._decode_peak[name], sum(shares) / len(shares))
+        self._ticking = self._sent > len(self.outcomes)
+        if self._ticking:
+            self._clock.after(TICK_SECONDS, self._tick)
 
     def _busy_seconds(self, role: Role) -> float:
         return sum(w.busy_seconds for w in self._cluster.workers.values() if w.info.role == role)
@@ -112,6 +130,9 @@ class Planner:
         workload, clock, report = self._workload, self._clock, KVReport()
         if not workload.admit(clock.now):
             return
+        self._sent += 1
+        if not self._ticking:
+            self._tick()
         tokens = array("I", workload.tokens(call).tobytes())
         outcome = Outcome(clock.now, len(tokens), workload.scaled(call.turn.output))
 
@@ -127,6 +148,7 @@ class Planner:
                     report.predicted_tokens,
                 )
                 outcome.window_lost_tokens = report.window_lost_tokens
+                outcome.handed_over = report.prefill_worker is not None
             self.outcomes.append(outcome)
             self._ended_at = clock.now
             self._show_progress(len(self.outcomes), clock.now)
@@ -135,7 +157,7 @@ class Planner:
 
         try:
             self._router.check_room()
-            name, sampling = str(workload.sent), Sampling(outcome.output_tokens)
+            name, sampling = str(self._sent), Sampling(outcome.output_tokens)
             self._router.submit(Flight(name, tokens, sampling, "", report, listen))
         except ApiError as error:
             listen(error)
@@ -161,7 +183,12 @@ def run_plan(
         rows["Prefill capacity"] = (
             f"{capacity['requests_per_second']:.1f} requests/s or {capacity['input_tokens_per_second']:,.0f} "
             f"input tokens/s at this hit rate; the workers were {figures['prefill_busy_share']:.1%} busy"
+            f" and took {figures['handed_over_share']:.0%} of the requests"
         )
+    peak = figures["decode_peak_share"]
+    rows["Decoders' peak"] = (
+        f"{peak['kv_memory']:.0%} of KV memory, {peak['max_running']:.0%} of --max-running"
+    )
     rows["KV memory"] = ", ".join(
         f"{role} {size / 2**30:.3g} GiB" for role, size in planner.kv_memory.items()
     )

@@ -6,7 +6,7 @@ from typing import Literal
 from transom.engine.config import require_at_least
 from transom.errors import SetupError
 
-GpuName = Literal["a100", "h100", "h200", "b200"]
+GpuName = Literal["a100", "h100", "h200", "b200", "cpu"]
 PolicyName = Literal["transom", "round-robin", "least-loaded", "full-kv-affinity"]
 _MOST_WORKERS = 256
 
@@ -14,7 +14,7 @@ _MOST_WORKERS = 256
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     gpu: GpuName = "h200"
-    """The type of GPU."""
+    """The type of GPU. cpu is one server core, for comparing with a local run."""
     tp: int | None = None
     """GPUs in each worker. By default, the least power of two that the weights fill to at most 60%."""
     prefill: int = 1

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 _MOVES_PER_TICK = 32  # placing a long sequence takes milliseconds, and other streams must go on
 _MOST_RETRY_AFTER_SECONDS = 60
+_MOST_ACQUITTALS = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +52,7 @@ class Flight:
     started: bool = False  # this attempt needs its prefiller no more
     reported: bool = False
     strikes: int = 0  # failures that it may have caused
+    acquittals: int = 0  # last tries that went well, and cleared its strikes
     excused: bool = False  # another sequence is to blame for this attempt's failure
     avoid: set[str] = field(default_factory=set)
 
@@ -121,38 +123,51 @@ class Dispatcher:
     def lose(self, worker: Worker, reason: str) -> None:
         for flight in [flight for flight in self._placed.values() if flight.depends_on(worker)]:
             self._strand(flight, worker, f"the {worker.role} worker was lost: {reason}")
+        if worker.role == "prefill" and worker.info:
+            for decoder in self.fleet.ready("decode"):
+                decoder.failed_handovers.clear()  # this explains them
         self.fleet.forget(worker, reason)
 
     def tick(self) -> None:
-        now, limit = self.fleet.clock(), self._settings.migration_timeout
-        for flight, since in list(islice(self._stranded.items(), _MOVES_PER_TICK)):
-            if flight.strikes == self._settings.max_migrations and self._on_trial:
-                self._stranded[flight] = self._stranded.pop(flight)  # let those behind it pass
-                if now - since > self._queue_seconds:
-                    self._fail(flight, ApiError(503, "its worker was lost, and its turn to retry never came"))
-            elif self._move(flight, "lost"):
-                del self._stranded[flight]
-            elif now - since > limit:
-                reason = f"its worker was lost, and for {limit:g} s {self._why_unplaced()}"
-                self._fail(flight, ApiError(503, reason, code="worker_lost"))
-        if any(worker.draining for worker in self.fleet.workers) and self.fleet.ready("decode"):
+        self._move_stranded()
+        if any(worker.draining for worker in self.fleet.workers):
             leaving = (
                 f for f in self._placed.values() if f.placement and f.placement.decoder.worker.draining
             )
             for flight in list(islice(leaving, _MOVES_PER_TICK)):
-                self._move(flight, "drained")
+                if not self._move(flight, "drained"):
+                    break
+
+    def _move_stranded(self) -> None:
+        """A last try runs apart from all other suspects, so that whichever kills workers is found out."""
+        now, settings = self.fleet.clock(), self._settings
+        last_tries_first = sorted(self._stranded, key=lambda f: f.strikes < settings.max_migrations)
+        moves = 0
+        for flight in last_tries_first:
+            waited = now - self._stranded[flight]
+            if flight.strikes and self._on_trial:
+                if waited > self._queue_seconds:
+                    self._fail(flight, ApiError(503, "its worker was lost, and its turn to retry never came"))
+            elif (moves := moves + 1) > _MOVES_PER_TICK:
+                return
+            elif self._move(flight, "lost"):
+                del self._stranded[flight]
+                if flight.strikes == settings.max_migrations > 0:
+                    self._on_trial = flight
+            elif waited > (limit := settings.migration_timeout):
+                reason = f"its worker was lost, and for {limit:g} s {self._why_unplaced()}"
+                self._fail(flight, ApiError(503, reason, code="worker_lost"))
 
     def _move(self, flight: Flight, cause: str) -> bool:
+        """A stream that still runs is better off where it is than queued on a full decoder."""
         need = flight.need()
-        if (placement := self._placer.place(need)) is None:
+        placement = self._placer.place(need)
+        if placement is None or (cause == "drained" and placement.decoder.is_full(need.length)):
             return False
         self._withdraw(flight, abort=True)
         self._launch(flight, need, placement)
         self.migrations[cause] += 1
         flight.report.migrations += 1
-        # Last tries start one at a time, so that a sequence which kills workers takes no others with it.
-        if cause == "lost" and flight.strikes == self._settings.max_migrations:
-            self._on_trial = flight
         return True
 
     def _launch(self, flight: Flight, need: Need, placement: Placement) -> None:
@@ -181,11 +196,15 @@ class Dispatcher:
                 flight.generated += len(update.ids)
                 if flight is self._on_trial:
                     self._on_trial = None
+                    if flight.acquittals < _MOST_ACQUITTALS:
+                        flight.strikes, flight.acquittals = 0, flight.acquittals + 1
                 if update.finish:
                     self._withdraw(flight, abort=False)
                 flight.listen(update)
             case Started():
                 flight.started = True
+                if update.handed_over:
+                    decoder.failed_handovers.clear()
                 self._drop_expected_jobs(flight)
                 report = flight.report
                 report.decode_worker = decoder.worker_id
@@ -201,9 +220,13 @@ class Dispatcher:
                 self._fail(flight, ApiError(400, update.reason, code="invalid_value"))
             case Failed(kind="overloaded") if not flight.generated:
                 self._fail(flight, self._overloaded(update.reason))
+            case Failed() if prefiller and not flight.started:
+                # Either end of a hand-over may be at fault.
+                flight.avoid.add(decoder.worker_id)
+                decoder.failed_handovers.append(self.fleet.clock())
+                self._strand(flight, prefiller.worker, update.reason)
             case Failed():
-                culprit = prefiller if prefiller and not flight.started else decoder
-                self._strand(flight, culprit.worker, update.reason)
+                self._strand(flight, decoder.worker, update.reason)
 
     def _strand(self, flight: Flight, culprit: Worker, reason: str) -> None:
         """The next tick places it again, by when a dead worker is likely to be known as such."""

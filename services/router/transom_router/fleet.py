@@ -20,6 +20,8 @@ class Fleet:
 
     def hear(self, worker: Worker, message: Load | Changes | WorkerInfo) -> None:
         if isinstance(message, Load):
+            if (domain := worker.domains.get(message.domain)) and domain.load.steps != message.steps:
+                domain.stepped_at = self.clock()
             worker.loads[message.domain] = message
         elif isinstance(message, Changes):
             self._apply(worker, message)
@@ -48,9 +50,10 @@ class Fleet:
         return None
 
     def max_context(self) -> int | None:
-        """What every decoder can hold, and some prefiller: those of a short bucket may be small."""
-        limits = [domain.engine.max_context for domain in self.ready("decode")]
-        if prefillers := self.ready("prefill"):
+        """What every decoder can hold, and, unless decoders may prefill, what the largest prefiller can."""
+        decoders, prefillers = self.ready("decode"), self.ready("prefill")
+        limits = [domain.engine.max_context for domain in decoders]
+        if prefillers and not any(domain.engine.local_prefill_tokens for domain in decoders):
             limits.append(max(domain.engine.max_context for domain in prefillers))
         return min(limits, default=None)
 

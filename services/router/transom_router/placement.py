@@ -16,8 +16,8 @@ from transom_router.worker import Domain, Job
 # A prompt's computing time counts once for itself, and once for the requests that come while it runs. So a
 # burst leaves the worker that has its prefix only when the queue there costs more than the prefix does.
 _COMPUTE_WEIGHT = 2.0
-_TYPICAL_OUTPUT_TOKENS = 256
-_SAME_SPEED_RATIO = 1.3
+_TYPICAL_PROMPT_TOKENS, _TYPICAL_OUTPUT_TOKENS = 4096, 256
+_SAME_SPEED_RATIO, _RATES_LAPSE_SECONDS = 1.3, 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,18 +54,14 @@ class Placer:
 
     def place(self, need: Need) -> Placement | None:
         """None if no ready worker can take the request."""
-        prefillers = self._fleet.ready("prefill")
+        prefillers = [p for p in self._fleet.ready("prefill") if p.engine.max_context >= need.length]
         context = need.length + need.output_tokens
         decoders = [d for d in self._fleet.ready("decode") if d.engine.max_context >= context]
         if not prefillers:
             decoders = [decoder for decoder in decoders if decoder.engine.local_prefill_tokens]
         placements = []
         for kv_format in sorted({decoder.engine.kv_format for decoder in decoders}):
-            partners = [
-                p
-                for p in prefillers
-                if p.engine.kv_format == kv_format and p.engine.max_context >= need.length
-            ]
+            partners = [p for p in prefillers if p.engine.kv_format == kv_format]
             if partners or not prefillers:
                 placements += self._options(
                     need, [d for d in decoders if d.engine.kv_format == kv_format], partners
@@ -80,14 +76,14 @@ class Placer:
 
     def _options(self, need: Need, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
         """One for each decoder. The workers given all share a KV format."""
-        engine, length = decoders[0].engine, need.length
+        engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         root = root_key(engine.kv_format, need.salt)
         keys = page_keys(root, need.tokens, engine.page_size)[: (length - 1) // engine.page_size]
         matches = self._fleet.index.match(keys, engine.window_pages)
 
         remote = None
         if prefillers:
-            rates = _rates_of(prefillers)
+            rates = _rates_of(prefillers, now)
             prefillers = _best_by(prefillers, lambda p: (p.worker_id in need.avoid, _off_bucket(p, length)))
             remote = self.pick_prefiller(
                 [
@@ -96,8 +92,10 @@ class Placer:
                 ]
             )
 
-        options, rates = [], _rates_of(decoders)
-        for decoder in _best_by(decoders, lambda d: (d.worker_id in need.avoid, _is_full(d, length))):
+        options, rates = [], _rates_of(decoders, now)
+        for decoder in _best_by(
+            decoders, lambda d: (d.worker_id in need.avoid, d.is_failing(now), d.is_full(length))
+        ):
             match, limit = matches[decoder.bit], decoder.engine.local_prefill_tokens
             if remote is None or prefills_locally(length, match.usable * engine.page_size, limit):
                 quote, reading = self._quote(decoder, rates[decoder], keys, length, match.usable), 0.0
@@ -140,35 +138,22 @@ def _off_bucket(prefiller: Domain, length: int) -> tuple[bool, int]:
     return length >= limit, max(0, least - length, length - limit)
 
 
-def _batch(decoder: Domain) -> tuple[int, int]:
-    """Requests and their tokens, once all that are queued decode too."""
-    load, jobs = decoder.load, decoder.jobs.values()
-    return load.decoding + len(jobs), load.decoding_keys + sum(job.length for job in jobs)
-
-
-def _is_full(decoder: Domain, length: int) -> bool:
-    rows, keys = _batch(decoder)
-    return (
-        rows >= decoder.engine.max_running
-        or keys + length > decoder.load.full.total * decoder.engine.page_size
-    )
-
-
 def _decoding_seconds(decoder: Domain, rates: Rates, need: Need) -> float:
     """Its own steps, and what it adds to everyone else's."""
-    rows, keys = _batch(decoder)
+    rows, keys = decoder.batch()
     step = rates.decode_seconds(rows + 1, keys + need.length)
     added = step - rates.decode_seconds(rows, keys)
     return min(need.output_tokens, _TYPICAL_OUTPUT_TOKENS) * (step + rows * added)
 
 
-def _rates_of(peers: Sequence[Domain]) -> dict[Domain, Rates]:
-    """Peers near the median, or yet unmeasured, count as equal. Noise would crowd one worker's cache."""
-    costs = {
-        peer: rates.prompt_seconds(0, rates.chunk_size) / rates.chunk_size
-        for peer in peers
-        if (rates := peer.load.rates).measured
-    }
+def _rates_of(peers: Sequence[Domain], now: float) -> dict[Domain, Rates]:
+    """Peers near the median count as equal to it, since noise would crowd one worker's cache.
+
+    So do those that have not run lately: one bad measurement must not keep a worker idle for good.
+    """
+    measured = [peer for peer in peers if peer.load.rates.measured]
+    recent = [peer for peer in measured if now - peer.stepped_at < _RATES_LAPSE_SECONDS] or measured
+    costs = {peer: peer.load.rates.prompt_seconds(0, _TYPICAL_PROMPT_TOKENS) for peer in recent}
     if not costs:
         return dict.fromkeys(peers, Rates())
     median = sorted(costs, key=costs.__getitem__)[(len(costs) - 1) // 2]

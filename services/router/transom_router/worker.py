@@ -1,10 +1,14 @@
 """What a router knows of one worker, and of each of its cache domains."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from transom.wire.messages import Command, EngineInfo, Load, Role, Ticket, WorkerInfo
+
+_FAILURES_IN_A_ROW, _FAILING_SECONDS = 3, 10
 
 
 @dataclass(slots=True)
@@ -27,10 +31,25 @@ class Domain:
     bit: int  # in the fleet's index
     last_change: int
     jobs: dict[Ticket, Job] = field(default_factory=dict)
+    stepped_at: float = -math.inf
+    failed_handovers: deque[float] = field(default_factory=lambda: deque(maxlen=_FAILURES_IN_A_ROW))
 
     @property
     def load(self) -> Load:
         return self.worker.loads[self.number]
+
+    def batch(self) -> tuple[int, int]:
+        """A decoder's requests and their tokens, once all that are queued decode too."""
+        load, jobs = self.load, self.jobs.values()
+        return load.decoding + len(jobs), load.decoding_keys + sum(job.length for job in jobs)
+
+    def is_full(self, length: int) -> bool:
+        rows, keys = self.batch()
+        return rows >= self.engine.max_running or keys + length > self.load.full.total * self.engine.page_size
+
+    def is_failing(self, now: float) -> bool:
+        failures = self.failed_handovers
+        return len(failures) == _FAILURES_IN_A_ROW and now - failures[-1] < _FAILING_SECONDS
 
 
 @dataclass(eq=False)
