@@ -5,19 +5,25 @@ MODEL ?=
 ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-SLOW_TESTS := tests/kernels/test_triton_compile_all.py
+COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
+MOONCAKE_TESTS := tests/mooncake
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
 
-.PHONY: serve test test-compile lint format bench gpu-check constraints
+.PHONY: serve test test-compile test-mooncake lint format bench gpu-check constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q --ignore $(SLOW_TESTS) $(ARGS)
+	$(BIN)/pytest -q --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
 
 test-compile: $(INSTALLED)
-	$(BIN)/pytest -q $(SLOW_TESTS)
+	$(BIN)/pytest -q $(COMPILE_TESTS)
+
+# It needs the system's libibverbs, even over TCP.
+test-mooncake: $(INSTALLED)
+	$(BIN)/pip install -q -c constraints.txt -e '.[mooncake]'
+	$(BIN)/pytest -q $(MOONCAKE_TESTS) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -32,6 +38,7 @@ format: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
 # A GPU box often has PyTorch already and no way to install more, so its own Python is tried first.

@@ -102,7 +102,9 @@ def main() -> None:
     rng = random.Random(0)
     speeds: dict[str, list[Speed]] = {"transom": [], "transformers": []}
     same = 0
-    with Stack(options.model, "--device=cpu", "--dtype=float32", "--local-prefill-tokens=0") as stack:
+    with Stack(
+        options.model, "--device=cpu", "--dtype=float32", "--local-prefill-tokens=0", "--store=none"
+    ) as stack:
         for round_number in range(options.rounds + 1):
             prompts = [
                 rng.choices(range(100, 20_000), k=options.prompt_tokens) for _ in range(options.streams)

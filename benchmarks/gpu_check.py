@@ -16,6 +16,7 @@ STAGES = {
         "-q",
         "tests/engine/test_exact_output.py",
         "tests/engine/test_sampler.py",
+        "tests/engine/test_tiers.py",
     ],
     "kernel timings": ["benchmarks.gpu_kernels"],
 }

@@ -40,9 +40,11 @@ _OTHER_PAGES, _QUEUED_PROMPTS = 30_000, 8  # on each worker
 
 
 def time_placement() -> list[float]:
-    """Each of 64 workers has a different share of the prompt, with windows missing here and there."""
+    """Each of 64 workers has a different share of the prompt in each tier, and few of its windows."""
     rng, cluster, cost = random.Random(0), Cluster(), CostModel(MIMO_V25_PRO, 2, GPUS["h200"], 8)
-    config = SchedulerConfig("", MIMO_V25_PRO.vocab_size, 1 << 20, 256, 8192, queue_patience=10)
+    config = SchedulerConfig(
+        "", MIMO_V25_PRO.vocab_size, 1 << 20, 256, 8192, queue_patience=10, store="shared"
+    )
     roles: list[Role] = ["prefill", "decode"]
     for role in roles * 32:
         cluster.add_worker(role, KVCache(HYBRID, PoolSizes(_OTHER_PAGES, 1)), config, cost)
@@ -52,8 +54,11 @@ def time_placement() -> list[float]:
     keys = page_keys(root_key("", ""), tokens, HYBRID.page_size)
     for domain in fleet.ready("prefill") + fleet.ready("decode"):
         others = [rng.randbytes(16) for _ in range(_OTHER_PAGES)]
-        fleet.index.add(domain.bit, "full", keys[: rng.randrange(len(keys))] + others)
-        fleet.index.add(domain.bit, "window", rng.sample(keys, len(keys) // 20) + others[:2000])
+        fleet.index.add(domain.member, "device", "full", keys[: rng.randrange(len(keys))] + others)
+        fleet.index.add(domain.member, "device", "window", rng.sample(keys, len(keys) // 20) + others[:2000])
+        for tier in ("host", "store"):
+            fleet.index.add(domain.member, tier, "full", keys[: rng.randrange(len(keys))])
+            fleet.index.add(domain.member, tier, "window", rng.sample(keys, len(keys) // 200))
         for number in range(_QUEUED_PROMPTS):
             queued = keys[: rng.randrange(1024)] + others[:1024]
             domain.jobs[Ticket(str(number), 0)] = Job(64 * len(queued), 0, rng.random(), queued)
@@ -133,7 +138,10 @@ def describe(seconds: list[float]) -> str:
 
 def main() -> None:
     print(f"placing 128K tokens among 64 workers: {describe(time_placement())}")
-    with with_long_context(DEFAULT_MODEL) as model, Stack(model, "--threads=1", _SECRET) as stack:
+    with (
+        with_long_context(DEFAULT_MODEL) as model,
+        Stack(model, "--threads=1", "--store=none", _SECRET) as stack,
+    ):
         print(f"token gaps, quiet: {describe(time_stream(stack, disturbed=False)[0])}")
         gaps, tokenising = time_stream(stack, disturbed=True)
         print(f"token gaps, while tokenising: {describe(gaps)}")

@@ -57,7 +57,7 @@ def simulate(config: Path, trace: Path, run: Run) -> Summary:
     }
 
 
-def print_table(heads: list[str], rows: list[list[object]]) -> None:
+def print_table(heads: list[str], rows: Sequence[Sequence[object]]) -> None:
     lines: list[Sequence[object]] = [heads, ["--:"] * len(heads), *rows]
     for cells in lines:
         print("|", " | ".join(map(str, cells)), "|")

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+os.environ["TRANSOM_STORE"] = "none"  # no test may read or fill the user's own
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 

@@ -201,6 +201,4 @@ def _note_usage(event: dict[str, Any], outcome: Outcome) -> None:
         outcome.output_tokens = int(usage.get("completion_tokens") or 0)
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         outcome.cached_tokens = None if cached is None else int(cached)
-    if report := event.get("kv_report"):
-        outcome.predicted_tokens = report.get("predicted_tokens")
-        outcome.window_lost_tokens = report.get("window_lost_tokens")
+    outcome.report.update(event.get("kv_report") or {})

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import httpx
 
-from transom.engine.config import EngineConfig, deal_buckets
+from transom.engine.config import EngineConfig
+from transom.engine.quantities import deal_buckets
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.models.source import fetch_model
 from transom.serving import http

@@ -1,17 +1,16 @@
-"""The real schedulers and caches, on fake devices and a fake network, with a virtual clock.
-
-A KV slot holds a digest of the tokens up to its position. Every read is checked against what it should be.
-"""
+"""The real schedulers and caches, on fake devices and a fake network, with a virtual clock."""
 
 import random
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
+from dataclasses import astuple
 from itertools import accumulate, count
 
+from tests.control.device import VOCAB, Worker, extend
 from transom.kv.cache import KVCache
 from transom.scheduler.core import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
-from transom.scheduler.step import FED_BACK, ReadEnded
+from transom.scheduler.step import ReadEnded
 from transom.wire.messages import (
     Abort,
     Failed,
@@ -24,12 +23,6 @@ from transom.wire.messages import (
     pack_tokens,
 )
 
-VOCAB = 50
-
-
-def extend(digest, token):
-    return hash((digest, token))
-
 
 def expected_output(prompt, sampling):
     digest, output = [*accumulate(prompt, extend, initial=0)][-1], []
@@ -37,92 +30,6 @@ def expected_output(prompt, sampling):
         output.append(digest % VOCAB)
         digest = extend(digest, output[-1])
     return output
-
-
-class Worker:
-    def __init__(self, scheduler):
-        self.scheduler, self.cache = scheduler, scheduler.cache
-        self.memory = {"full": defaultdict(dict), "window": defaultdict(dict)}
-        self.tables = {"full": defaultdict(dict), "window": defaultdict(dict)}
-        self.last_tokens = {}
-        self.planned, self.executed = deque(), deque()
-
-    def plan(self):
-        if len(self.planned) + len(self.executed) < 2 and (step := self.scheduler.plan()):
-            seated = {request.seat.slot: request for request in self.seated()}
-            self.planned.append([(row, seated[row.slot]) for row in step.rows])
-
-    def execute(self):
-        if self.planned:
-            self.executed.append([self._run(row, request) for row, request in self.planned.popleft()])
-
-    def commit(self):
-        if self.executed:
-            self.scheduler.commit(self.executed.popleft())
-
-    def seated(self):
-        return [
-            request
-            for request in {*self.scheduler.requests.values(), *self.scheduler._leaving}
-            if request.seat
-        ]
-
-    def _run(self, row, request):
-        size, window = self.cache.layout.page_size, self.cache.layout.window
-        tokens = [self.last_tokens[row.slot] if token == FED_BACK else token for token in row.tokens]
-        digests = [*accumulate([*request.tokens[: row.start], *tokens], extend, initial=0)][1:]
-        end = row.start + len(tokens)
-        assert len(digests) == end
-        pools = [("full", row.new_full_pages, row.first_full_write, 0)]
-        if window:
-            assert row.first_window_position <= max(0, row.start - window + 1)
-            pools.append(("window", row.new_window_pages, 0, max(0, row.start - window + 1)))
-        for pool, (first, pages), first_write, first_read in pools:
-            table, memory = self.tables[pool][row.slot], self.memory[pool]
-            table.update(enumerate(pages, first))
-            for position in range(max(row.start, first_write), end):
-                assert self.cache.pools[pool].pins[table[position // size]] == 1, (
-                    "wrote a page that is not its own"
-                )
-                memory[table[position // size]][position % size] = digests[position]
-            found = [
-                memory[table[position // size]].get(position % size) for position in range(first_read, end)
-            ]
-            assert found == digests[first_read:], f"read the wrong {pool} KV"
-        if row.sampling is None:
-            return []
-        self.last_tokens[row.slot] = digests[-1] % VOCAB
-        return [digests[-1] % VOCAB]
-
-    def evict(self, rng):
-        if keys := list(self.cache.window.page_of):
-            self.cache.retention.drop(rng.choice(keys))
-        pool = rng.choice([self.cache.full, self.cache.window])
-        if pool._evictable:
-            pool.evict(rng.choice(list(pool._evictable)))
-
-    def check(self):
-        """Each page has exactly one state, and each pin has an owner."""
-        layout, seats = self.cache.layout, [request.seat for request in self.seated()]
-        for name, pool in self.cache.pools.items():
-            pins = Counter(page for seat in seats for page in getattr(seat.pages, name))
-            assert pool.pins == [pins[page] for page in range(pool.total)]
-            cached = set(pool.page_of.values()) - set(pins)
-            assert sorted([*pool.free, *pins, *cached, *pool.quarantined]) == list(range(pool.total))
-            use = pool.use()
-            assert (use.pinned, use.cached) == (len(pins), len(cached))
-            for page in pool.free:
-                self.memory[name].pop(page, None)
-        assert (
-            0
-            <= self.cache.window_room
-            == self.cache.window.total
-            - len(self.cache.window.quarantined)
-            - sum(seat.pages.window_share for seat in seats)
-        )
-        for seat in seats if layout.window else ():
-            in_flight = seat.scheduled - seat.computed
-            assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
 
 class Simulation:
@@ -133,10 +40,13 @@ class Simulation:
         defaults = {"max_context": min(prefill_sizes.full, decode_sizes.full) * layout.page_size}
         defaults |= {"max_running": 32, "chunk_size": 16}
         config = SchedulerConfig("test", VOCAB, **defaults | settings)
-        self.reads = []
-        self.prefill = Worker(PrefillScheduler(KVCache(layout, prefill_sizes), config, lambda: self.now))
+        self.reads, self.store = [], {}
+        self.prefill = Worker(
+            PrefillScheduler(KVCache(layout, prefill_sizes), config, lambda: self.now), self.store
+        )
         self.decode = Worker(
-            DecodeScheduler(KVCache(layout, decode_sizes), config, lambda: self.now, self.reads.append)
+            DecodeScheduler(KVCache(layout, decode_sizes), config, lambda: self.now, self.reads.append),
+            self.store,
         )
         self.workers = {"prefill": self.prefill, "decode": self.decode}
         self.links = {
@@ -175,10 +85,10 @@ class Simulation:
         """Bytes are copied now, from whatever the source holds by now. A failed read leaves rubbish."""
         self.reads.remove(read)
         for remote, local in zip(read.remote_pages, read.local_pages, strict=True):
-            pool = self.decode.cache.pools[read.pool]
+            pool = self.decode.caches[read.tier].pools[read.pool]
             assert pool.pins[local] or local in pool.quarantined, "a read landed on a released page"
-            self.decode.memory[read.pool][local] = (
-                {} if error else dict(self.prefill.memory[read.pool][remote])
+            self.decode.memory[read.tier, read.pool][local] = (
+                {} if error else dict(self.prefill.memory["device", read.pool][remote])
             )
         self.decode.scheduler.handle("", ReadEnded(read.id, error))
 
@@ -206,6 +116,8 @@ class Simulation:
             worker.commit()
             worker.plan()
             worker.execute()
+            for transfer in list(worker.transfers) if land else ():
+                worker.finish(transfer)
         for read in list(self.reads) if land else ():
             self.land(read)
         self.settle()
@@ -215,7 +127,7 @@ class Simulation:
         for _ in range(20_000):
             self.turn()
             if not any(self.links.values()) and not any(
-                w.scheduler.requests or w.seated() for w in self.workers.values()
+                w.scheduler.requests or w.seated() or w.transfers for w in self.workers.values()
             ):
                 assert self.ended.keys() == self.submitted.keys()
                 return
@@ -233,7 +145,7 @@ class Simulation:
             case Started():
                 assert message.ticket not in self.started
                 self.started[message.ticket] = message
-                assert message.hit.device_tokens + message.hit.window_lost_tokens < len(prompt)
+                assert min(astuple(message.hit)) >= 0 and sum(astuple(message.hit)) < len(prompt)
             case Tokens():
                 output, expected = (
                     self.outputs[message.ticket],

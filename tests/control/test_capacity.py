@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.capacity import ALL_FULL, HYBRID, MEMORY, admitted
-from transom.engine.config import parse_size
+from transom.engine.quantities import parse_size
 from transom.errors import SetupError
 from transom.kv.layout import size_pools
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.control.fleet import Cost, World
 from tests.oracle import random_tokens
-from transom.engine.config import deal_buckets, parse_bucket
+from transom.engine.quantities import deal_buckets, parse_bucket
 from transom.wire.messages import Changes
 from transom_cli.plan.policies import FullKVAffinity
 from transom_router.placement import Placer

@@ -1,19 +1,33 @@
 import random
 from collections import Counter
+from dataclasses import asdict
 
 import pytest
 
+from tests.control.device import Worker
 from tests.control.simulation import VOCAB, Simulation
 from transom.kv.layout import KVLayout, PoolSizes
-from transom.wire.messages import Failed, Sampling
+from transom.wire.messages import Failed, Hit, Sampling
 
-FAULTS = ["abort", "evict", "failed read", "broken link", "long pause", "repeat"]
+FAULTS = [
+    "abort",
+    "evict",
+    "failed read",
+    "broken link",
+    "long pause",
+    "repeat",
+    "store error",
+    "late store",
+    "lost object",
+]
 
 
 def simulate(seed):
     """The seed chooses the geometry, the pools, the faults and the order of everything."""
     rng = random.Random(seed)
-    layout = KVLayout(rng.choice([2, 4]), rng.choice([None, 1, 4, 5, 6, 9]), 1000, 1)
+    layout = KVLayout(
+        rng.choice([2, 4]), rng.choice([None, 1, 4, 5, 6, 9]), 1000, 1, rng.choice([0, 1, 2, 3])
+    )
 
     def sizes():
         window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
@@ -21,6 +35,8 @@ def simulate(seed):
 
     settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
     settings["queue_patience"] = rng.choice([0, 100])
+    settings["host_sizes"] = rng.choice([PoolSizes(0, 0), sizes(), PoolSizes(5, layout.window_pages + 1)])
+    settings["store"] = rng.choice(["", "shared"])
     world = Simulation(
         layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
     )
@@ -34,14 +50,23 @@ def simulate(seed):
         sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
         world.submit(prompt, sampling, salt=rng.choice(["", "", "other"]))
 
+    def on_a_transfer(action, *arguments):
+        worker = rng.choice([world.prefill, world.decode])
+        if worker.transfers:
+            action(worker, rng.choice(worker.transfers), *arguments)
+
     actions = {
+        "transfer": (rng.choice([10, 40]), lambda: on_a_transfer(Worker.finish)),
+        "store error": (0.3, lambda: on_a_transfer(Worker.finish, "sick")),
+        "late store": (0.3, lambda: on_a_transfer(Worker.run_late)),
+        "lost object": (3, lambda: world.store and world.store.pop(rng.choice(list(world.store)))),
         "arrive": (2, arrive),
         "deliver": (30, lambda: world.deliver(*rng.choice(list(world.links)))),
         "plan": (25, lambda: rng.choice([world.prefill, world.decode]).plan()),
         "execute": (20, lambda: rng.choice([world.prefill, world.decode]).execute()),
         "commit": (20, lambda: rng.choice([world.prefill, world.decode]).commit()),
         "land": (rng.choice([1, 10]), lambda: world.reads and world.land(rng.choice(world.reads))),
-        "tick": (1, lambda: world.tick(0.01)),
+        "tick": (1, lambda: world.tick(0.3)),
         "abort": (2, lambda: world.submitted and world.abort(rng.choice(list(world.submitted)[-5:]))),
         "evict": (6, lambda: rng.choice([world.prefill, world.decode]).evict(rng)),
         "failed read": (1, lambda: world.reads and world.land(rng.choice(world.reads), "cut")),
@@ -54,6 +79,7 @@ def simulate(seed):
     for _, action in rng.choices(list(actions.values()), weights, k=1200):
         action()
         world.settle()
+        seen["staged"] += any(request.staged for request in world.decode.scheduler.requests.values())
         seen["quarantine"] += bool(
             world.decode.cache.full.quarantined or world.decode.cache.window.quarantined
         )
@@ -62,13 +88,14 @@ def simulate(seed):
     failures = [end for end in world.ended.values() if isinstance(end, Failed)]
     assert not failures or {"failed read", "broken link", "long pause"} & set(faults), failures
     for worker in world.workers.values():
-        assert all(pool.available == pool.total for pool in worker.cache.pools.values())
+        assert all(
+            pool.available == pool.total for cache in worker.caches.values() for pool in cache.pools.values()
+        )
     for ticket, started in world.started.items():
         full, window = divmod(started.transferred_bytes, layout.full_page_bytes)
         assert full <= layout.pages_for(len(world.prompts[ticket]) - 1)
         assert window <= layout.window_pages + 1
-        seen["hit"] += started.hit.device_tokens > 0
-        seen["lost window"] += started.hit.window_lost_tokens > 0
+        seen.update(asdict(started.hit))
     seen["preemption"] += world.decode.scheduler.load().preemptions
     seen["failure"] += len(failures)
     return seen
@@ -83,4 +110,4 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert seen.keys() == {"quarantine", "hit", "lost window", "preemption", "failure"}
+    assert seen.keys() == {"quarantine", "staged", "preemption", "failure", *asdict(Hit(0, 0))}

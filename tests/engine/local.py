@@ -20,6 +20,7 @@ class LocalEngine:
             "chunk_size": 48,
             "kv_memory": "8MiB",
             "max_running": 16,
+            "host_kv_memory": "0",
         }
         engine = build_engine(folder, "decode", EngineConfig(**defaults | settings))
         self.runner, self.cache = engine.runner, engine.cache
@@ -38,9 +39,12 @@ class LocalEngine:
             self._poison_free_pages()
             while len(in_flight) < 2 and (step := self.scheduler.plan()):
                 in_flight.append(self.runner.launch(step))
-            self.scheduler.commit(in_flight.pop(0)())
+            if in_flight:
+                self.scheduler.commit(in_flight.pop(0)())
+            self._save()
         for result in in_flight:
             self.scheduler.commit(result())
+        self._save()
         for _, message in self.scheduler.outbox:
             assert not isinstance(message, Failed), message
             if isinstance(message, Tokens):
@@ -49,6 +53,17 @@ class LocalEngine:
                 self.hits.append(message.hit)
         self.scheduler.outbox.clear()
         return list(outputs.values())
+
+    def evict(self, tier, pool, pages=slice(None)):
+        cache = self.scheduler.tiers.caches[tier]
+        for key in list(cache.window.page_of) if pool == "window" else ():
+            cache.retention.drop(key)
+        for page in list(cache.pools[pool].page_of.values())[pages]:
+            cache.pools[pool].evict(page)
+
+    def _save(self):
+        for save in self.scheduler.take_transfers():
+            self.scheduler.handle("", self.runner.host.save(save))
 
     def _poison_free_pages(self):
         for name, pool in self.cache.pools.items():

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from tests.kernels.copying import assert_copies_pages
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.reference import Kernels
@@ -80,3 +81,7 @@ def test_norm_and_gate_match_the_reference(build):
         x, weight = (40 * torch.randn(70, width)).to(dtype), torch.randn(width).to(dtype)
         assert_close(kernels.rms_norm(x, weight, 1e-5), Kernels().rms_norm(x, weight, 1e-5))
         assert_close(kernels.silu_gate(x), Kernels().silu_gate(x))
+
+
+def test_a_layer_of_scattered_pages_is_gathered(build):
+    assert_copies_pages(*build, CPU)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
+from tests.kernels.copying import assert_copies_pages
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.paged import LayerKV
 from transom.kernels.reference import Kernels
@@ -279,3 +280,8 @@ def test_a_captured_decode_step_replays_with_other_lengths(device, shape):
         case.batch.lengths.copy_(torch.tensor(lengths))
         graph.replay()
         assert_close(out, Kernels().attention(*arguments))
+
+
+@both_dtypes
+def test_a_layer_of_scattered_pages_is_gathered_from_host_memory(device, dtype):
+    assert_copies_pages(TritonKernels(), dtype, device)

@@ -36,7 +36,7 @@ def run_audits(jobs):
 def assert_fit_their_card(reports):
     for layer, dtype, page_size in {(r.layer, r.dtype, r.page_size) for r in reports}:
         kernels = {r.kernel for r in reports if (r.layer, r.dtype, r.page_size) == (layer, dtype, page_size)}
-        assert kernels == {"rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
+        assert kernels == {"copy", "rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
     for report in reports:
         assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
         if report.capability == 90:
@@ -65,4 +65,4 @@ def test_mimo_s_kernels_fit(audits, capability):
     # Batches of many sizes were launched: had any compiled a variant of its own, it would be listed here.
     for layer in MIMO:
         variants = [(r.kernel, r.rows) for r in reports if r.layer == layer and r.kernel != "merge"]
-        assert len(variants) == len(set(variants)) == 4, variants
+        assert len(variants) == len(set(variants)) == 5, variants

@@ -23,10 +23,14 @@ class Server(Stack):
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("TRANSOM_", "TRITON_INTERPRET"))
         }
-        defaults = {"TRANSOM_LOCAL_PREFILL_TOKENS": "0", "TRANSOM_INTERNAL_SECRET": "test"}
+        defaults = {
+            "TRANSOM_LOCAL_PREFILL_TOKENS": "0",
+            "TRANSOM_INTERNAL_SECRET": "test",
+            "TRANSOM_STORE": "none",
+        }
         self.variables = inherited | defaults | variables
         super().__init__(model, *flags, env=self.variables)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=90)
 
     def complete(self, prompt, max_tokens=64, extra=None, **options):
         extra_body = {"return_token_ids": True, "ignore_eos": True} | (extra or {})
@@ -58,10 +62,14 @@ class Server(Stack):
         return value
 
     def wait_until_idle(self):
-        """Every worker is ready, and no page is pinned or in quarantine."""
+        """Every worker is ready, and no page is pinned, in quarantine or on its way to the store."""
 
         def idle(worker):
-            held = sum(pool["pinned"] + pool["quarantined"] for pool in worker["pools"].values())
+            held = sum(
+                pool["pinned"] + pool["quarantined"]
+                for pool in [*worker["pools"].values(), *worker["host_pools"].values()]
+            )
+            held += (worker["store"] or {}).get("unwritten_pages", 0)
             return worker["ready"] and not (worker["running"] or worker["waiting"] or held)
 
         wait_for(lambda: all(map(idle, self.workers())))

@@ -89,7 +89,8 @@ def test_cold_warm_and_after_window_eviction(subject):
         evict_windows(subject)
         evicted = server.complete(prompt)
         assert ids(evicted) == ids(cold)
-        assert evicted.kv_report["window_lost_tokens"] == cached(warm) - cached(evicted) > 0
+        again = evicted.kv_report["window_lost_tokens"] + evicted.kv_report["rebuilt_tokens"]
+        assert again == cached(warm) - cached(evicted) > 0
 
 
 def evict_windows(subject):

@@ -70,7 +70,7 @@ def test_hits_are_predicted_through_any_router_and_after_its_restart(server):
             process.kill()
     assert [report["predicted_tokens"] for report in reports] == [r["device_tokens"] for r in reports]
     assert sum(report["device_tokens"] > 0 for report in reports) > 60
-    assert any(report["window_lost_tokens"] for report in reports)
+    assert any(report["rebuilt_tokens"] for report in reports)
     assert len({report["prefill_worker"] for report in reports}) == 3  # both, and the decoders themselves
 
 

@@ -7,8 +7,15 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig, parse_bucket
-from transom.engine.device import choose_device, choose_dtype, default_kv_memory, use_in_this_thread
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.device import (
+    choose_device,
+    choose_dtype,
+    default_host_memory,
+    default_kv_memory,
+    use_in_this_thread,
+)
+from transom.engine.quantities import parse_bucket
 from transom.engine.runner import ModelRunner
 from transom.engine.sizing import size_scheduler, wanted_context
 from transom.errors import SetupError
@@ -16,11 +23,11 @@ from transom.kernels.check import Span, assert_matches_reference, make_case
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.layout import POOLS, KVLayout, PoolSizes
 from transom.models.load import load_model
 from transom.models.source import weights_digest
 from transom.scheduler.core import SchedulerConfig
-from transom.scheduler.step import Row, Step
+from transom.scheduler.step import Copy, Row, Step
 from transom.spec import ModelSpec, read_spec
 from transom.wire.messages import Role, Sampling
 
@@ -54,16 +61,28 @@ def build_engine(folder: Path, role: Role, config: EngineConfig) -> Engine:
         layout = KVLayout.of(spec, config.page_size, dtype.itemsize)
         if (memory := config.memory_bytes()[0]) is None:
             memory = default_kv_memory(device, config.gpu_share)
-        sizes, limits = size_scheduler(spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device.type])
+        sizes, limits = size_scheduler(
+            spec,
+            layout,
+            role,
+            config,
+            memory,
+            DEFAULT_CHUNK_SIZES[device.type],
+            default_host_memory(device, memory),
+        )
         max_context = limits.max_context
-        runner = ModelRunner(model, spec, sizes, config.page_size, config.max_running, max_context)
+        runner = ModelRunner(model, kernels, spec, sizes, config.page_size, limits)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
-        raise SetupError(f"the weights and --kv-memory do not fit on {device}: {error}") from error
+        raise SetupError(
+            f"the weights, --kv-memory and --host-kv-memory do not fit on {device}: {error}"
+        ) from error
     _log_pools(layout, sizes, max_context, context)
+    if host := limits.host_sizes.full:
+        logger.info("host memory: %d full and %d window pages", host, limits.host_sizes.window)
     if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
-        _warm_up(runner, min(config.page_size, max_context))
+        _warm_up(runner, min(config.page_size, max_context), limits.host_sizes)
 
     identity = (spec.config_digest, weights_digest(folder), dtype_name, config.page_size, _KV_LAYOUT_VERSION)
     kv_format = "config={} weights={} dtype={} page-size={} layout={}".format(*identity)
@@ -87,9 +106,10 @@ def _check_kernels(
                 ) from error
 
 
-def _warm_up(runner: ModelRunner, tokens: int) -> None:
+def _warm_up(runner: ModelRunner, tokens: int, host: PoolSizes) -> None:
     """Compile the kernels now rather than under the first request. Page 0 is still unclaimed."""
     first_page, sampling = (0, [0]), Sampling(max_tokens=1, temperature=1.0)
+    runner.launch(Step([], [Copy(pool, [0], [0]) for pool in POOLS if getattr(host, pool)]))()
     for count in (tokens, 1):
         row = Row(0, 0, [0] * count, first_page, first_page, 0, 0, sampling, count, None)
         runner.launch(Step([row]))()

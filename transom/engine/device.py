@@ -1,7 +1,12 @@
 """The little that differs between a CPU and a GPU: copies that do not wait, and memory."""
 
+import os
+import threading
+import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +16,8 @@ from transom.engine.config import GPU_MEMORY_SHARE
 from transom.errors import SetupError
 
 _CPU_KV_BYTES = 2 << 30
+_HOST_TIMES_DEVICE, _HOST_SHARE_OF_RAM = 3, 1 / 16  # so that eight workers take half of a machine
+_thread = threading.local()
 
 
 def choose_device(name: str) -> torch.device:
@@ -43,6 +50,56 @@ def default_kv_memory(device: torch.device, share: float) -> int:
     return max(0, int(min(allowance, free * GPU_MEMORY_SHARE)))
 
 
+def default_host_memory(device: torch.device, kv_memory: int) -> int:
+    """Host memory copies the device's pages, so it is of use only if it is the larger."""
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    memory = min(_HOST_TIMES_DEVICE * kv_memory, int(ram * _HOST_SHARE_OF_RAM))
+    return memory if device.type == "cuda" and memory > kv_memory else 0
+
+
+def allocate_pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory that `device` can reach. PyTorch's pinning would round its size up to a power of two."""
+    tensor = torch.empty(shape, dtype=dtype)
+    if device.type == "cuda" and tensor.numel():
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr())
+    return tensor
+
+
+def side_stream(device: torch.device) -> AbstractContextManager[object]:
+    """Within it, this thread's work on the device runs beside the model's."""
+    if device.type == "cpu":
+        return nullcontext()
+    if not hasattr(_thread, "stream"):
+        _thread.stream = torch.cuda.Stream(device)
+    return torch.cuda.stream(_thread.stream)
+
+
+class Mark(NamedTuple):
+    """A point in a stream of work. A CPU does its work at once, so there is never anything to wait for."""
+
+    event: torch.cuda.Event | None
+
+    def block_thread(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+    def block_stream(self) -> None:
+        if self.event:
+            self.event.wait()
+
+
+def mark(device: torch.device) -> Mark:
+    if device.type == "cpu":
+        return Mark(None)
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return Mark(event)
+
+
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
     """Copy an array or nested lists to the device, without waiting for the step in flight."""
     tensor = torch.from_numpy(np.array(values, dtype=dtype, order="C"))
@@ -54,11 +111,10 @@ def download(tensor: Tensor) -> Callable[[], list[int]]:
     if tensor.device.type == "cpu":
         return tensor.tolist
     host = tensor.to("cpu", non_blocking=True)
-    copied = torch.cuda.Event(blocking=True)
-    copied.record()
+    copied = mark(tensor.device)
 
     def wait() -> list[int]:
-        copied.synchronize()
+        copied.block_thread()
         return host.tolist()
 
     return wait

@@ -12,7 +12,7 @@ from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.engine.device import use_in_this_thread
 from transom.engine.runner import ModelRunner
 from transom.scheduler.core import Scheduler
-from transom.scheduler.step import ReadEnded, Step, StepResult
+from transom.scheduler.step import Copy, Ended, SaveEnded, Step, StepResult, StoreCall
 from transom.wire.messages import Load, Message
 
 _STEP_LIMIT_SECONDS = 600
@@ -24,17 +24,20 @@ class EngineLoop:
         scheduler: Scheduler,
         runner: ModelRunner,
         send: Callable[[list[tuple[str, Message]], Load], None],
+        call_store: Callable[[StoreCall], None],
     ) -> None:
         self._scheduler, self._runner = scheduler, runner
-        self._send = send
-        self._inbox: SimpleQueue[tuple[str, Message | ReadEnded] | None] = SimpleQueue()
+        self._send, self._call_store = send, call_store
+        self._inbox: SimpleQueue[tuple[str, Message | Ended] | None] = SimpleQueue()
         self._launcher = ThreadPoolExecutor(1, "launch", use_in_this_thread, (runner.device,))
         self._waiter = ThreadPoolExecutor(1, "wait")
+        self._saver = ThreadPoolExecutor(1, "save", use_in_this_thread, (runner.device,))
+        self._saves: deque[Future[SaveEnded]] = deque()
         self._in_flight: deque[Future[StepResult]] = deque()
         self._step_began = self._next_tick = time.monotonic()
         self._sent_load: Load | None = None
 
-    def deliver(self, sender: str, message: Message | ReadEnded) -> None:
+    def deliver(self, sender: str, message: Message | Ended) -> None:
         """Safe from any thread."""
         self._inbox.put((sender, message))
 
@@ -46,6 +49,8 @@ class EngineLoop:
             for delivery in [item, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
                 if delivery is not None:
                     scheduler.handle(*delivery)
+        while self._saves and self._saves[0].done():
+            scheduler.handle("", self._saves.popleft().result())
         now = time.monotonic()
         while self._in_flight and self._in_flight[0].done():
             scheduler.commit(self._in_flight.popleft().result())
@@ -59,6 +64,12 @@ class EngineLoop:
             raise TimeoutError(f"a step has run for over {_STEP_LIMIT_SECONDS} s")
         while len(self._in_flight) < STEPS_IN_FLIGHT and (step := scheduler.plan()):
             self._launch(step)
+        for transfer in scheduler.take_transfers():
+            if isinstance(transfer, Copy):
+                self._saves.append(self._saver.submit(self._runner.host.save, transfer))
+                self._saves[-1].add_done_callback(lambda _: self._inbox.put(None))
+            else:
+                self._call_store(transfer)
 
         load, outbox = scheduler.load(), scheduler.take_outbox()
         if ticked or outbox or load != self._sent_load:

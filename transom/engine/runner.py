@@ -1,18 +1,23 @@
 """Turns a step into tensors and runs the model on them."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from transom.engine.device import download, upload
+from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
 from transom.kernels.paged import MAX_DECODE_TOKENS, PagedBatch, allocate_pool
+from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
 from transom.models.layers import Decoder, StepInputs
+from transom.scheduler.core import SchedulerConfig
 from transom.scheduler.step import FED_BACK, Row, Step, StepResult
 from transom.spec import ModelSpec
 
@@ -21,14 +26,22 @@ class ModelRunner:
     """Owns the KV bytes and, for each slot, a page table and the last sampled token."""
 
     def __init__(
-        self, model: Decoder, spec: ModelSpec, sizes: PoolSizes, page_size: int, slots: int, max_context: int
+        self,
+        model: Decoder,
+        kernels: Kernels,
+        spec: ModelSpec,
+        sizes: PoolSizes,
+        page_size: int,
+        limits: SchedulerConfig,
     ) -> None:
+        slots, max_context = limits.max_running, limits.max_context
         self.device = device = model.embeddings.device
         self._model, self._page_size = model, page_size
         full, full_layers = allocate_pool(spec.full, sizes.full, page_size, model.dtype, device)
         window, window_layers = allocate_pool(spec.windowed, sizes.window, page_size, model.dtype, device)
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
         self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.windowed_layers]
+        self.host = HostMemory(self.pools, limits.host_sizes, spec.windowed_layers, kernels)
         # A multiple of 16 entries keeps both tables aligned, so they share compiled kernels.
         width = -(-max_context // (16 * page_size)) * 16
         self._page_tables = torch.zeros(2, slots, width, dtype=torch.int32, device=device)
@@ -38,8 +51,14 @@ class ModelRunner:
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step on the device. The returned function waits for its result."""
+        layers = (kv for kv, _ in zip(self._kv, self.host.load(step.loads), strict=True))
+        if not step.rows:
+            deque(layers, maxlen=0)
+            return cast(
+                Callable[[], StepResult], download(self._last_tokens[:0])
+            )  # it waits for the loads, and yields no row
         inputs = self._prepare(step.rows)
-        logits = self._model(inputs, self._kv)
+        logits = self._model(inputs, layers)
         tokens = inputs.tokens[:1]  # with nothing sampled, this copy only marks the step's end
         if logits is not None:
             sampling = [row for row in step.rows if row.sampling]

@@ -2,7 +2,7 @@
 
 from transom.engine.config import SchedulingConfig
 from transom.errors import SetupError
-from transom.kv.layout import KVLayout, PoolSizes, size_pools
+from transom.kv.layout import NO_POOLS, KVLayout, PoolSizes, size_pools
 from transom.scheduler.core import SchedulerConfig
 from transom.spec import ModelSpec
 from transom.wire.messages import Role
@@ -23,9 +23,11 @@ def size_scheduler(
     config: SchedulingConfig,
     memory: int,
     default_chunk_size: int,
+    default_host_memory: int = 0,
 ) -> tuple[PoolSizes, SchedulerConfig]:
     """The KV format is left for the caller, who knows the weights."""
     chunk_size, context = config.chunk_size or default_chunk_size, wanted_context(spec, config)
+    host_memory = config.host_bytes()
     sizes = size_pools(
         layout,
         memory,
@@ -43,4 +45,15 @@ def size_scheduler(
         chunk_size=chunk_size,
         local_prefill_tokens=config.local_prefill_tokens,
         queue_patience=config.queue_patience,
+        host_sizes=_size_host(layout, default_host_memory if host_memory is None else host_memory, context),
     )
+
+
+def _size_host(layout: KVLayout, memory: int, context: int) -> PoolSizes:
+    """Nothing runs there, so its windows are only the retained ones."""
+    if not memory:
+        return NO_POOLS
+    try:
+        return size_pools(layout, memory, role="prefill", max_running=1, chunk_size=0, max_context=context)
+    except SetupError as error:
+        raise SetupError(str(error).replace("--kv-memory", "--host-kv-memory")) from error

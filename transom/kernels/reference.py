@@ -35,6 +35,13 @@ class Kernels:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
+    def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
+        """Both are one layer of a pool, [pages, kv heads, values], with equal strides. Pages are int64.
+
+        `source` may be pinned host memory.
+        """
+        target[target_pages] = source[source_pages.cpu()].to(target.device)
+
     def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 

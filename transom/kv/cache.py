@@ -1,7 +1,8 @@
-"""One cache domain: both pools, the prefix index over them, and the pages that each request holds."""
+"""One tier of a cache domain: both pools, their prefix index, and the pages that each request holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from transom.kv.layout import KVLayout, PoolName, PoolSizes
 from transom.kv.match import Match, match_pages
@@ -20,12 +21,20 @@ class PageTable:
     window_start: int  # the page index of window[0]
     window_claim: int
     boundaries: dict[int, Reason]  # page counts at which to retain the window
-    unfilled_window: list[int] = field(default_factory=list)  # page indices that a hand-over must fill
+    # Page indices that a load or a hand-over must fill.
+    unfilled_full: list[int] = field(default_factory=list)
+    unfilled_window: list[int] = field(default_factory=list)
+    first_exact_window: int = 0  # earlier window pages only serve a rebuild, and are never published
+    handed_over: int = 0  # leading pages that their prefiller writes to the lower tiers
     finished: int = 0  # leading pages whose KV is whole and published
 
     @property
     def window_end(self) -> int:
         return self.window_start + len(self.window)
+
+    @property
+    def first_own(self) -> int:
+        return self.unfilled_full[0] if self.unfilled_full else self.shared
 
     @property
     def window_share(self) -> int:
@@ -36,7 +45,8 @@ class KVCache:
     """Full pages for all of a request's known tokens are taken at admission, so a prompt never stalls.
 
     Window pages are taken step by step, against a claim big enough to advance one token. Claims never
-    exceed the pool, so every admitted request can always go on; larger chunks borrow what is unclaimed.
+    exceed the pool, so every admitted request can go on once copies under way have ended. Larger chunks
+    borrow what is unclaimed.
     """
 
     def __init__(self, layout: KVLayout, sizes: PoolSizes) -> None:
@@ -45,6 +55,9 @@ class KVCache:
         self.retention = Retention(self.window)
         self.full = PagePool(sizes.full, on_evict=self.retention.drop)
         self.pools: dict[PoolName, PagePool] = {"full": self.full, "window": self.window}
+        # For writing to lower tiers: full pages with the index of the first, and whole windows.
+        self.on_finish: Callable[[Sequence[bytes], int], None] = lambda keys, first: None
+        self.on_retain: Callable[[Sequence[bytes], Reason], None] = lambda keys, reason: None
         self._window_shares = 0
 
     @property
@@ -67,33 +80,64 @@ class KVCache:
         tokens: int,
         limit: int,
         headroom: int = 0,
+        kept_as: Reason | None = None,
+        handover: bool = False,
     ) -> PageTable | None:
         """Admit a request of `tokens` that may grow to `limit`, leaving `headroom` full pages for others.
 
-        It goes on from `position`: the end of the usable match, or further if a hand-over fills the gap.
+        It reuses `match.usable` pages, of which a lower tier may have to fill some; `kept_as` is why that
+        tier kept the window. It goes on from `position`: the end of those pages, further if a `handover`
+        fills the gap, or earlier to rebuild the window.
         """
-        layout = self.layout
-        shared = [self.full.page_of[key] for key in keys[: match.full]]
-        fresh = layout.pages_for(tokens) - len(shared)
-        unpinned = sum(self.full.pins[page] == 0 for page in shared)
+        layout, page_of = self.layout, self.full.page_of
+        cached = [*map(page_of.get, keys[: match.usable])]
+        cached += takewhile(lambda page: page is not None, map(page_of.get, keys[match.usable : match.full]))
+        pinned = sum(page is not None and self.full.pins[page] > 0 for page in cached)
+        rebuilds = position < match.usable * layout.page_size
+        behind = layout.window_behind(position)
+        behind = range(behind.stop, behind.stop) if rebuilds else behind
         claim = min(layout.window_pages + 1, layout.pages_for(limit)) if layout.window else 0
-        if fresh + unpinned + headroom > self.full.available or claim > self.window_room:
+        if layout.pages_for(tokens) - pinned + headroom > self.full.available:
+            return None
+        if claim > self.window_room or len(behind) > self.window.available:
             return None
 
-        behind = layout.window_behind(position)
         whole = keys[behind.start : min(behind.stop, position // layout.page_size)]
         found = {
             index: self.window.pin(self.window.page_of[key])
             for index, key in enumerate(whole, behind.start)
             if key in self.window.page_of
         }
-        table = PageTable(keys, list(map(self.full.pin, shared)), len(shared), [], behind.start, claim, {})
-        self._note_reuse(table, match)
-        table.full += [self.full.allocate() for _ in range(fresh)]
-        table.window = [found[index] if index in found else self._allocate_window() for index in behind]
+        for page in cached:
+            if page is not None:
+                self.full.pin(page)
+        table = PageTable(keys, [], len(cached), [], behind.start, claim, {})
+        table.handed_over = position // layout.page_size if handover else 0
+        self._note_reuse(table, match, kept_as, rebuilds=rebuilds)
+        cached += [None] * (layout.pages_for(tokens) - len(cached))
+        table.full = [self.full.allocate() if page is None else page for page in cached]
+        table.unfilled_full = [index for index, page in enumerate(cached[: table.shared]) if page is None]
+        table.window = [found[index] if index in found else self.allocate("window") for index in behind]
         table.unfilled_window = [index for index in behind if index not in found]
+        table.first_exact_window = match.usable - layout.window_pages if rebuilds else 0
         self._window_shares += table.window_share
         return table
+
+    def spare(self, pool: PoolName) -> int:
+        """Pages that can be taken without holding up an admitted request."""
+        return self.full.available if pool == "full" else min(self.window.available, self.window_room)
+
+    def allocate(self, pool: PoolName) -> int:
+        while pool == "window" and not self.window.can_allocate:
+            self.retention.drop_oldest()
+        return self.pools[pool].allocate()
+
+    def reserve(self, pool: PoolName) -> int:
+        """A page in quarantine, for a transfer that no request waits on and nobody can cancel."""
+        page = self.allocate(pool)
+        self.pools[pool].quarantine(page)
+        self.pools[pool].unpin(page)
+        return page
 
     def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
         """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
@@ -113,22 +157,27 @@ class KVCache:
         if self.layout.window is None:
             return end
         while table.window_end < pages:
+            if not self.window.available:
+                break
             if len(table.window) >= table.window_claim:
                 if self.window_room < 1:
                     break
                 self._window_shares += 1
-            table.window.append(self._allocate_window())
+            table.window.append(self.allocate("window"))
         return min(end, table.window_end * self.layout.page_size)
 
     def advance(self, table: PageTable, committed: int) -> None:
         """KV before `committed` is final: publish its pages, and release window pages that slid out."""
         finished = committed // self.layout.page_size
         if finished > table.finished:
-            for index in range(max(table.finished, table.shared), finished):
+            for index in range(max(table.finished, table.first_own), finished):
                 self.full.publish(table.full[index], table.keys[index])
-            for index in range(table.window_start, min(finished, table.window_end)):
+            for index in range(
+                max(table.window_start, table.first_exact_window), min(finished, table.window_end)
+            ):
                 self.window.publish(table.window[index - table.window_start], table.keys[index])
-            table.finished = finished
+            first, table.finished = max(table.finished, table.handed_over), finished
+            self.on_finish(table.keys[first:finished], first)
             for boundary in sorted(table.boundaries):
                 if boundary <= finished:
                     self._retain(table, boundary, table.boundaries.pop(boundary))
@@ -147,26 +196,27 @@ class KVCache:
         self._window_shares -= table.window_share
         for page in table.window:
             self.window.unpin(page)
-        for index in reversed(range(table.shared, table.finished)):
+        for index in reversed(range(table.first_own, table.finished)):
             self.full.publish(table.full[index], table.keys[index])
         # Deepest first, so that a prefix outlives the pages that depend on it.
         for page in reversed(table.full):
             self.full.unpin(page)
 
-    def _note_reuse(self, table: PageTable, match: Match) -> None:
-        if match.full > match.usable:
+    def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
+        if match.full > match.usable or rebuilds:
             table.boundaries[match.full] = Reason.BRANCH
         # Going on from an end is a conversation's next turn. Going on from anywhere else shows sharing.
-        if match.usable and self.retention.reason(table.keys[match.usable - 1]) is not Reason.END:
-            self._retain(table, match.usable, Reason.BRANCH if match.full == match.usable else Reason.GUESS)
+        if match.usable and Reason.END not in (kept_as, self.retention.reason(table.keys[match.usable - 1])):
+            reason = Reason.BRANCH if match.full == match.usable else Reason.GUESS
+            if not self._retain(table, match.usable, reason):
+                table.boundaries[match.usable] = reason  # once it is loaded
         self.retention.supersede(table.keys[: match.usable])
 
-    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> None:
+    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> bool:
         keys = table.keys[max(0, boundary - self.layout.window_pages) : max(0, boundary)]
-        if keys and all(key in self.window.page_of for key in keys):
-            self.retention.retain(keys[-1], [self.window.page_of[key] for key in keys], reason)
-
-    def _allocate_window(self) -> int:
-        while not self.window.can_allocate:
-            self.retention.drop_oldest()
-        return self.window.allocate()
+        if not (keys and all(key in self.window.page_of for key in keys)):
+            return False
+        self.retention.retain(keys[-1], [self.window.page_of[key] for key in keys], reason)
+        if boundary > table.handed_over:
+            self.on_retain(keys, reason)
+        return True

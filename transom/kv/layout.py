@@ -7,6 +7,9 @@ from transom.errors import SetupError
 from transom.spec import ModelSpec
 
 PoolName = Literal["full", "window"]
+Tier = Literal["device", "host", "store"]
+POOLS: tuple[PoolName, ...] = ("full", "window")
+TIERS: tuple[Tier, ...] = ("device", "host", "store")
 
 # Cached context per retained window. Prefill workers are where prompts are reused, so they keep more.
 _TOKENS_PER_RETAINED_WINDOW = {"prefill": 8192, "decode": 65536}
@@ -27,19 +30,35 @@ class KVLayout:
     window: int | None  # keys that a query sees, itself included
     full_page_bytes: int
     window_page_bytes: int
+    window_layers: int = 0  # with none given, windows are never rebuilt
 
     @classmethod
     def of(cls, spec: ModelSpec, page_size: int, value_bytes: int) -> "KVLayout":
         scale = page_size * value_bytes
         full, windowed = spec.full, spec.windowed
         return cls(
-            page_size, windowed.window, full.values_per_token * scale, windowed.values_per_token * scale
+            page_size,
+            windowed.window,
+            full.values_per_token * scale,
+            windowed.values_per_token * scale,
+            windowed.layers,
         )
 
     @property
     def window_pages(self) -> int:
         """Window pages needed to resume at a page boundary. A running request needs one more."""
         return self.pages_for(self.window - 1) if self.window else 0
+
+    @property
+    def replay_pages(self) -> int:
+        """Pages to run again, on cached full KV, so that the last `window_pages` of them come out exact.
+
+        The first window layer's KV is exact from the start of the replay. Each later one is exact a window
+        further on, where its inputs have seen only exact KV.
+        """
+        if not (self.window and self.window_layers):
+            return 0
+        return self.pages_for((self.window_layers - 1) * (self.window - 1)) + self.window_pages
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -58,6 +77,9 @@ class KVLayout:
 class PoolSizes:
     full: int
     window: int
+
+
+NO_POOLS = PoolSizes(0, 0)
 
 
 def size_pools(

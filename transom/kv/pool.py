@@ -1,7 +1,7 @@
 """The state of every page in one pool."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, KeysView
 
 from transom.wire.messages import PoolUse
 
@@ -25,6 +25,10 @@ class PagePool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._pinned = 0
         self._on_evict = on_evict
+
+    @property
+    def keys(self) -> KeysView[bytes]:
+        return self.page_of.keys()
 
     @property
     def available(self) -> int:
@@ -68,7 +72,7 @@ class PagePool:
             self._settle(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a finished, pinned page findable. If a twin got there first, that one counts as just used."""
+        """Make a finished page findable. If a twin got there first, that one counts as just used."""
         if (twin := self.page_of.get(key)) is None:
             self.page_of[key], self._key_of[page] = page, key
             self.changed.add(key)
@@ -76,9 +80,9 @@ class PagePool:
             self._evictable.move_to_end(twin)
 
     def touch(self, keys: Iterable[bytes]) -> None:
-        """Count these cached pages as just used, the last one most recently."""
-        for page in filter(self._evictable.__contains__, map(self.page_of.__getitem__, keys)):
-            self._evictable.move_to_end(page)
+        """Count those of these pages that are cached as just used, the last one most recently."""
+        for page in filter(self._evictable.__contains__, map(self.page_of.get, keys)):
+            self._evictable.move_to_end(page)  # type: ignore[arg-type]
 
     def keep(self, page: int) -> None:
         self._keeps[page] += 1
@@ -93,8 +97,11 @@ class PagePool:
         assert self.pins[page] == 1 and page not in self._key_of
         self.quarantined.add(page)
 
-    def lift_quarantine(self, page: int) -> None:
+    def lift_quarantine(self, page: int, key: bytes | None = None) -> None:
+        """With a key, the transfer filled the page."""
         self.quarantined.remove(page)
+        if key:
+            self.publish(page, key)
         self._settle(page)
 
     def _settle(self, page: int) -> None:

@@ -54,8 +54,8 @@ class Retention:
 
     def supersede(self, keys: Sequence[bytes]) -> None:
         """A request has gone on past these pages, and will leave newer ends behind."""
-        for key in keys:
-            if (window := self._likely.get(key)) and window.reason is Reason.END:
+        for key in filter(self._likely.__contains__, keys):
+            if (window := self._likely[key]).reason is Reason.END:
                 del self._likely[key]
                 self._guesses[key] = _Window(window.pages, Reason.GUESS, self._uses)
 

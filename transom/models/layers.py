@@ -1,6 +1,6 @@
 """The parts of a pre-norm decoder. A family's file only fills them with weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -98,8 +98,8 @@ class Decoder:
     head: Linear
     position_embeddings: Tensor | None = None
 
-    def __call__(self, step: StepInputs, kv: Sequence[LayerKV]) -> Tensor | None:
-        """Write the step's KV, and return float32 logits if any are wanted."""
+    def __call__(self, step: StepInputs, kv: Iterable[LayerKV]) -> Tensor | None:
+        """Write the step's KV, and return float32 logits if any are wanted. `kv` is read just in time."""
         x = self.embeddings[step.tokens].to(self.dtype)
         if self.position_embeddings is not None:
             x += self.position_embeddings[step.positions].to(self.dtype)

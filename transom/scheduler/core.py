@@ -11,11 +11,15 @@ import numpy as np
 
 from transom.kv.cache import KVCache
 from transom.kv.keys import root_key
+from transom.kv.layout import NO_POOLS, PoolSizes
 from transom.scheduler.feed import Feed
+from transom.scheduler.fetcher import Fetcher
 from transom.scheduler.meter import Meter
+from transom.scheduler.publisher import Publisher
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import ReadEnded, Row, Step, StepResult
+from transom.scheduler.step import Ended, Row, SaveEnded, Step, StepResult, StoreEnded, Transfer
+from transom.scheduler.tiers import Tiers
 from transom.wire.messages import (
     Abort,
     EngineInfo,
@@ -28,6 +32,7 @@ from transom.wire.messages import (
     Message,
     Prefill,
     RankMemory,
+    StoreUse,
     Ticket,
     Watch,
 )
@@ -49,6 +54,9 @@ class SchedulerConfig:
     local_prefill_tokens: int = 0
     queue_patience: float = 0.0
     bucket: tuple[int, int] | None = None
+    host_sizes: PoolSizes = NO_POOLS
+    store: str = ""  # its identity, if there is one
+    store_seconds: float = 2.0
     domain: int = 0
 
 
@@ -60,8 +68,8 @@ class _Planned(NamedTuple):
 class Scheduler(ABC):
     """Call `handle` with messages, `plan` and `commit` with steps, and `tick` about once a second.
 
-    Whatever must be sent as a result comes from `take_outbox`. A step may be planned while
-    earlier ones are in flight; they run and are committed in order.
+    Whatever must be sent as a result comes from `take_transfers` and `take_outbox`. A step may be planned
+    while earlier ones are in flight; they run and are committed in order.
     """
 
     def __init__(self, cache: KVCache, config: SchedulerConfig, clock: Callable[[], float]) -> None:
@@ -71,15 +79,20 @@ class Scheduler(ABC):
         self.outbox: list[tuple[str, Message]] = []
         self.requests: dict[Ticket, Request] = {}
         self._meter = Meter(config.chunk_size)
-        self._queue = PromptQueue(cache, self._meter, config.queue_patience)
-        self._feed = Feed(config.domain, cache, self._queue)
+        self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes), self._meter)
+        self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience)
+        self._feed = Feed(config.domain, self.tiers, self._queue)
+        self._fetcher = Fetcher(self.tiers, self._meter, clock, config.store_seconds, self._queue.rank)
+        self._publisher = Publisher(self.tiers, clock)
+        if config.store:
+            self.tiers.offer_to_store = self._publisher.offer
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
-        self._in_flight: deque[list[_Planned]] = deque()
+        self._in_flight: deque[tuple[list[_Planned], list[Request]]] = deque()  # rows, and who loads
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
-        self._last_refusal: tuple[Request, int, int, int] | None = None
+        self._last_refusal: tuple[Request, int, int, int, int] | None = None
         self._steps = self._computed_tokens = self._preemptions = 0
         self._step_began = self._ticked_at = clock()
         self._turnover = 0.0
@@ -92,12 +105,19 @@ class Scheduler(ABC):
     def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
         """One of the request's steps was committed."""
 
-    def handle(self, sender: str, message: Message | ReadEnded) -> None:
+    def _found_no_room(self, request: Request) -> None:  # noqa: B027
+        """It is the request's turn, and it cannot be admitted."""
+
+    def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
             case Abort(ticket):
                 self._remember(ticket)  # it may have overtaken its submission
                 if request := self.requests.get(ticket):
                     self._end(request)
+            case SaveEnded():
+                self.tiers.end_save(message)
+            case StoreEnded(call):
+                (self._publisher if call in self._publisher.backoff.calls else self._fetcher).end(message)
             case Watch():
                 self._feed.watch(sender)
             case LinkLost():
@@ -112,9 +132,17 @@ class Scheduler(ABC):
         now, limit, full = self.clock(), self.config.queue_seconds, self.cache.full
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
+        self._meter.age(now - self._ticked_at)
         self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
         self._turnover += full.allocations / full.total
         self._ticked_at, full.allocations = now, 0
+
+    def take_transfers(self) -> list[Transfer]:
+        """Each must be answered, with `SaveEnded` or `StoreEnded`."""
+        if not self.config.store:
+            return [*self.tiers.take_saves()]
+        self._advance_fetches()
+        return [*self.tiers.take_saves(), *self._fetcher.take_calls(), *self._publisher.take_calls()]
 
     def take_outbox(self) -> list[tuple[str, Message]]:
         """Changes go first, so that a router which sees a request end already knows what it cached."""
@@ -122,13 +150,12 @@ class Scheduler(ABC):
         return self._feed.flush(self.clock()) + outbox
 
     def describe(self, config_digest: str, ranks: list[RankMemory]) -> EngineInfo:
-        config, layout = self.config, self.cache.layout
+        config = self.config
         return EngineInfo(
             config_digest=config_digest,
             kv_format=config.kv_format,
-            page_size=layout.page_size,
-            window_pages=layout.window_pages,
-            full_page_bytes=layout.full_page_bytes,
+            layout=self.cache.layout,
+            store=config.store,
             max_context=config.max_context,
             max_running=config.max_running,
             local_prefill_tokens=config.local_prefill_tokens,
@@ -146,6 +173,9 @@ class Scheduler(ABC):
             waiting=max(0, len(self.requests) - seated),
             full=self.cache.full.use(),
             window=self.cache.window.use(),
+            host_full=self.tiers.host.full.use(),
+            host_window=self.tiers.host.window.use(),
+            store=self._store_use() if self.config.store else None,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
@@ -161,22 +191,24 @@ class Scheduler(ABC):
             # An older one may just have preempted it.
             if request in self._running and request not in self._queue.prompts:
                 self._plan_row(request, 0, planned)
-        if self._queue.prompts:
-            self._plan_prompts(planned)
-        if not planned:
+        loading = self._plan_prompts(planned) if self._queue.prompts else []
+        if not (planned or loading):
             return None
         planned.sort(key=lambda entry: len(entry.row.tokens))
         if not self._in_flight:
             self._step_began = self.clock()
-        self._in_flight.append(planned)
-        return Step([row for _, row in planned])
+        self._in_flight.append((planned, loading))
+        return Step([row for _, row in planned], [load for r in loading if r.seat for load in r.seat.loads])
 
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
-        planned, now = self._in_flight.popleft(), self.clock()
-        self._meter.count_step([row for _, row in planned], now - self._step_began)
+        (planned, loading), now = self._in_flight.popleft(), self.clock()
+        if not loading:  # the wait for loads would pass for slow computing
+            self._meter.count_step([row for _, row in planned], now - self._step_began)
         self._step_began = now
         self._steps += 1
+        for request in loading:
+            self._loaded(request)
         for (request, row), sampled in zip(planned, result, strict=True):
             seat = request.seat
             assert seat is not None
@@ -191,16 +223,54 @@ class Scheduler(ABC):
             if request in self._leaving:
                 self._vacate(request)
 
-    def _plan_prompts(self, planned: list[_Planned]) -> None:
-        budget = self.config.chunk_size
+    def _loaded(self, request: Request) -> None:
+        seat = request.seat
+        assert seat is not None
+        self.tiers.end_loads(seat.loads)
+        seat.loads = ()
+        self.cache.advance(seat.pages, seat.computed)
+        if request.ticket in self.requests:
+            self._advanced(request, seat, ())
+        if request in self._leaving:
+            self._vacate(request)
+
+    def _plan_prompts(self, planned: list[_Planned]) -> list[Request]:
+        """Return the requests whose pages this step loads."""
+        self._advance_fetches()
+        budget, loading = self.config.chunk_size, []
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
         for request in self._queue.in_order():
-            if admitting and request in self._waiting and (budget > 0 or request.pulls_kv):
-                # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.
-                admitting = self._admit(request) or not self._fits_empty_pool(request)
-            if request in self._running:
+            if request in self._waiting and not request.may_fetch and (budget > 0 or request.pulls_kv):
+                if admitting and (seat := self._admit(request)):
+                    loading += [request] if seat.loads else []
+                else:
+                    # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.
+                    admitting = admitting and not self._fits_empty_pool(request)
+                    self._found_no_room(request)
+            if request in self._running and request.seat:
+                # Prompts that end in this step should not wait for a chunk of one that does not.
+                if budget < min(self.config.chunk_size, request.length - request.seat.scheduled):
+                    budget = 0
                 budget -= self._plan_row(request, budget, planned)
+        return loading
+
+    def _advance_fetches(self) -> None:
+        if self._fetcher.fetches:
+            self._fetcher.advance([request for request in self._queue.in_order() if request in self._waiting])
+
+    def _store_use(self) -> StoreUse:
+        fetcher, publisher = self._fetcher, self._publisher
+        return StoreUse(
+            read_problem=fetcher.backoff.problem,
+            write_problem=publisher.backoff.problem,
+            unwritten_pages=publisher.unwritten,
+            read_bytes=fetcher.read_bytes,
+            written_bytes=publisher.written_bytes,
+            failed_reads=fetcher.backoff.failures,
+            failed_writes=publisher.backoff.failures,
+            missing_pages=fetcher.missing_pages,
+        )
 
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
@@ -232,37 +302,35 @@ class Scheduler(ABC):
     def _enqueue(self, request: Request) -> None:
         request.queued_at = self.clock()
         self._waiting[request] = None
+        if self.config.store and not request.pulls_kv:
+            self._fetcher.add(request)
         self._queue.add(request)
 
-    def _admit(self, request: Request) -> bool:
-        cache, page_size = self.cache, self.cache.layout.page_size
+    def _admit(self, request: Request) -> Seat | None:
+        cache = self.cache
         headroom = len(self._running) if request.sampling else 0  # a page for each to grow into
-        conditions = (request, cache.full.available, cache.window_room, headroom)
+        conditions = (request, cache.full.available, cache.window_room, cache.window.available, headroom)
         if not self._free_slots or conditions == self._last_refusal:
-            return False
-        known = len(request.tokens)
-        match = cache.match(request.keys, known)
-        position = known - 1 if request.pulls_kv else match.usable * page_size
-        pages = cache.open(
-            request.keys,
-            match,
-            position=position,
-            tokens=min(known, request.goal),
-            limit=request.goal,
-            headroom=headroom,
-        )
-        if pages is None:
+            return None
+        if request.pulls_kv:
+            admission = self.tiers.open_for_handover(request, "device", headroom)
+        else:
+            admission = self.tiers.open(request, headroom)
+        if admission is None:
             self._last_refusal = conditions  # matching a long prompt again at every step would be slow
-            return False
+            return None
+        pages, position, hit, loads = admission
         pages.boundaries |= request.branches
         cache.expect_resumes(pages, request.prompt_length)
         self._queue.start(request, position)
         del self._waiting[request]
         self._last_refusal = None
-        request.seat = Seat(self._free_slots.pop(), pages, position, position, pages.window_start * page_size)
-        hit = Hit(match.usable * page_size, (match.full - match.usable) * page_size)
-        self._admitted(request, request.seat, hit)
-        return True
+        first_window_position = pages.window_start * cache.layout.page_size
+        seat = request.seat = Seat(
+            self._free_slots.pop(), pages, position, position, first_window_position, loads=loads
+        )
+        self._admitted(request, seat, hit)
+        return seat
 
     def _bottleneck(self) -> str:
         if not self._free_slots:
@@ -274,8 +342,9 @@ class Scheduler(ABC):
         return self.cache.layout.pages_for(request.length) <= full.total - len(full.quarantined)
 
     def _run(self, request: Request, seat: Seat) -> None:
-        """The request's KV is whole up to its position, so it may take part in steps."""
-        self.cache.advance(seat.pages, seat.computed)
+        """Its KV is whole up to its position, or will be loaded first, so it may take part in steps."""
+        if not seat.loads:
+            self.cache.advance(seat.pages, seat.computed)
         self._queue.advance(request, seat.computed)
         self._running[request] = None
 
@@ -288,6 +357,8 @@ class Scheduler(ABC):
         if end == seat.scheduled:
             return 0
         while (reach := self.cache.grow(seat.pages, end)) is None:
+            if self.tiers.is_saving:
+                return 0  # that frees pages sooner than preempting would
             if not self._leaving:
                 self._preempt(next(reversed(self._running)))
             if self._leaving or request not in self._running:
@@ -313,6 +384,8 @@ class Scheduler(ABC):
         del self.requests[request.ticket]
         self._remember(request.ticket)
         self._waiting.pop(request, None)
+        self._fetcher.remove(request)
+        self.tiers.unstage(request)
         self._queue.remove(request)
         self._running.pop(request, None)
         self._vacate(request)
@@ -321,11 +394,11 @@ class Scheduler(ABC):
         """Release the request's seat as soon as no step uses it, and queue it again if it is unfinished."""
         if (seat := request.seat) is None:
             return
-        if seat.scheduled > seat.computed:
+        if seat.scheduled > seat.computed or seat.loads:
             self._leaving.add(request)
             return
         self._leaving.discard(request)
-        self.cache.close(seat.pages)
+        self.tiers.close(seat.pages)
         self._free_slots.append(seat.slot)
         request.seat = None
         if request.ticket in self.requests:

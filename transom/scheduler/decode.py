@@ -6,10 +6,11 @@ from itertools import count
 from typing import NamedTuple
 
 from transom.kv.cache import KVCache
+from transom.kv.layout import Tier
 from transom.scheduler.core import Scheduler, SchedulerConfig
 from transom.scheduler.handover import Handover, prefills_locally
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import Read, ReadEnded
+from transom.scheduler.step import Ended, Read, ReadEnded
 from transom.wire.messages import (
     Abort,
     Failed,
@@ -59,7 +60,7 @@ class DecodeScheduler(Scheduler):
         self._read_ids = count()
         self._quarantine_small_at = clock()
 
-    def handle(self, sender: str, message: Message | ReadEnded) -> None:
+    def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
             case Generate():
                 if request := self._accept(sender, message):
@@ -97,7 +98,7 @@ class DecodeScheduler(Scheduler):
 
     def _place(self, request: Request, command: Generate) -> None:
         length = request.length
-        cached = self.cache.match(request.keys, length).usable * self.cache.layout.page_size
+        cached = self.tiers.choose(request).start * self.cache.layout.page_size
         if command.prefiller is None or prefills_locally(length, cached, self.config.local_prefill_tokens):
             self._enqueue(request)
             return
@@ -119,23 +120,28 @@ class DecodeScheduler(Scheduler):
                 handover.progress = message
                 self._pull(request, handover)
             case Released(held=True) if handover.confirming:
-                assert handover.lease is not None and request.seat is not None
+                assert handover.lease is not None
                 del self._handovers[request.ticket]
-                request.pulls_kv = False
                 started = Started(request.ticket, handover.lease.hit, True, handover.transferred_bytes)
                 self.outbox.append((request.client, started))
-                self._run(request, request.seat)
+                if request.staged:
+                    self.tiers.host.advance(request.staged, handover.tokens)
+                    self._enqueue(request)
+                elif request.seat:
+                    request.pulls_kv = False
+                    self._run(request, request.seat)
             case Released():
                 self._fail(request, "lost", "the lease on its KV ran out before the transfer was confirmed")
             case Failed(kind=kind, reason=reason):
                 self._fail(request, kind, f"prefill failed: {reason}")
 
     def _pull(self, request: Request, handover: Handover) -> None:
-        if request.seat is None:
+        if (pages := request.seat.pages if request.seat else request.staged) is None:
             return
-        layout = self.cache.layout
-        for pool, remote_pages, local_pages in handover.take_readable(request.seat.pages, layout):
-            read = Read(next(self._read_ids), handover.peer, handover.domain, pool, remote_pages, local_pages)
+        layout, source = self.cache.layout, (handover.peer, handover.domain)
+        tier: Tier = "host" if request.staged else "device"
+        for pool, remote_pages, local_pages in handover.take_readable(pages, layout):
+            read = Read(next(self._read_ids), *source, pool, remote_pages, local_pages, tier)
             size = len(local_pages) * layout.page_bytes(pool)
             self._open_reads[read.id] = _OpenRead(read, request.ticket, size, self.clock())
             handover.open_reads.add(read.id)
@@ -162,15 +168,25 @@ class DecodeScheduler(Scheduler):
             self._pull(self.requests[ticket], handover)
         else:
             for page in read.local_pages:
-                self.cache.pools[read.pool].lift_quarantine(page)
+                self.tiers.caches[read.tier].pools[read.pool].lift_quarantine(page)
 
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
         if handover := self._handovers.get(request.ticket):
             self._pull(request, handover)
             return
-        if not request.was_preempted:
+        if not (request.was_preempted or request.pulls_kv):
             self.outbox.append((request.client, Started(request.ticket, hit, False, 0)))
+        request.pulls_kv = False
         self._run(request, seat)
+
+    def _found_no_room(self, request: Request) -> None:
+        """Its KV can wait in host memory, which frees the prefiller's pages."""
+        host, handover = self.tiers.host, self._handovers.get(request.ticket)
+        fits = self.cache.layout.pages_for(request.length) <= host.full.available
+        if handover and fits and (admission := self.tiers.open_for_handover(request, "host")):
+            request.staged = admission.pages
+            del self._waiting[request]
+            self._pull(request, handover)
 
     def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
         if not sampled:
@@ -191,5 +207,5 @@ class DecodeScheduler(Scheduler):
             for read_id in handover.open_reads:
                 read = self._open_reads[read_id].read
                 for page in read.local_pages:
-                    self.cache.pools[read.pool].quarantine(page)
+                    self.tiers.caches[read.tier].pools[read.pool].quarantine(page)
         super()._end(request)

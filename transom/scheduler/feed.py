@@ -2,16 +2,23 @@
 
 from collections.abc import Iterable
 
-from transom.kv.cache import KVCache
+from transom.kv.layout import POOLS, PoolName, Tier
 from transom.kv.pool import PagePool
+from transom.kv.stored import StoredKeys
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request
+from transom.scheduler.tiers import Tiers
 from transom.wire.messages import Changes, Message, PoolChanges, Queued
 
 
 class Feed:
-    def __init__(self, domain: int, cache: KVCache, queue: PromptQueue) -> None:
-        self._domain, self._cache, self._queue = domain, cache, queue
+    def __init__(self, domain: int, tiers: Tiers, queue: PromptQueue) -> None:
+        self._domain, self._queue = domain, queue
+        self._shelves: dict[tuple[Tier, PoolName], PagePool | StoredKeys] = {
+            (tier, pool): cache.pools[pool] for tier, cache in tiers.caches.items() for pool in POOLS
+        }
+        self._shelves |= {("store", pool): tiers.stored[pool] for pool in POOLS}
+        self._changed = [shelf.changed for shelf in self._shelves.values()]
         self._watchers: dict[str, bool] = {}  # whether each has had its snapshot
         self._announced: set[Request] = set()
         self._number = 0
@@ -24,13 +31,13 @@ class Feed:
 
     def flush(self, now: float) -> list[tuple[str, Message]]:
         messages: list[tuple[str, Message]] = []
-        if self._cache.full.changed or self._cache.window.changed or self._queue.changed:
+        if any(self._changed) or self._queue.changed:
             changes = self._take_changes(now)
             messages += [(client, changes) for client, current in self._watchers.items() if current]
         if not all(self._watchers.values()):
-            full, window = (PoolChanges(list(pool.page_of), []) for pool in self._cache.pools.values())
+            pools = [PoolChanges(*name, list(shelf.keys), []) for name, shelf in self._shelves.items()]
             queued = _describe(self._queue.prompts, set(), now)
-            snapshot = Changes(self._domain, self._number, full, window, queued, [], snapshot=True)
+            snapshot = Changes(self._domain, self._number, pools, queued, [], snapshot=True)
             messages += [(client, snapshot) for client, current in self._watchers.items() if not current]
             self._watchers = dict.fromkeys(self._watchers, True)
         return messages
@@ -43,14 +50,15 @@ class Feed:
         self._announced.update(present)
         self._announced.difference_update(gone)
         self._number += 1
-        full, window = map(_take_pool_changes, self._cache.pools.values())
-        return Changes(self._domain, self._number, full, window, queued, [r.ticket for r in gone])
+        pools = [_take_pool_changes(*name, shelf) for name, shelf in self._shelves.items() if shelf.changed]
+        return Changes(self._domain, self._number, pools, queued, [r.ticket for r in gone])
 
 
-def _take_pool_changes(pool: PagePool) -> PoolChanges:
-    changed, pool.changed = pool.changed, set()
-    added = list(filter(pool.page_of.__contains__, changed))
-    return PoolChanges(added, list(changed.difference(added)))
+def _take_pool_changes(tier: Tier, pool: PoolName, shelf: PagePool | StoredKeys) -> PoolChanges:
+    added = list(filter(shelf.keys.__contains__, shelf.changed))
+    removed = list(shelf.changed.difference(added))
+    shelf.changed.clear()
+    return PoolChanges(tier, pool, added, removed)
 
 
 def _describe(requests: Iterable[Request], announced: set[Request], now: float) -> list[Queued]:

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from transom.kv.layout import Tier
 from transom.scheduler.step import Row
 from transom.wire.messages import Rates
 
 _STEP_MEMORY, _READ_MEMORY = 0.98, 0.9  # the weight that older measurements keep at each new one
 _DECODE_STEPS_PER_MEASUREMENT = 16
 _REFINEMENTS = 16
+# Copies count as if this much had just gone at the default rate, so that small ones weigh little. And they
+# are forgotten with time, so that a tier which was once too slow to use is tried again.
+_ASSUMED_COPY_BYTES, _COPY_HALF_LIFE_SECONDS = 64 << 20, 60
 
 
 def step_work(rows: Sequence[Row]) -> list[float]:
@@ -36,6 +41,7 @@ class Meter:
         self._gram, self._moments = np.zeros((5, 5)), np.zeros(5)
         self._steps = 0
         self._read_bytes = self._read_seconds = 0.0
+        self._copies: dict[Tier, NDArray[np.float64]] = {"host": np.zeros(2), "store": np.zeros(2)}
 
     def count_step(self, rows: Sequence[Row], seconds: float) -> None:
         self._steps += 1
@@ -60,3 +66,21 @@ class Meter:
         self._read_bytes = _READ_MEMORY * self._read_bytes + size
         self._read_seconds = _READ_MEMORY * self._read_seconds + seconds
         self.rates = replace(self.rates, read_byte=self._read_seconds / self._read_bytes)
+
+    def count_copy(self, tier: Tier, size: int, seconds: float) -> None:
+        self._copies[tier] += (size, seconds)
+        self._price_copies()
+
+    def age(self, seconds: float) -> None:
+        for totals in self._copies.values():
+            totals *= 0.5 ** (seconds / _COPY_HALF_LIFE_SECONDS)
+        self._price_copies()
+
+    def _price_copies(self) -> None:
+        def price(tier: Tier, assumed: float) -> float:
+            size, seconds = self._copies[tier].tolist()
+            return float(seconds + assumed * _ASSUMED_COPY_BYTES) / float(size + _ASSUMED_COPY_BYTES)
+
+        default = Rates()
+        host, store = price("host", default.host_byte), price("store", default.store_byte)
+        self.rates = replace(self.rates, host_byte=host, store_byte=store)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from transom.kv.cache import KVCache
 from transom.scheduler.core import Scheduler, SchedulerConfig
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import ReadEnded
+from transom.scheduler.step import Ended
 from transom.wire.messages import Hit, Leased, Message, Prefill, Progress, Release, Released, Renew, Ticket
 
 
@@ -16,7 +16,7 @@ class PrefillScheduler(Scheduler):
         super().__init__(cache, config, clock)
         self._renewed_at: dict[Ticket, float] = {}
 
-    def handle(self, sender: str, message: Message | ReadEnded) -> None:
+    def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
             case Prefill():
                 if request := self._accept(sender, message):
@@ -41,7 +41,8 @@ class PrefillScheduler(Scheduler):
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
         self.outbox.append((request.client, Leased(request.ticket, seat.pages.full.copy(), hit)))
         self._run(request, seat)
-        self._advanced(request, seat, ())
+        if not seat.loads:
+            self._advanced(request, seat, ())
 
     def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
         window = []

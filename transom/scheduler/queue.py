@@ -6,10 +6,10 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Protocol, TypeVar
 
-from transom.kv.cache import KVCache
 from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
+from transom.scheduler.tiers import Tiers
 
 
 class Prompt(Protocol):
@@ -50,14 +50,14 @@ class PromptQueue:
     first. So cheap prompts overtake costly ones, but none that arrives after one is due can overtake it.
     """
 
-    def __init__(self, cache: KVCache, meter: Meter, patience: float) -> None:
+    def __init__(self, tiers: Tiers, meter: Meter, patience: float) -> None:
         self.prompts: dict[Request, None] = {}  # in order of arrival
         self.changed: dict[Request, None] = {}
-        self._cache, self._meter, self._patience = cache, meter, patience
+        self._tiers, self._meter, self._patience = tiers, meter, patience
 
     def add(self, request: Request) -> None:
         self.prompts[request] = None
-        self._rank(request)
+        self.rank(request)
 
     def remove(self, request: Request) -> None:
         if request in self.prompts:
@@ -83,7 +83,7 @@ class PromptQueue:
         for request in self.prompts:
             leader = request.leader
             if leader and (leader not in self.prompts or leader.position >= request.position):
-                self._rank(request)
+                self.rank(request)
         turns = {}
         for request in sorted(self.prompts, key=attrgetter("due")):
             while request.leader:
@@ -91,19 +91,18 @@ class PromptQueue:
             turns[request] = True
         return list(turns)
 
-    def _rank(self, request: Request) -> None:
+    def rank(self, request: Request) -> None:
         if request.pulls_kv:
             self.start(request, request.length - 1)
             return
-        page_size = self._cache.layout.page_size
-        usable = self._cache.match(request.keys, request.length).usable
-        self._cache.full.touch(reversed(request.keys[:usable]))  # so that its hit outlasts its wait
-        self.start(request, usable * page_size)
+        page_size, resume = self._tiers.device.layout.page_size, self._tiers.choose(request)
+        self._tiers.touch(request.keys[: resume.pages])  # so that its hit outlasts its wait
+        self.start(request, resume.start * page_size)
         if request.was_preempted:
             return
         earlier = takewhile(lambda other: other is not request, self.prompts)
         keys = request.keys[: (request.length - 1) // page_size]
-        leader, shared = find_leader(keys, usable, earlier, page_size)
+        leader, shared = find_leader(keys, resume.pages, earlier, page_size)
         if leader:
             request.leader, request.position = leader, shared * page_size
             (leader.seat.pages.boundaries if leader.seat else leader.branches)[shared] = Reason.BRANCH

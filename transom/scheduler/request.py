@@ -1,12 +1,14 @@
 """A request, as one worker sees it."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
 from transom.kv.keys import page_keys
+from transom.kv.match import Match
 from transom.kv.retention import Reason
-from transom.scheduler.step import FED_BACK, Row
+from transom.scheduler.step import FED_BACK, Copy, Row
 from transom.wire.messages import FinishReason, Sampling, Ticket
 
 
@@ -22,6 +24,7 @@ class Seat:
     full_pages_sent: int = 0
     window_pages_sent: int = 0
     has_sampled: bool = False
+    loads: Sequence[Copy] = ()  # until the step that carries them is committed
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +39,10 @@ class Request:
     keys: list[bytes] = field(default_factory=list)
     seat: Seat | None = None
     pulls_kv: bool = False  # admission is for a hand-over, not for computing
+    staged: PageTable | None = None  # host pages that take its hand-over while the device has no room
+    may_fetch: bool = False  # it is waiting for the store
+    store_match: Match | None = None
+    fetched: set[bytes] = field(default_factory=set)  # full pages that the store gave it
     was_preempted: bool = False
     queued_at: float = 0.0
     # Its place in the prompt queue.

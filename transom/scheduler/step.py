@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from transom.kv.layout import PoolName
+from transom.kv.layout import PoolName, Tier
 from transom.wire.messages import Sampling
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
+STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
 
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
@@ -25,9 +27,25 @@ class Row:
     history: Sequence[int] | None  # all tokens so far, with the first sample after taking a slot
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Copy:
+    """Between the device and host memory: up as a step's load, or down as a save of its own."""
+
+    pool: PoolName
+    device_pages: list[int]
+    host_pages: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class SaveEnded:
+    save: Copy
+    seconds: float
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
-    rows: list[Row]  # shortest first
+    rows: list[Row]  # shortest first; there may be none beside loads
+    loads: Sequence[Copy] = ()  # each layer's share lands before that layer runs
 
 
 # For each row, the tokens that it yielded.
@@ -44,6 +62,7 @@ class Read:
     pool: PoolName
     remote_pages: list[int]
     local_pages: list[int]
+    tier: Tier = "device"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +70,34 @@ class ReadEnded:
     id: int
     error: str | None = None
     stopped: bool = True  # no more bytes can arrive
+
+
+@dataclass(eq=False, slots=True)
+class StoreCall:
+    """Every operation also counts as a use of the objects, which keeps them from eviction.
+
+    An overdue get may still write to host pages, but never to device pages.
+    """
+
+    op: Literal["touch", "get", "put"]
+    pool: PoolName
+    keys: list[bytes]
+    tier: Tier = "host"
+    pages: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StoreEnded:
+    call: StoreCall
+    found: Sequence[bool] = ()  # for each key: it was there, and for a get, intact
+    error: str | None = None
+    stopped: bool = True  # otherwise the call is overdue, and reports again when it stops
+
+
+Transfer = Copy | StoreCall
+Ended = ReadEnded | SaveEnded | StoreEnded
+
+
+def batch_pages(page_bytes: int, pool_pages: int) -> int:
+    """Pages in one store call: enough to be quick, and too few to matter to the pool if the call hangs."""
+    return max(1, min(STORE_BATCH_BYTES // page_bytes, pool_pages // 16, MOST_BATCH_PAGES))

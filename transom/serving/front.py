@@ -122,10 +122,14 @@ class Front:
         if requests := self._load.running + self._load.waiting:
             logger.info("draining %d requests", requests)
         deadline = time.monotonic() + self.settings.drain_timeout
-        while self._load.running + self._load.waiting and time.monotonic() < deadline:
+        while self._has_work() and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
             if signalled.is_set():
                 break
+
+    def _has_work(self) -> bool:
+        load = self._load
+        return bool(load.running or load.waiting or (load.store and load.store.unwritten_pages))
 
     def _broadcast(self, payload: bytes) -> None:
         for outlet in self._clients.values():

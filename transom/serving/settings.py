@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.engine.config import require_at_least
+from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from transom.kv.layout import PoolName
+from transom.kv.layout import POOLS, PoolName, Tier
+from transom.scheduler.step import Read
 from transom.wire.messages import PoolMemory, RankMemory
 
 _PROGRESS_WAIT_MICROSECONDS = 100_000  # with NIXL's own wrapper this is 0, which spins a core while idle
@@ -28,7 +29,10 @@ class Peer:
 class Agent:
     """Once one exists, the interpreter crashes on a normal exit, so its process must end with `os._exit`."""
 
-    def __init__(self, name: str, pools: Mapping[PoolName, Tensor]) -> None:
+    def __init__(
+        self, name: str, pools: Mapping[PoolName, Tensor], host_pools: Mapping[PoolName, Tensor]
+    ) -> None:
+        """Reads may land in `host_pools` too."""
         from nixl import _bindings as nixl
 
         self._nixl = nixl
@@ -39,12 +43,12 @@ class Agent:
         self._agent = nixl.nixlAgent(name, config)
         self._backends = [self._agent.createBackend("UCX", {})]
 
-        gpu = pools["full"].device.index if pools["full"].is_cuda else None
-        regions = [(pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes]
-        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
-        full, window = (_describe(pools[pool]) for pool in ("full", "window"))
-        self.memory = RankMemory(0, name, self._agent.getLocalMD(), gpu, full, window)
-        self._own_page_lists = self._page_lists(nixl.NIXL_INIT_AGENT, self.memory)
+        self.memory = self._register(name, pools)
+        # Registered after the metadata was taken, so peers are not told of it.
+        memories: dict[Tier, RankMemory] = {"device": self.memory, "host": self._register(name, host_pools)}
+        self._own_page_lists = {
+            tier: self._page_lists(nixl.NIXL_INIT_AGENT, memory) for tier, memory in memories.items()
+        }
 
     def connect(self, memory: RankMemory) -> Peer:
         try:
@@ -62,12 +66,13 @@ class Agent:
         except self._nixl.nixlNotFoundError:
             return  # NIXL drops a disconnected peer by itself
 
-    def start_read(self, peer: Peer, pool: PoolName, remote_pages: list[int], local_pages: list[int]) -> int:
+    def start_read(self, peer: Peer, read: Read) -> int:
         """Return a handle for `is_done`. This can block for as long as a local copy takes."""
-        local, remote = np.array(local_pages, np.int32), np.array(remote_pages, np.int32)
+        local, remote = np.array(read.local_pages, np.int32), np.array(read.remote_pages, np.int32)
+        ours, theirs = self._own_page_lists[read.tier][read.pool], peer.page_lists[read.pool]
         try:
             handle: int = self._agent.makeXferReq(
-                *(self._nixl.NIXL_READ, self._own_page_lists[pool], local, peer.page_lists[pool], remote),
+                *(self._nixl.NIXL_READ, ours, local, theirs, remote),
                 *(b"", self._backends, False),
             )
         except Exception as error:
@@ -91,6 +96,15 @@ class Agent:
             raise TransferError("NIXL lost its connection", stopped=True) from error
         except Exception as error:
             raise TransferError(f"NIXL reported {error}", stopped=False) from error
+
+    def _register(self, name: str, pools: Mapping[PoolName, Tensor]) -> RankMemory:
+        gpu = pools["full"].device.index if pools["full"].is_cuda else None
+        if regions := [
+            (pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes
+        ]:
+            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
+        full, window = (_describe(pools[pool]) for pool in POOLS)
+        return RankMemory(0, name, self._agent.getLocalMD(), gpu, full, window)
 
     def _segment(self, gpu: int | None) -> object:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

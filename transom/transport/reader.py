@@ -73,7 +73,7 @@ class PageReader:
             if memory.agent not in self._peers:
                 self._peers[memory.agent] = self._agent.connect(memory)
             peer = self._peers[memory.agent]
-            handle = self._agent.start_read(peer, read.pool, read.remote_pages, read.local_pages)
+            handle = self._agent.start_read(peer, read)
         except TransferError as error:
             self._failed(read, memory.agent, error)
         else:

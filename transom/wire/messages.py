@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from transom.kv.layout import KVLayout, PoolName, Tier
+
 WIRE_VERSION = 1
 
 Role = Literal["prefill", "decode"]
@@ -51,6 +53,9 @@ class Hit:
 
     device_tokens: int
     window_lost_tokens: int
+    host_tokens: int = 0
+    store_tokens: int = 0
+    rebuilt_tokens: int = 0
 
 
 # Commands. A client sends them in POSTs, and repeating one is harmless.
@@ -166,6 +171,8 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class PoolChanges:
+    tier: Tier
+    pool: PoolName
     added: list[bytes]
     removed: list[bytes]
 
@@ -185,8 +192,7 @@ class Queued:
 class Changes:
     domain: int
     number: int  # one more than the last, except in a snapshot
-    full: PoolChanges
-    window: PoolChanges
+    pools: list[PoolChanges]
     queued: list[Queued]
     dequeued: list[Ticket]
     snapshot: bool = False  # it replaces all that came before
@@ -205,7 +211,9 @@ class Rates:
     pair: float = 2e-9  # of a prompt token and an earlier token that it attends to
     decode_row: float = 3e-4
     decode_key: float = 1e-8  # per token of a decoding request's context
-    read_byte: float = 0.0
+    read_byte: float = 0.0  # from a prefiller
+    host_byte: float = 5e-11
+    store_byte: float = 1e-10
     chunk_size: int = 8192
 
     def prompt_seconds(self, position: int, length: int) -> float:
@@ -228,6 +236,18 @@ class PoolUse:
 
 
 @dataclass(frozen=True, slots=True)
+class StoreUse:
+    read_problem: str | None = None
+    write_problem: str | None = None
+    unwritten_pages: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    failed_reads: int = 0
+    failed_writes: int = 0
+    missing_pages: int = 0  # they were expected, and a read found them gone or damaged
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """Also the heartbeat."""
 
@@ -236,6 +256,9 @@ class Load:
     waiting: int = 0
     full: PoolUse = PoolUse()
     window: PoolUse = PoolUse()
+    host_full: PoolUse = PoolUse()
+    host_window: PoolUse = PoolUse()
+    store: StoreUse | None = None
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
@@ -269,9 +292,8 @@ class RankMemory:
 class EngineInfo:
     config_digest: str
     kv_format: str  # workers pair only when this agrees
-    page_size: int
-    window_pages: int
-    full_page_bytes: int
+    layout: KVLayout
+    store: str  # the same for workers that share one, and empty without one
     max_context: int
     max_running: int
     local_prefill_tokens: int

@@ -74,7 +74,12 @@ def _rows(summary: Summary) -> dict[str, str]:
         "Hit rate": "not reported" if hit_rate is None else f"{hit_rate:.1%}",
     }
     if summary["window_lost_rate"] is not None:
-        rows["Hit rate"] += f"; {summary['window_lost_rate']:.1%} more was lost for want of a window"
+        rows["Hit rate"] += ": {device_rate:.1%} device, {host_rate:.1%} host, {store_rate:.1%} store".format(
+            **summary
+        )
+        rows["Window misses"] = "{rebuilt_rate:.1%} of input rebuilt, {window_lost_rate:.1%} lost".format(
+            **summary
+        )
     if summary["predicted_exactly"] is not None:
         rows["Hits predicted"] = f"{summary['predicted_exactly']:.1%} of requests"
     return rows

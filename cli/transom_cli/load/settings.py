@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from transom.engine.config import require_at_least
+from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
 
 API_PATHS = {"chat": "chat/completions", "completions": "completions"}

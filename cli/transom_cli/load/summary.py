@@ -22,9 +22,7 @@ class Outcome:
     prompt_tokens: int
     output_tokens: int = 0
     cached_tokens: int | None = None  # None if the server does not say
-    predicted_tokens: int | None = None
-    window_lost_tokens: int | None = None
-    handed_over: bool = False  # known in a plan only
+    report: dict[str, Any] = field(default_factory=dict)  # Transom's kv_report
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))  # of each piece of the answer
     error: str | None = None
 
@@ -50,7 +48,7 @@ def summarise(outcomes: Iterable[Outcome], workload: Workload, ended_at: float) 
     seconds = max(ended_at - workload.measured_from, 1e-9)
     good = sum(o.ttft <= settings.ttft_limit and o.mean_itl <= settings.itl_limit for o in served)
     prompt_tokens = sum(outcome.prompt_tokens for outcome in served)
-    predictions = [o.predicted_tokens == o.cached_tokens for o in served if o.predicted_tokens is not None]
+    predictions = [o.report.get("predicted_tokens") == o.cached_tokens for o in served if o.report]
 
     def share_of_prompts(counts: list[int | None]) -> float | None:
         known = [tokens for tokens in counts if tokens is not None]
@@ -66,7 +64,10 @@ def summarise(outcomes: Iterable[Outcome], workload: Workload, ended_at: float) 
         "input_tokens_per_second": prompt_tokens / seconds,
         "output_tokens_per_second": sum(outcome.output_tokens for outcome in served) / seconds,
         "hit_rate": share_of_prompts([outcome.cached_tokens for outcome in served]),
-        "window_lost_rate": share_of_prompts([outcome.window_lost_tokens for outcome in served]),
+        **{
+            f"{name}_rate": share_of_prompts([outcome.report.get(f"{name}_tokens") for outcome in served])
+            for name in ("device", "host", "store", "rebuilt", "window_lost")
+        },
         "predicted_exactly": sum(predictions) / len(predictions) if predictions else None,
         "ttft_seconds": percentiles([outcome.ttft for outcome in served]),
         "itl_seconds": percentiles(gaps(served)),

@@ -1,17 +1,18 @@
 """Real schedulers and routers, joined by a virtual clock in place of devices and a network."""
 
 import heapq
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from itertools import count
 
 from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.kv.cache import KVCache
+from transom.kv.layout import PoolName
 from transom.scheduler.core import Scheduler, SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
-from transom.scheduler.step import Read, ReadEnded, Step
+from transom.scheduler.step import Copy, Ended, Read, ReadEnded, SaveEnded, Step, StoreCall, StoreEnded
 from transom.wire.messages import (
     LinkLost,
     Message,
@@ -23,6 +24,7 @@ from transom.wire.messages import (
     peer_address,
 )
 from transom_cli.plan.cost import CostModel
+from transom_cli.plan.store import SimulatedStore
 from transom_router.dispatcher import Dispatcher
 from transom_router.fleet import Fleet
 from transom_router.placement import Placer
@@ -80,13 +82,15 @@ class SimulatedWorker:
         self.busy_seconds = 0.0
         self.alive = True
         self._steps: deque[Step] = deque()
-        self._network_free_at = 0.0
+        self._free_at: defaultdict[str, float] = defaultdict(
+            float
+        )  # each link carries one transfer at a time
         self._ticking = False
 
-    def post(self, sender: str, message: Message | ReadEnded, seconds: float = _HOP_SECONDS) -> None:
+    def post(self, sender: str, message: Message | Ended, seconds: float = _HOP_SECONDS) -> None:
         self._clock.after(seconds, partial(self._handle, sender, message))
 
-    def _handle(self, sender: str, message: Message | ReadEnded) -> None:
+    def _handle(self, sender: str, message: Message | Ended) -> None:
         if not self.alive:
             if peer := self._cluster.workers.get(sender):
                 peer.post(self.address, LinkLost("it takes no connections"))
@@ -109,6 +113,8 @@ class SimulatedWorker:
             self._steps.append(step)
             if len(self._steps) == 1:
                 self._begin_step()
+        for transfer in self.scheduler.take_transfers():
+            self._save(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
         if ticked or any(not isinstance(message, Tokens) or message.finish for _, message in outbox):
@@ -122,7 +128,11 @@ class SimulatedWorker:
                 peer.post(self.address, message)
 
     def _begin_step(self) -> None:
-        seconds = self._cost.step_seconds(self._steps[0].rows)
+        step = self._steps[0]
+        seconds = self._cost.step_seconds(step.rows) if step.rows else 0.0
+        if step.loads:  # they run beside the layers
+            size = sum(self._size(load.pool, len(load.host_pages)) for load in step.loads)
+            seconds = max(seconds, self._cost.host_seconds(size))
         self.busy_seconds += seconds
         self._clock.after(seconds, self._end_step)
 
@@ -134,14 +144,32 @@ class SimulatedWorker:
             self._turn()
 
     def _read(self, read: Read) -> None:
-        size, now = len(read.local_pages) * self.scheduler.cache.layout.page_bytes(read.pool), self._clock.now
-        self._network_free_at = max(now, self._network_free_at) + self._cost.read_seconds(size)
-        self.post("", ReadEnded(read.id), self._network_free_at - now)
+        seconds = self._cost.read_seconds(self._size(read.pool, len(read.local_pages)))
+        self.post("", ReadEnded(read.id), self._occupy("network in", seconds))
+
+    def _save(self, save: Copy) -> None:
+        seconds = self._cost.host_seconds(self._size(save.pool, len(save.host_pages)))
+        self.post("", SaveEnded(save, seconds), self._occupy("bus", seconds))
+
+    def _call_store(self, call: StoreCall) -> None:
+        assert self._cluster.store is not None
+        found = self._cluster.store.run(call)
+        moved = 0 if call.op == "touch" else found.count(call.op == "get")
+        seconds = self._cost.store_seconds(self._size(call.pool, moved))
+        self.post("", StoreEnded(call, found), self._occupy(f"store {call.op}", seconds) + _HOP_SECONDS)
+
+    def _size(self, pool: PoolName, pages: int) -> int:
+        return pages * self.scheduler.cache.layout.page_bytes(pool)
+
+    def _occupy(self, link: str, seconds: float) -> float:
+        """Return how long from now the transfer ends."""
+        self._free_at[link] = max(self._clock.now, self._free_at[link]) + seconds
+        return self._free_at[link] - self._clock.now
 
 
 class Cluster:
-    def __init__(self) -> None:
-        self.clock = Clock()
+    def __init__(self, store: SimulatedStore | None = None) -> None:
+        self.clock, self.store = Clock(), store
         self.workers: dict[str, SimulatedWorker] = {}
         self.routers: dict[str, Dispatcher] = {}
 

@@ -15,23 +15,26 @@ class Gpu(NamedTuple):
     flops: float  # dense bfloat16
     has_fp8: bool  # at twice that rate
     network: float  # bytes/s of the adapter that usually goes with it
+    bus: float  # bytes/s to host memory
 
 
 GPUS: dict[GpuName, Gpu] = {
-    "a100": Gpu(80 * 2**30, 2.0e12, 312e12, False, 25e9),
-    "h100": Gpu(80 * 2**30, 3.35e12, 989e12, True, 50e9),
-    "h200": Gpu(140 * 2**30, 4.8e12, 989e12, True, 50e9),
-    "b200": Gpu(179 * 2**30, 8.0e12, 2250e12, True, 50e9),
-    "cpu": Gpu(8 * 2**30, 10e9, 160e9, False, 5e9),
+    "a100": Gpu(80 * 2**30, 2.0e12, 312e12, False, 25e9, 32e9),
+    "h100": Gpu(80 * 2**30, 3.35e12, 989e12, True, 50e9, 64e9),
+    "h200": Gpu(140 * 2**30, 4.8e12, 989e12, True, 50e9, 64e9),
+    "b200": Gpu(179 * 2**30, 8.0e12, 2250e12, True, 50e9, 64e9),
+    "cpu": Gpu(8 * 2**30, 10e9, 160e9, False, 5e9, 10e9),
 }
 
 # Assumed shares of the data sheet's rates. The first also pays for routing and for exchange between GPUs.
 _LINEAR_EFFICIENCY, _ATTENTION_EFFICIENCY, _BANDWIDTH_EFFICIENCY = 0.35, 0.6, 0.7
 _STEP_SECONDS, _READ_SECONDS = 2e-3, 2e-4
+_STORE_BYTES_PER_SECOND = 10e9  # for each worker, checksums included
 ASSUMPTIONS = (
     f"{_STEP_SECONDS * 1000:g} ms a step, plus the longer of arithmetic and memory time for linear layers "
     f"and again for attention; {_LINEAR_EFFICIENCY:.0%} of peak FLOPS in linear layers, "
-    f"{_ATTENTION_EFFICIENCY:.0%} in attention, {_BANDWIDTH_EFFICIENCY:.0%} of memory and network bandwidth"
+    f"{_ATTENTION_EFFICIENCY:.0%} in attention, {_BANDWIDTH_EFFICIENCY:.0%} of every bandwidth; "
+    f"{_STORE_BYTES_PER_SECOND / 1e9:g} GB/s between a worker and the store"
 )
 
 
@@ -88,6 +91,7 @@ class CostModel:
         self._parameter = weights.value_bytes / bandwidth
         self._window = spec.windowed.window or 0
         self._network = gpus * gpu.network * _BANDWIDTH_EFFICIENCY
+        self._bus = gpus * gpu.bus * _BANDWIDTH_EFFICIENCY
 
         def pair(shape: AttentionShape) -> float:
             operations = 2 * shape.layers * shape.query_heads * (shape.key_dim + shape.value_dim)
@@ -116,3 +120,9 @@ class CostModel:
 
     def read_seconds(self, size: int) -> float:
         return _READ_SECONDS + size / self._network
+
+    def host_seconds(self, size: int) -> float:
+        return size / self._bus
+
+    def store_seconds(self, size: int) -> float:
+        return size / min(_STORE_BYTES_PER_SECOND, self._network)

@@ -6,18 +6,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from transom.engine.config import (
-    DEFAULT_CHUNK_SIZES,
-    GPU_MEMORY_SHARE,
-    SchedulingConfig,
-    deal_buckets,
-    parse_bucket,
-    parse_size,
-)
+from transom.engine.config import DEFAULT_CHUNK_SIZES, GPU_MEMORY_SHARE, SchedulingConfig
+from transom.engine.quantities import deal_buckets, parse_bucket, parse_size
 from transom.engine.sizing import size_scheduler
 from transom.errors import SetupError
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout
+from transom.kv.layout import KVLayout, PoolSizes
 from transom.models.source import fetch_config
 from transom.serving.settings import ServiceSettings
 from transom.spec import ModelSpec, parse_spec, read_json
@@ -31,20 +25,29 @@ from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, Weights
 from transom_cli.plan.policies import POLICIES
 from transom_cli.plan.settings import FleetSettings
+from transom_cli.plan.store import SimulatedStore
 from transom_router.dispatcher import TICK_SECONDS, Flight
 from transom_router.errors import ApiError
 from transom_router.report import KVReport
 from transom_router.settings import RouterSettings
 
+MakeCache = Callable[[KVLayout, PoolSizes], KVCache]
 _WEIGHT_SHARE = 0.6  # of the GPUs that a worker gets by default
 
 
 class Planner:
-    def __init__(self, spec: ModelSpec, fleet: FleetSettings, config: SchedulingConfig) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        fleet: FleetSettings,
+        config: SchedulingConfig,
+        make_cache: MakeCache = KVCache,
+        layout: KVLayout | None = None,
+    ) -> None:
+        """The last two let a benchmark try other ways of caching."""
         self.outcomes: list[Outcome] = []
-        self._cluster, self._fleet = Cluster(), fleet
+        self._fleet = fleet
         self._sent, self._ticking, self._decode_peak = 0, False, {"kv_memory": 0.0, "max_running": 0.0}
-        self._clock = self._cluster.clock
         gpu, device = GPUS[fleet.gpu], "cpu" if fleet.gpu == "cpu" else "cuda"
         value_bytes = 4 if config.dtype == "float32" or (config.dtype, device) == ("auto", "cpu") else 2
         weight_bytes = Weights.of(spec, value_bytes).size
@@ -52,10 +55,11 @@ class Planner:
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
         )
         room = int(GPU_MEMORY_SHARE * self.tp * gpu.memory) - weight_bytes
-        cost, layout = (
-            CostModel(spec, value_bytes, gpu, self.tp),
-            KVLayout.of(spec, config.page_size, value_bytes),
-        )
+        cost = CostModel(spec, value_bytes, gpu, self.tp)
+        layout = layout or KVLayout.of(spec, config.page_size, value_bytes)
+        store_size = parse_size("--store-size", fleet.store_size)
+        self._cluster = Cluster(SimulatedStore(store_size, layout) if store_size else None)
+        self._clock = self._cluster.clock
         buckets, self.kv_memory = deal_buckets(fleet.buckets), dict[Role, int]()
         counts: dict[Role, int] = {"prefill": fleet.prefill, "decode": fleet.decode}
         for role, workers in counts.items():
@@ -74,7 +78,10 @@ class Planner:
             for _ in range(workers):
                 bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
                 self._cluster.add_worker(
-                    role, KVCache(layout, sizes), replace(scheduling, bucket=bucket), cost
+                    role,
+                    make_cache(layout, sizes),
+                    replace(scheduling, bucket=bucket, store="shared" if store_size else ""),
+                    cost,
                 )
         queue_seconds = ServiceSettings().queue_timeout
         self._router = self._cluster.add_router(POLICIES[fleet.policy], RouterSettings(), queue_seconds)
@@ -94,7 +101,9 @@ class Planner:
         self._clock.run()
 
         summary = summarise(self.outcomes, workload, self._ended_at)
-        handed_over = [o.prompt_tokens for o in measured(self.outcomes, workload) if o.handed_over]
+        handed_over = [
+            o.prompt_tokens for o in measured(self.outcomes, workload) if o.report.get("prefill_worker")
+        ]
         workers = self._fleet.prefill
         return summary | {
             "prefill_busy_share": busy / summary["seconds"] / max(1, workers),
@@ -143,12 +152,7 @@ class Planner:
                 outcome.arrivals.append(clock.now)
                 if not update.finish:
                     return
-                outcome.cached_tokens, outcome.predicted_tokens = (
-                    report.cached_tokens,
-                    report.predicted_tokens,
-                )
-                outcome.window_lost_tokens = report.window_lost_tokens
-                outcome.handed_over = report.prefill_worker is not None
+                outcome.cached_tokens, outcome.report = report.cached_tokens, asdict(report)
             self.outcomes.append(outcome)
             self._ended_at = clock.now
             self._show_progress(len(self.outcomes), clock.now)

@@ -4,9 +4,11 @@ import random
 from itertools import count
 
 from transom.kv.match import Match
+from transom.kv.resume import Resume
 from transom_cli.plan.settings import PolicyName
 from transom_router.fleet import Fleet
 from transom_router.placement import Placer, Quote
+from transom_router.worker import Domain
 
 
 class RoundRobin(Placer):
@@ -35,8 +37,8 @@ class LeastLoaded(Placer):
 class FullKVAffinity(Placer):
     """Transom's own score, but it credits full KV whether or not the window survives."""
 
-    def reusable_pages(self, match: Match) -> int:
-        return match.full
+    def expect_of_prefiller(self, prefiller: Domain, matches: list[Match], length: int) -> Resume:
+        return super().expect_of_prefiller(prefiller, [Match(m.full, m.full) for m in matches], length)
 
 
 POLICIES: dict[PolicyName, type[Placer]] = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.engine.config import require_at_least
+from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
 
 GpuName = Literal["a100", "h100", "h200", "b200", "cpu"]
@@ -23,6 +23,8 @@ class FleetSettings:
     """Decode workers."""
     decode_kv_memory: str | None = None
     """The decoders' KV memory, where it differs from --kv-memory."""
+    store_size: str = "0"
+    """The size of the store that all workers share."""
     buckets: str | None = None
     """Prompt lengths at which to split the prefill workers into groups, such as 64K,256K."""
     policy: PolicyName = "transom"

@@ -14,7 +14,7 @@ def main() -> None:
     engine = process.engine
     reader = PageReader(process.agent, lambda ended: loop.deliver("", ended))
     scheduler = DecodeScheduler(engine.cache, engine.scheduler_config, time.monotonic, reader.submit)
-    loop: EngineLoop = EngineLoop(scheduler, engine.runner, process.send)
+    loop: EngineLoop = process.make_loop(scheduler)
     start_vital_thread(reader.run)
 
     def deliver(sender: str, message: Message) -> None:

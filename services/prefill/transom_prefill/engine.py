@@ -2,7 +2,6 @@
 
 import time
 
-from transom.engine.loop import EngineLoop
 from transom.scheduler.prefill import PrefillScheduler
 from transom.serving.engine_process import EngineProcess, run_and_exit
 
@@ -11,7 +10,7 @@ def main() -> None:
     process = EngineProcess("prefill")
     engine = process.engine
     scheduler = PrefillScheduler(engine.cache, engine.scheduler_config, time.monotonic)
-    loop = EngineLoop(scheduler, engine.runner, process.send)
+    loop = process.make_loop(scheduler)
     process.run(scheduler, loop.turn, loop.deliver)
 
 

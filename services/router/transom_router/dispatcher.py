@@ -213,9 +213,7 @@ class Dispatcher:
                 if not flight.reported:
                     flight.reported = True
                     # What an earlier attempt computed is no hit.
-                    most = report.predicted_tokens if flight.attempt else update.hit.device_tokens
-                    report.device_tokens = min(update.hit.device_tokens, most)
-                    report.window_lost_tokens = update.hit.window_lost_tokens
+                    report.record(update.hit, most=report.predicted_tokens if flight.attempt else None)
             case Failed(kind="invalid"):
                 self._fail(flight, ApiError(400, update.reason, code="invalid_value"))
             case Failed(kind="overloaded") if not flight.generated:

@@ -83,8 +83,9 @@ class Fleet:
         number = changes.domain
         if changes.snapshot:
             self._drop_domain(worker, number)
+            engine = worker.info.engine
             worker.domains[number] = Domain(
-                worker, worker.info.id, number, worker.info.engine, self.index.join(), changes.number - 1
+                worker, worker.info.id, number, engine, self.index.join(engine.store), changes.number - 1
             )
         if (domain := worker.domains.get(number)) is None:
             return  # a snapshot is on its way
@@ -93,10 +94,9 @@ class Fleet:
             worker.send(Watch(number))
             return
         domain.last_change = changes.number
-        self.index.remove(domain.bit, "full", changes.full.removed)
-        self.index.remove(domain.bit, "window", changes.window.removed)
-        self.index.add(domain.bit, "full", changes.full.added)
-        self.index.add(domain.bit, "window", changes.window.added)
+        for shelf in changes.pools:
+            self.index.remove(domain.member, shelf.tier, shelf.pool, shelf.removed)
+            self.index.add(domain.member, shelf.tier, shelf.pool, shelf.added)
         for ticket in changes.dequeued:
             domain.jobs.pop(ticket, None)
         for queued in changes.queued:
@@ -107,4 +107,4 @@ class Fleet:
 
     def _drop_domain(self, worker: Worker, number: int) -> None:
         if domain := worker.domains.pop(number, None):
-            self.index.leave(domain.bit)
+            self.index.leave(domain.member)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from transom.kv.layout import TIERS
 from transom_router.dispatcher import Dispatcher
 from transom_router.report import KVReport
 
@@ -49,6 +50,15 @@ class Metrics:
         self._cached = counter("cached_tokens", "Prompt tokens whose prefill was skipped")
         self._mispredicted = counter("mispredicted_requests", "Requests whose hit was not the predicted one")
         self._window_lost = counter("window_lost_tokens", "Prompt tokens computed again for want of a window")
+        self._rebuilt = counter("rebuilt_tokens", "Prompt tokens replayed to restore a window")
+        self._hits = counter("hit_tokens", "Cached prompt tokens, by the tier of their full KV", "tier")
+        self._window_misses = counter(
+            "window_misses", "Requests that found full KV without its window", "remedy"
+        )
+        for remedy in ("rebuilt", "resumed_earlier"):
+            self._window_misses.labels(remedy)
+        for tier in TIERS:
+            self._hits.labels(tier)
         self._transferred = counter("transferred_bytes", "KV moved from prefill to decode")
         self._generated = counter("generated_tokens", "Output tokens")
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
@@ -58,6 +68,13 @@ class Metrics:
         self._prompt.inc(tokens)
         self._cached.inc(report.cached_tokens)
         self._window_lost.inc(report.window_lost_tokens)
+        self._rebuilt.inc(report.rebuilt_tokens)
+        for tier, hit in zip(
+            TIERS, (report.device_tokens, report.host_tokens, report.store_tokens), strict=True
+        ):
+            self._hits.labels(tier).inc(hit)
+        if report.rebuilt_tokens or report.window_lost_tokens:
+            self._window_misses.labels("rebuilt" if report.rebuilt_tokens else "resumed_earlier").inc()
         self._mispredicted.inc(report.predicted_tokens != report.cached_tokens)
 
     def count_transfer(self, size: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from transom.kv.keys import page_keys, root_key
 from transom.kv.match import Match
+from transom.kv.resume import Resume, choose_resume
 from transom.scheduler.handover import prefills_locally
 from transom.scheduler.queue import find_leader
 from transom.wire.messages import TOKEN_BYTES, Rates
@@ -71,15 +72,15 @@ class Placer:
     def pick_prefiller(self, quotes: list[Quote]) -> Quote:
         return min(quotes, key=attrgetter("score"))
 
-    def reusable_pages(self, match: Match) -> int:
-        return match.usable
+    def expect_of_prefiller(self, prefiller: Domain, matches: list[Match], length: int) -> Resume:
+        return _expect(prefiller, matches, length)
 
     def _options(self, need: Need, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
         """One for each decoder. The workers given all share a KV format."""
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
-        root = root_key(engine.kv_format, need.salt)
-        keys = page_keys(root, need.tokens, engine.page_size)[: (length - 1) // engine.page_size]
-        matches = self._fleet.index.match(keys, engine.window_pages)
+        layout, root = engine.layout, root_key(engine.kv_format, need.salt)
+        keys = page_keys(root, need.tokens, layout.page_size)[: (length - 1) // layout.page_size]
+        matches = self._fleet.index.match(keys, layout.window_pages)
 
         remote = None
         if prefillers:
@@ -87,7 +88,9 @@ class Placer:
             prefillers = _best_by(prefillers, lambda p: (p.worker_id in need.avoid, _off_bucket(p, length)))
             remote = self.pick_prefiller(
                 [
-                    self._quote(p, rates[p], keys, length, self.reusable_pages(matches[p.bit]))
+                    self._quote(
+                        p, rates[p], keys, length, self.expect_of_prefiller(p, matches[p.member], length)
+                    )
                     for p in prefillers
                 ]
             )
@@ -96,22 +99,25 @@ class Placer:
         for decoder in _best_by(
             decoders, lambda d: (d.worker_id in need.avoid, d.is_failing(now), d.is_full(length))
         ):
-            match, limit = matches[decoder.bit], decoder.engine.local_prefill_tokens
-            if remote is None or prefills_locally(length, match.usable * engine.page_size, limit):
-                quote, reading = self._quote(decoder, rates[decoder], keys, length, match.usable), 0.0
+            own, limit = matches[decoder.member], decoder.engine.local_prefill_tokens
+            at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates)  # without the store
+            if remote is None or prefills_locally(length, at_hand.start * layout.page_size, limit):
+                resume = _expect(decoder, own, length)
+                quote, reading = self._quote(decoder, rates[decoder], keys, length, resume), 0.0
             else:
-                missing_bytes = (len(keys) + 1 - match.full) * engine.full_page_bytes
+                missing_bytes = (len(keys) + 1 - own[0].full) * layout.full_page_bytes
                 quote, reading = remote, missing_bytes * rates[decoder].read_byte
             score = quote.score + reading + _decoding_seconds(decoder, rates[decoder], need)
             options.append(Placement(decoder, remote.domain if remote else None, quote, score))
         return options
 
-    def _quote(self, domain: Domain, rates: Rates, keys: list[bytes], length: int, pages: int) -> Quote:
+    def _quote(self, domain: Domain, rates: Rates, keys: list[bytes], length: int, resume: Resume) -> Quote:
         """Mirrors the worker's queue: the prompt waits for those due earlier, and delays the others."""
-        page_size, jobs = domain.engine.page_size, domain.jobs.values()
-        alone = rates.prompt_seconds(pages * page_size, length)
+        page_size, jobs = domain.engine.layout.page_size, domain.jobs.values()
+        alone = rates.prompt_seconds(resume.start * page_size, length)
         due = self._fleet.clock() + domain.engine.queue_patience * alone
-        leader, pages = find_leader(keys, pages, jobs, page_size)
+        leader, pages = find_leader(keys, resume.pages, jobs, page_size)
+        pages = pages if leader else resume.start
         computing = rates.prompt_seconds(pages * page_size, length)
         wait, delayed = 0.0, 0
         for job in jobs:
@@ -122,8 +128,15 @@ class Placer:
             else:
                 delayed += 1
         # New KV pushes out as much old KV, which is the likelier to be missed the faster the pool turns over.
-        score = wait + computing * (_COMPUTE_WEIGHT + delayed + domain.load.turnover)
+        score = wait + resume.loading_seconds + computing * (_COMPUTE_WEIGHT + delayed + domain.load.turnover)
         return Quote(domain, Job(length, pages * page_size, due, keys), wait, score)
+
+
+def _expect(domain: Domain, matches: list[Match], length: int) -> Resume:
+    """What the worker will choose, by its own rates."""
+    load = domain.load
+    tiers = matches if load.store and not load.store.read_problem else matches[:-1]
+    return choose_resume(tiers, length, domain.engine.layout, load.rates)
 
 
 def _best_by(domains: list[Domain], drawbacks: Callable[[Domain], tuple[object, ...]]) -> list[Domain]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from transom.wire.messages import Hit
+
 
 @dataclass(slots=True)
 class KVReport:
@@ -19,3 +21,10 @@ class KVReport:
     @property
     def cached_tokens(self) -> int:
         return self.device_tokens + self.host_tokens + self.store_tokens
+
+    def record(self, hit: Hit, most: int | None) -> None:
+        most = hit.device_tokens + hit.host_tokens + hit.store_tokens if most is None else most
+        self.store_tokens = min(hit.store_tokens, most)
+        self.host_tokens = min(hit.host_tokens, most - self.store_tokens)
+        self.device_tokens = min(hit.device_tokens, most - self.store_tokens - self.host_tokens)
+        self.rebuilt_tokens, self.window_lost_tokens = hit.rebuilt_tokens, hit.window_lost_tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from transom.kv.layout import POOLS
 from transom.wire.messages import Command, EngineInfo, Load, Role, Ticket, WorkerInfo
 
 _FAILURES_IN_A_ROW, _FAILING_SECONDS = 3, 10
@@ -28,7 +29,7 @@ class Domain:
     worker_id: str
     number: int
     engine: EngineInfo
-    bit: int  # in the fleet's index
+    member: int  # in the fleet's index
     last_change: int
     jobs: dict[Ticket, Job] = field(default_factory=dict)
     stepped_at: float = -math.inf
@@ -45,7 +46,10 @@ class Domain:
 
     def is_full(self, length: int) -> bool:
         rows, keys = self.batch()
-        return rows >= self.engine.max_running or keys + length > self.load.full.total * self.engine.page_size
+        return (
+            rows >= self.engine.max_running
+            or keys + length > self.load.full.total * self.engine.layout.page_size
+        )
 
     def is_failing(self, now: float) -> bool:
         failures = self.failed_handovers
@@ -75,13 +79,13 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         loads = self.loads.values() or [Load()]
-        pools = {
-            pool: {
-                state: sum(getattr(getattr(load, pool), state) for load in loads)
-                for state in asdict(Load().full)
+
+        def pools(prefix: str) -> dict[str, dict[str, int]]:
+            uses = {pool: [asdict(getattr(load, prefix + pool)) for load in loads] for pool in POOLS}
+            return {
+                pool: {state: sum(u[state] for u in use) for state in use[0]} for pool, use in uses.items()
             }
-            for pool in ("full", "window")
-        }
+
         return {
             "id": self.info.id if self.info else None,
             "role": self.role,
@@ -91,5 +95,7 @@ class Worker:
             "problem": None if self.ready else "it is no longer listed" if self.unlisted else self.problem,
             "running": sum(load.running for load in loads),
             "waiting": sum(load.waiting for load in loads),
-            "pools": pools,
+            "pools": pools(""),
+            "host_pools": pools("host_"),
+            "store": next((asdict(load.store) for load in loads if load.store), None),
         }

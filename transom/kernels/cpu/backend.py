@@ -17,6 +17,7 @@ _ARGUMENT_COUNTS = {
     "linear": (5, 4, 0),
     "rms_norm": (3, 2, 1),
     "silu_gate": (2, 2, 0),
+    "copy_pages": (4, 5, 0),
     "rope_and_write": (6, 7, 0),
     "attention": (10, 8, 1),
 }
@@ -31,7 +32,7 @@ def _thread_pool() -> ctypes.CDLL:
 def _library(flags: tuple[str, ...], dtype: torch.dtype, head_dims: tuple[int, int] | None) -> ctypes.CDLL:
     flags += (f"-DELEMENT_BYTES={ {torch.float32: 4, torch.bfloat16: 2}[dtype] }",)
     if head_dims is None:
-        library = load_library(["linear.c", "pointwise.c"], flags)
+        library = load_library(["linear.c", "pointwise.c", "copy.c"], flags)
     else:
         flags += (f"-DKEY_DIM={head_dims[0]}", f"-DVALUE_DIM={head_dims[1]}")
         library = load_library(["attention.c", "rope.c"], flags)
@@ -96,6 +97,17 @@ class CpuKernels(Kernels):
         out = gate_and_up.new_empty(tokens, width // 2)
         _library(self._flags, out.dtype, None).silu_gate(_address(gate_and_up), _address(out), *out.shape)
         return out
+
+    def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
+        _, heads, run = target.shape
+        _library(self._flags, target.dtype, None).copy_pages(
+            *(target.data_ptr(), _address(target_pages), source.data_ptr(), _address(source_pages)),
+            *(
+                len(target_pages),
+                heads,
+                *(size * target.element_size() for size in (*target.stride()[:2], run)),
+            ),
+        )
 
     def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
         _, kv_heads, page_size, key_dim = kv.keys.shape

@@ -92,6 +92,8 @@ def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[R
         case = make_case(shape, spans, page_size, element, cpu, rotary_dim=rotary_dim, sinks=sinks)
         queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch)
         kernels.attention(queries, case.kv, case.batch, 1.0, shape.window, case.sinks)
+    pages = torch.zeros(1, dtype=torch.int64)
+    kernels.copy_pages(case.kv.keys.flatten(2), pages, case.kv.keys.flatten(2), pages)
     for binary, geometry in kernels.compiled.values():
         ptx, usage = binary.asm["ptx"], _resource_usage(binary.asm["cubin"])
         tiling = geometry.tiling if isinstance(geometry, Geometry) else None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Kernels
-from transom.kernels.triton import rope
+from transom.kernels.triton import copy, rope
 from transom.kernels.triton.block import Layer, Partials
 from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
 from transom.kernels.triton.geometry import Geometry, configure
@@ -31,6 +31,12 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
         kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+    def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
+        _, heads, run = target.shape
+        sizes = (len(target_pages) * heads, heads, *target.stride()[:2], run, copy.BLOCK)
+        tensors = (target, target_pages, source, source_pages)
+        self.launch(copy.copy_kernel, (copy.PROGRAMS,), *tensors, *sizes, num_warps=copy.WARPS)
 
     def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
         tokens, width = qkv.shape

@@ -1,0 +1,168 @@
+"""A real scheduler on a fake device, which checks every KV read.
+
+A slot holds a digest of the tokens up to its position, and how many window layers are exact there. A layer is
+exact where all that it sees of the layer below is, which is all that a rebuild may count on.
+"""
+
+from collections import Counter, defaultdict, deque
+from itertools import accumulate, product
+
+from transom.kv.layout import POOLS
+from transom.scheduler.step import FED_BACK, Copy, SaveEnded, StoreEnded
+
+VOCAB = 50
+
+
+def extend(digest, token):
+    return hash((digest, token))
+
+
+class Worker:
+    def __init__(self, scheduler, store):
+        self.scheduler, self.cache, self.store = scheduler, scheduler.cache, store
+        self.caches = scheduler.tiers.caches
+        self.memory = {place: defaultdict(dict) for place in product(self.caches, POOLS)}
+        self.tables = {"full": defaultdict(dict), "window": defaultdict(dict)}
+        self.last_tokens = {}
+        self.planned, self.executed = deque(), deque()
+        self.transfers, self.overdue = [], set()
+        self._layers = self.cache.layout.window_layers or 1
+
+    def plan(self):
+        if len(self.planned) + len(self.executed) < 2 and (step := self.scheduler.plan()):
+            seated = {request.seat.slot: request for request in self.seated()}
+            self.planned.append((step.loads, [(row, seated[row.slot]) for row in step.rows]))
+
+    def execute(self):
+        if self.planned:
+            loads, rows = self.planned.popleft()
+            for load in loads:
+                self._copy(load.pool, "host", load.host_pages, "device", load.device_pages)
+            self.executed.append([self._run(row, request) for row, request in rows])
+
+    def commit(self):
+        if self.executed:
+            self.scheduler.commit(self.executed.popleft())
+
+    def seated(self):
+        requests = {*self.scheduler.requests.values(), *self.scheduler._leaving}
+        return [request for request in requests if request.seat]
+
+    def finish(self, transfer, error=None):
+        """Bytes move now. A get that finds nothing, or fails, leaves rubbish."""
+        self.transfers.remove(transfer)
+        if isinstance(transfer, Copy):
+            self._copy(transfer.pool, "device", transfer.device_pages, "host", transfer.host_pages)
+            self.scheduler.handle("", SaveEnded(transfer, 1e-6))
+            return
+        names = [(transfer.pool, key) for key in transfer.keys]
+        found = [name in self.store and not error for name in names]
+        pool, memory = (
+            self.caches[transfer.tier].pools[transfer.pool],
+            self.memory[transfer.tier, transfer.pool],
+        )
+        for name, page, there in zip(names, transfer.pages, found, strict=False):
+            if transfer.tier == "device" and transfer in self.overdue:
+                break
+            if transfer.op == "get":
+                assert page in pool.quarantined, "the store wrote to a released page"
+                memory[page] = dict(self.store[name]) if there else {}
+            elif not error and transfer not in self.overdue:
+                assert pool.pins[page] and pool.page_of[name[1]] == page
+                self.store[name] = dict(memory[page])
+        self.scheduler.handle("", StoreEnded(transfer, () if error else found, error))
+
+    def run_late(self, transfer):
+        if not isinstance(transfer, Copy) and transfer not in self.overdue:
+            self.overdue.add(transfer)
+            self.scheduler.handle("", StoreEnded(transfer, (), "late", stopped=False))
+
+    def evict(self, rng):
+        cache = rng.choice(list(self.caches.values()))
+        if keys := list(cache.window.page_of):
+            cache.retention.drop(rng.choice(keys))
+        pool = rng.choice([cache.full, cache.window])
+        if pool._evictable:
+            pool.evict(rng.choice(list(pool._evictable)))
+
+    def check(self):
+        """Each page has exactly one state, each pin has an owner, and no inexact window is published."""
+        self.transfers += self.scheduler.take_transfers()
+        layout, seats = self.cache.layout, [request.seat for request in self.seated()]
+        tables = {"device": [seat.pages for seat in seats]}
+        tables["host"] = [request.staged for request in self.scheduler.requests.values() if request.staged]
+        for (tier, name), memory in self.memory.items():
+            pool = self.caches[tier].pools[name]
+            pins = Counter(page for table in tables[tier] for page in getattr(table, name))
+            pins.update(self._pinned_by_transfers(tier, name, seats))
+            assert pool.pins == [pins[page] for page in range(pool.total)]
+            cached = set(pool.page_of.values()) - set(pins)
+            assert sorted([*pool.free, *pins, *cached, *pool.quarantined]) == list(range(pool.total))
+            use = pool.use()
+            assert (use.pinned, use.cached) == (len(pins), len(cached))
+            for page in pool.free:
+                memory.pop(page, None)
+            for page in pool.page_of.values() if name == "window" else ():
+                assert min(depth for _, depth in memory[page].values()) >= self._layers, (
+                    "published inexact KV"
+                )
+        for tier, cache in self.caches.items():
+            shares = sum(table.window_share for table in tables[tier])
+            assert 0 <= cache.window_room == cache.window.total - len(cache.window.quarantined) - shares
+        for seat in seats if layout.window else ():
+            in_flight = seat.scheduled - seat.computed
+            assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
+
+    def _pinned_by_transfers(self, tier, pool, seats):
+        for transfer in self.transfers:
+            if transfer.pool == pool and isinstance(transfer, Copy):
+                yield from getattr(transfer, f"{tier}_pages")
+            elif transfer.pool == pool and (transfer.op, transfer.tier) == ("put", tier):
+                yield from () if transfer in self.overdue else transfer.pages
+        for load in (load for seat in seats for load in seat.loads):
+            yield from load.host_pages if (tier, load.pool) == ("host", pool) else ()
+
+    def _copy(self, pool, source, source_pages, target, target_pages):
+        for read, written in zip(source_pages, target_pages, strict=True):
+            assert (
+                self.caches[source].pools[pool].pins[read] and self.caches[target].pools[pool].pins[written]
+            )
+            self.memory[target, pool][written] = dict(self.memory[source, pool][read])
+
+    def _run(self, row, request):
+        size, window, exact = self.cache.layout.page_size, self.cache.layout.window, self._layers + 1
+        tokens = [self.last_tokens[row.slot] if token == FED_BACK else token for token in row.tokens]
+        digests = [*accumulate([*request.tokens[: row.start], *tokens], extend, initial=0)][1:]
+        end = row.start + len(tokens)
+        assert len(digests) == end
+        for pool, (first, pages) in (("full", row.new_full_pages), ("window", row.new_window_pages)):
+            self.tables[pool][row.slot].update(enumerate(pages, first))
+
+        def page(pool, position):
+            return self.tables[pool][row.slot][position // size]
+
+        def read(pool, position):
+            digest, depth = self.memory["device", pool][page(pool, position)].get(position % size, (None, 0))
+            assert digest == digests[position], f"read the wrong {pool} KV"
+            return depth
+
+        def write(pool, position, depth):
+            assert self.cache.pools[pool].pins[page(pool, position)] == 1, "wrote a page that is not its own"
+            self.memory["device", pool][page(pool, position)][position % size] = digests[position], depth
+
+        depth = exact
+        for position in range(row.start, end):
+            if window:
+                seen = range(max(0, position - window + 1), position)
+                below = [read("window", key) if key >= row.first_window_position else 0 for key in seen]
+                write("window", position, depth := min(exact, 1 + min(below, default=exact)))
+            if position >= row.first_full_write:
+                assert depth == exact, "wrote inexact full KV"
+                write("full", position, depth)
+        for position in range(end):
+            read("full", position)
+        if row.sampling is None:
+            return []
+        assert depth == exact, "sampled from inexact KV"
+        self.last_tokens[row.slot] = digests[-1] % VOCAB
+        return [digests[-1] % VOCAB]

@@ -1,0 +1,52 @@
+"""Real KV that went to host memory and back, and windows that were rebuilt."""
+
+import pytest
+import torch
+
+from tests import small_mimo
+from tests.engine.local import LocalEngine
+from tests.oracle import assert_greedy, random_tokens
+from transom.kv.layout import KVLayout
+from transom.wire.messages import Hit, Sampling
+
+
+@pytest.mark.parametrize("length", [200, 201, 202])
+def test_output_is_exact_from_host_memory_and_from_a_mix(mimo, mimo_folder, length):
+    engine, prompt = LocalEngine(mimo_folder, host_kv_memory="16MiB"), random_tokens(length, seed=0)
+    [cold], hit = engine.generate([prompt]), (length - 1) // 8 * 8
+    assert_greedy(mimo, prompt, cold)
+    for lost, expected in [
+        ([("device", "full"), ("device", "window")], Hit(0, 0, host_tokens=hit)),
+        ([("device", "window")], Hit(hit, 0)),
+        ([("device", "full", slice(0, None, 3))], None),
+        ([("device", "full"), ("device", "window"), ("host", "window")], Hit(0, 0, hit - 48, 0, 48)),
+    ]:
+        for place in lost:
+            engine.evict(*place)
+        assert engine.generate([prompt]) == [cold]
+        found = engine.hits[-1]
+        assert found == expected if expected else found.device_tokens == hit - found.host_tokens < hit
+
+
+@pytest.mark.parametrize(("pages_short", "exact"), [(0, True), (1, False)])
+def test_a_rebuilt_window_equals_the_lost_one_and_a_shorter_replay_does_not(
+    tmp_path, monkeypatch, pages_short, exact
+):
+    """Three window layers with a window of 9: few enough that too short a replay shows."""
+    folder = small_mimo.save(small_mimo.build_model(window=9), tmp_path)
+    engine, prompt = LocalEngine(folder, page_size=4, chunk_size=10), random_tokens(101, seed=0)
+    cache, pools = engine.cache, engine.runner.pools
+    assert cache.layout.replay_pages == 6
+    monkeypatch.setattr(KVLayout, "replay_pages", 6 - pages_short)
+
+    def kv():
+        engine.generate([prompt], [Sampling(1)])
+        keys = list(cache.full.page_of)
+        window = pools["window"][[cache.window.page_of[key] for key in keys[-2:]]]
+        return pools["full"][list(cache.full.page_of.values())], window
+
+    full, window = kv()
+    engine.evict("device", "window")
+    full_after, rebuilt = kv()
+    assert engine.hits[-1].rebuilt_tokens == 24 - 4 * pages_short and torch.equal(full_after, full)
+    assert torch.allclose(rebuilt, window, atol=1e-4) == exact

@@ -1,0 +1,139 @@
+"""Host memory, a directory and rebuilds, through HTTP and real processes."""
+
+import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+
+from benchmarks.stack import wait_for
+from tests.oracle import assert_greedy, random_tokens
+from tests.services.server import SMALL, Server, cached, engine_of, ids
+from tests.services.tiers import Model
+
+SEEDS = count()
+
+
+def objects(store, pool):
+    return sorted(store.rglob(f"*.{pool}.*"))
+
+
+@pytest.mark.parametrize("name", ["small-mimo", "gpt-neo"])
+def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(name, mimo_folder, tmp_path):
+    model, store = Model.named(name, mimo_folder), f"--store={tmp_path}"
+    with model.serve(store, "--host-kv-memory=0") as server:
+        assert model.ask(server) == {}
+
+    with model.serve(store, "--host-kv-memory=512MiB") as server:
+        assert model.ask(server) == {"store": model.hit}
+        model.flush(server, 0)
+        assert model.ask(server) == {"host": model.hit}
+        assert model.report["predicted_tokens"] == model.hit
+        assert server.metric("hit_tokens_total", tier="host") == model.hit
+
+    for path in objects(tmp_path, "window"):
+        path.unlink()
+    with model.serve(store) as server:
+        assert model.ask(server) == {"store": model.hit - model.replay, "rebuilt": model.replay}
+        assert server.metric("window_misses_total", remedy="rebuilt") == 1
+        model.flush(server, 1, windows_only=True)
+        read = server.workers("prefill")[0]["store"]["read_bytes"]
+        assert model.ask(server) == {"device": model.hit}
+        window_bytes = model.layout.window_pages * model.layout.window_page_bytes
+        assert server.workers("prefill")[0]["store"]["read_bytes"] - read == window_bytes
+
+
+@pytest.fixture(scope="module")
+def running(mimo_folder, tmp_path_factory):
+    model, store = Model.named("small-mimo", mimo_folder), tmp_path_factory.mktemp("store")
+    with model.serve(f"--store={store}", "--store-timeout=1") as server:
+        yield model, server, store
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture
+def only_in_the_store(running):
+    """Yields the prompt's full objects. Afterwards the store must serve the prompt again."""
+    model, server, store = running
+    model.change_prompt(random_tokens(len(model.prompt), f"prompt {next(SEEDS)}"))
+    before = set(objects(store, "full"))
+    assert model.ask(server) == {}
+    server.wait_until_idle()
+    full = sorted(set(objects(store, "full")) - before, key=lambda path: path.stat().st_mtime_ns)
+    model.flush(server, next(SEEDS))
+    yield full
+    wait_for(
+        lambda: not any(server.workers("prefill")[0]["store"][f"{op}_problem"] for op in ("read", "write"))
+    )
+    model.ask(server)
+    model.flush(server, next(SEEDS))
+    assert model.ask(server) == {"store": model.hit}
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_a_damaged_object_costs_only_a_miss(running, only_in_the_store, damage):
+    (model, server, _), path = running, only_in_the_store[30]
+    content = path.read_bytes()
+    path.write_bytes(
+        content[:-9] if damage == "truncate" else content[:500] + bytes([content[500] ^ 4]) + content[501:]
+    )
+    if damage == "delete":
+        path.unlink()
+    assert 0 < model.ask(server)["store"] < model.hit
+    assert server.metric("store_missing_pages_total", server.workers("prefill")[0]["url"]) > 0
+
+
+def test_a_store_that_hangs_costs_only_a_miss(running, only_in_the_store):
+    (model, server, _), path = running, only_in_the_store[0]
+    path.unlink()
+    os.mkfifo(path)
+    model.ask(server)
+    prefiller = server.workers("prefill")[0]
+    assert "no answer within 1 s" in prefiller["store"]["read_problem"]
+    assert server.metric("store_sick", prefiller["url"], direction="read") == 1
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_a_disk_that_takes_no_more_still_gives_hits(running, only_in_the_store):
+    model, server, store = running
+    engine = engine_of(server.workers("prefill")[0])
+    limits = engine.rlimit(resource.RLIMIT_FSIZE)
+    engine.rlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    model.flush(server, next(SEEDS))
+    assert "too large" in server.workers("prefill")[0]["store"]["write_problem"]
+    assert model.ask(server) == {"store": model.hit} and not (store / "transom-kv/incoming").exists()
+    engine.rlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_another_salt_misses_in_the_store(running, only_in_the_store):
+    assert running[0].ask(running[1], cache_salt="tenant") == {}
+
+
+def test_the_next_turn_finds_the_answer_in_the_store(running, mimo):
+    _, server, _ = running
+    prompt = random_tokens(100, seed="turn")
+    history = prompt + ids(server.complete(prompt, 100)) + [1, 2, 3]
+    server.wait_until_idle()
+    response = server.complete(history)
+    assert_greedy(mimo, history, ids(response))
+    assert (cached(response), response.kv_report["store_tokens"], response.kv_report["predicted_tokens"]) == (
+        192,
+        96,
+        192,
+    )
+
+
+def test_a_full_decoder_takes_kv_into_host_memory_over_tcp(mimo, mimo_folder):
+    flags = ["--kv-memory=8MiB", "--host-kv-memory=16MiB", "--max-running=1"]
+    with Server(mimo_folder, *SMALL, *flags, UCX_TLS="tcp") as server:
+        stream, prompt = server.complete("hi", 3000, stream=True), random_tokens(203, seed=0)
+        next(stream)
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(server.complete, prompt)
+            wait_for(lambda: server.workers("decode")[0]["host_pools"]["full"]["pinned"] >= 26)
+            wait_for(lambda: not server.workers("prefill")[0]["running"])
+            assert not waiting.done()
+            stream.close()
+            assert_greedy(mimo, prompt, ids(waiting.result()))
+        server.wait_until_idle()

@@ -1,0 +1,203 @@
+"""Finds a prefix in the device, host memory and the store, and moves pages between the first two."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from transom.kv.cache import KVCache, PageTable
+from transom.kv.layout import POOLS, PoolName, Tier
+from transom.kv.match import Match, match_pages
+from transom.kv.resume import Resume, choose_resume
+from transom.kv.retention import Reason
+from transom.kv.stored import StoredKeys
+from transom.scheduler.meter import Meter
+from transom.scheduler.request import Request
+from transom.scheduler.step import Copy, SaveEnded
+from transom.wire.messages import Hit
+
+
+class Admission(NamedTuple):
+    pages: PageTable
+    position: int
+    hit: Hit
+    loads: list[Copy]  # they must run before the request's first row
+
+
+class Tiers:
+    """Every finished full page and every retained window is written through, so evicting costs nothing."""
+
+    def __init__(self, device: KVCache, host: KVCache, meter: Meter) -> None:
+        self.device, self.host = device, host
+        self.caches: dict[Tier, KVCache] = {"device": device, "host": host}
+        self.stored: dict[PoolName, StoredKeys] = {pool: StoredKeys() for pool in POOLS}
+        self.saving: dict[PoolName, dict[bytes, int]] = {pool: {} for pool in POOLS}  # to these host pages
+        self.offer_to_store: Callable[[PoolName, Sequence[bytes]], None] = lambda pool, keys: None
+        self._layout, self._meter = device.layout, meter
+        self._saves: dict[Copy, Sequence[bytes]] = {}
+        self._unsent_saves: list[Copy] = []
+        device.on_finish, device.on_retain = self._save_full, self._save_window
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self._saves)
+
+    def holds(self, pool: PoolName, key: bytes) -> bool:
+        return key in self.device.pools[pool].page_of or key in self.host.pools[pool].page_of
+
+    def match(self, request: Request) -> list[Match]:
+        """With the device alone, with host memory too, and with the store too if the request may use it."""
+
+        def presence(pool: PoolName) -> Callable[[bytes], int]:
+            device, host = self.device.pools[pool].page_of, self.host.pools[pool].page_of
+            store = self.stored[pool].seen_at if request.may_fetch else ()
+            return lambda key: 0b111 if key in device else 0b110 if key in host else (key in store) << 2
+
+        keys, window = request.keys[: (request.length - 1) // self._layout.page_size], presence("window")
+        full = map(presence("full"), keys)
+        return match_pages(full, lambda page: window(keys[page]), self._layout.window_pages, domains=3)
+
+    def choose(self, request: Request, matches: Sequence[Match] | None = None) -> Resume:
+        return choose_resume(matches or self.match(request), request.length, self._layout, self._meter.rates)
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """Deepest first, so that a prefix outlives the pages that depend on it."""
+        for cache in self.caches.values():
+            if cache.full.total:
+                cache.full.touch(reversed(keys))
+
+    def open(self, request: Request, headroom: int) -> Admission | None:
+        """Take device pages for a request that computes its own prompt."""
+        keys, size, matches = request.keys, self._layout.page_size, self.match(request)
+        resume = self.choose(request, matches)
+        widest = max(matches[-1], request.store_match or matches[-1])
+        match, position = Match(widest.full, resume.pages), resume.start * size
+        tokens, reason = min(request.length, request.goal), None
+        if resume.pages:
+            reason = self.host.retention.reason(keys[resume.pages - 1])
+        pages = self.device.open(
+            keys,
+            match,
+            position=position,
+            tokens=tokens,
+            limit=request.goal,
+            headroom=headroom,
+            kept_as=reason,
+        )
+        if pages is None:
+            return None
+        host_full, host_window = self.host.full.page_of, self.host.window.page_of
+        loads = self._loads(
+            pages,
+            [host_full[keys[index]] for index in pages.unfilled_full],
+            [host_window[keys[index]] for index in pages.unfilled_window],
+        )
+        self.host.full.touch(reversed(keys[: resume.pages]))
+        self.host.retention.supersede(keys[: resume.pages])
+
+        loaded = {keys[index] for index in pages.unfilled_full}
+        from_store = request.fetched.intersection(keys[: resume.start])
+        from_host = loaded.intersection(keys[: resume.start]) - from_store
+        hit = Hit(
+            device_tokens=(resume.start - len(from_host) - len(from_store)) * size,
+            window_lost_tokens=(match.full - max(resume.pages, widest.usable)) * size,
+            host_tokens=len(from_host) * size,
+            store_tokens=len(from_store) * size,
+            rebuilt_tokens=resume.replayed * size,
+        )
+        return Admission(pages, position, hit, loads)
+
+    def open_for_handover(self, request: Request, tier: Tier, headroom: int = 0) -> Admission | None:
+        """Take pages for KV that a prefiller computes. What waits for it in host memory is loaded."""
+        cache, position = self.caches[tier], request.length - 1
+        match = cache.match(request.keys, request.length)
+        tokens = min(request.length, request.goal)
+        pages = cache.open(
+            request.keys,
+            match,
+            position=position,
+            tokens=tokens,
+            limit=request.goal,
+            headroom=headroom,
+            handover=True,
+        )
+        if pages is None:
+            return None
+        loads = []
+        if staged := request.staged:
+            pages.unfilled_full = list(range(pages.shared, self._layout.pages_for(position)))
+            full = [staged.full[index] for index in pages.unfilled_full]
+            window = [staged.window[index - staged.window_start] for index in pages.unfilled_window]
+            loads = self._loads(pages, full, window)
+            self.unstage(request)
+        return Admission(pages, position, Hit(0, 0), loads)
+
+    def unstage(self, request: Request) -> None:
+        if request.staged:
+            self.host.close(request.staged)
+            request.staged = None
+
+    def end_loads(self, loads: Sequence[Copy]) -> None:
+        for load in loads:
+            for page in reversed(load.host_pages):
+                self.host.pools[load.pool].unpin(page)
+
+    def close(self, pages: PageTable) -> None:
+        self.device.close(pages)
+        if self.host.full.total:
+            self.host.full.touch(reversed(pages.keys[: pages.finished]))
+
+    def take_saves(self) -> list[Copy]:
+        saves, self._unsent_saves = self._unsent_saves, []
+        return saves
+
+    def end_save(self, ended: SaveEnded) -> None:
+        save = ended.save
+        device, host = self.device.pools[save.pool], self.host.pools[save.pool]
+        for key, source, target in reversed(
+            [*zip(self._saves.pop(save), save.device_pages, save.host_pages, strict=True)]
+        ):
+            del self.saving[save.pool][key]
+            host.publish(target, key)
+            host.unpin(target)
+            device.unpin(source)
+        self._meter.count_copy(
+            "host", len(save.host_pages) * self._layout.page_bytes(save.pool), ended.seconds
+        )
+
+    def _loads(self, pages: PageTable, host_full: list[int], host_window: list[int]) -> list[Copy]:
+        loads = [
+            Copy("full", [pages.full[index] for index in pages.unfilled_full], host_full),
+            Copy(
+                "window", [pages.window[i - pages.window_start] for i in pages.unfilled_window], host_window
+            ),
+        ]
+        for load in loads:
+            for page in load.host_pages:
+                self.host.pools[load.pool].pin(page)
+        return [load for load in loads if load.host_pages]
+
+    def _save_full(self, keys: Sequence[bytes], first: int) -> None:
+        """Pages that host memory is too small for would only push out their own prefix."""
+        self._save("full", keys[: max(0, self.host.full.total - first)])
+        self.offer_to_store("full", keys)
+
+    def _save_window(self, keys: Sequence[bytes], reason: Reason) -> None:
+        host, saving = self.host.window, self.saving["window"]
+        if host.available >= len(keys):
+            present = [host.pin(host.page_of[key]) for key in keys if key in host.page_of]
+            self._save("window", keys)
+            self.host.retention.retain(
+                keys[-1], [saving[key] if key in saving else host.page_of[key] for key in keys], reason
+            )
+            for page in present:
+                host.unpin(page)
+        self.offer_to_store("window", keys)
+
+    def _save(self, pool: PoolName, keys: Sequence[bytes]) -> None:
+        device, host, saving = self.device.pools[pool], self.host.pools[pool], self.saving[pool]
+        keys = [key for key in keys if key not in host.page_of and key not in saving][: host.available]
+        if keys:
+            sources = [device.pin(device.page_of[key]) for key in keys]
+            save = Copy(pool, sources, [self.host.allocate(pool) for _ in keys])
+            saving.update(zip(keys, save.host_pages, strict=True))
+            self._saves[save] = keys
+            self._unsent_saves.append(save)

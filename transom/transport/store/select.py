@@ -1,0 +1,34 @@
+"""From --store to a back end."""
+
+import errno
+import logging
+from pathlib import Path
+
+from transom.engine.store_config import MooncakeAddress, StoreConfig
+from transom.errors import SetupError
+from transom.paths import cache_folder
+from transom.transport.store.backend import Backend
+from transom.transport.store.directory import DirectoryStore
+from transom.transport.store.mooncake import MooncakeStore
+
+logger = logging.getLogger(__name__)
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def open_store(config: StoreConfig) -> Backend | None:
+    if (place := config.place()) is None:
+        return None
+    size = config.size_bytes()
+    if isinstance(place, MooncakeAddress):
+        logger.info("store: Mooncake at %s, with %.3g GiB lent to it", place.master, size / 2**30)
+        return MooncakeStore(place, size, config.store_timeout)
+    folder = Path(place).expanduser().absolute() if place else cache_folder("store")
+    logger.info("store: up to %.3g GiB in %s", size / 2**30, folder)
+    try:
+        return DirectoryStore(folder, size)
+    except OSError as error:
+        if place and error.errno not in _DISK_IS_FULL:
+            raise SetupError(f"--store: cannot use {folder}: {error.strerror}") from error
+        logger.warning("going on without a store: %s", error)
+        return None
