@@ -107,7 +107,7 @@ def test_a_holder_that_is_frozen_or_killed_costs_only_misses(mimo_folder, host_m
 def test_what_memory_has_no_room_for_comes_back_from_disk(mimo_folder, tmp_path):
     model, master = (
         Model.named("small-mimo", mimo_folder),
-        Master("--enable_offload", "--default_kv_lease_ttl=500"),
+        Master("--enable_offload", "--offload_on_evict", "--default_kv_lease_ttl=500"),
     )
     settings = {"HEARTBEAT_INTERVAL_SECONDS": 1, "BUCKET_KEYS_LIMIT": 8, "LOCAL_BUFFER_SIZE_BYTES": 64 << 20}
     variables = {f"MOONCAKE_OFFLOAD_{name}": str(value) for name, value in settings.items()}

@@ -31,7 +31,8 @@ def match_pages(
     for pages in range(len(unbroken), 0, -1):
         if found := unbroken[pages - 1] & pending:
             for page in range(max(0, pages - window_pages), pages):
-                found &= window(page)
+                if not (found := found & window(page)):
+                    break
             pending ^= found
             while found:
                 domain = found.bit_length() - 1

@@ -1,6 +1,7 @@
 """Finds a prefix in the device, host memory and the store, and moves pages between the first two."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
 from transom.kv.cache import KVCache, PageTable
@@ -52,7 +53,8 @@ class Tiers:
             return lambda key: 0b111 if key in device else 0b110 if key in host else (key in store) << 2
 
         keys, window = request.keys[: (request.length - 1) // self._layout.page_size], presence("window")
-        full = map(presence("full"), keys)
+        on_device = len([*takewhile(self.device.full.page_of.__contains__, keys)])  # the quick, common case
+        full = chain(repeat(0b111, on_device), map(presence("full"), keys[on_device:]))
         return match_pages(full, lambda page: window(keys[page]), self._layout.window_pages, domains=3)
 
     def choose(self, request: Request, matches: Sequence[Match] | None = None) -> Resume:
