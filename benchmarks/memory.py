@@ -42,6 +42,7 @@ SETUPS = [
     Setup("Every layer in full", 250, all_full=True),
     Setup("Every layer in full", 300, all_full=True),
     Setup("Transom", 30),
+    Setup("Transom", 35),
     Setup("Transom", 40),
     Setup("Transom", 10),
     Setup("Transom", 10, 20),

@@ -10,6 +10,7 @@ from transom.kv.layout import KVLayout, PoolSizes
 from transom.scheduler.core import SchedulerConfig
 from transom.wire.messages import LinkLost, Sampling
 from transom_cli.plan.cluster import Cluster
+from transom_cli.plan.store import SimulatedStore
 from transom_router.dispatcher import TICK_SECONDS, Flight
 from transom_router.errors import ApiError
 from transom_router.placement import Placer
@@ -29,6 +30,8 @@ class Cost:
     def read_seconds(self, size):
         return 0.001
 
+    host_seconds = store_seconds = read_seconds
+
 
 @dataclass
 class Call:
@@ -45,7 +48,7 @@ class Call:
 
 class World(Cluster):
     def __init__(self, prefill=2, decode=2, *, placer=Placer, router=None, queue_seconds=600, **settings):
-        super().__init__()
+        super().__init__(SimulatedStore(1 << 30, LAYOUT))
         self._settings, self._names = settings, count()
         self.prefillers = [self.start("prefill") for _ in range(prefill)]
         self.decoders = [self.start("decode") for _ in range(decode)]

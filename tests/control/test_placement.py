@@ -5,6 +5,7 @@ import pytest
 from tests.control.fleet import Cost, World
 from tests.oracle import random_tokens
 from transom.engine.quantities import deal_buckets, parse_bucket
+from transom.kv.layout import PoolSizes
 from transom.wire.messages import Changes
 from transom_cli.plan.policies import FullKVAffinity
 from transom_router.placement import Placer
@@ -150,3 +151,17 @@ def test_the_decoder_prefills_when_little_is_uncached_or_no_prefiller_is_left():
     world.wait(0.1)
     assert world.router.fleet.max_context() > 3000
     assert world.complete(random_tokens(3000, seed=1)).prefill_worker is None
+
+
+def test_a_prefix_that_another_worker_computed_is_predicted_from_the_store_and_from_host_memory():
+    world = World(0, 1, store="shared", host_sizes=PoolSizes(1024, 64))
+    workers = [world.start("prefill", full=140) for _ in range(2)]
+    world.wait(0.1)
+    prompt = random_tokens(8193, seed=0)
+    first = world.complete(prompt).prefill_worker
+    world.drain(next(worker for worker in workers if worker.info.id == first))
+    from_store = world.complete(prompt)
+    world.complete(random_tokens(8900, seed=1))
+    from_host = world.complete(prompt)
+    assert (from_store.predicted_tokens, from_store.store_tokens) == (8192, 8192)
+    assert (from_host.predicted_tokens, from_host.host_tokens) == (8192, 8192)

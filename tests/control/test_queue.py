@@ -34,6 +34,14 @@ def test_an_endless_overload_of_short_prompts_delays_a_long_one_by_a_bounded_tim
     assert 0.7 * patience * alone < long.ttft < 1.2 * (patience + 1) * alone
 
 
+def test_a_short_prompt_does_not_share_its_step_with_a_long_one():
+    world = warmed(chunk_size=4096)
+    long = world.send(random_tokens(40_000, 3))
+    world.wait(0.49)
+    [short] = world.finish(world.send(random_tokens(100, 4)))
+    assert short.ttft < 0.6 and not long.done  # the one chunk in flight, and not the next
+
+
 def test_a_full_queue_refuses_at_once_whichever_router_filled_it():
     world = warmed(router=RouterSettings(max_queue=6))
     other = world.add_router(Placer, RouterSettings(max_queue=6), 600)

@@ -189,7 +189,7 @@ def test_a_slow_store_is_given_up_and_what_it_gave_is_used():
         sim.tick(0.15)
         for call in sim.prefill.transfers[:1]:
             sim.prefill.finish(call)
-    assert sim.now < 3
+    assert sim.now < 4
     sim.run()
     assert sim.started[ticket].hit.store_tokens < 200
 

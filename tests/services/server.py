@@ -14,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.stack import Stack, free_port, wait_for
 
 SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
-TWO_OF_EACH = (*SMALL, "--prefill=2", "--decode=2")
 TRANSOM = (sys.executable, "-m", "transom_cli")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.oracle import random_tokens
-from tests.services.server import TWO_OF_EACH, Server, engine_of, frozen, ids
+from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
 SALTS = count()
 SAMPLED = {"temperature": 1.0, "seed": 5, "presence_penalty": 0.5, "frequency_penalty": 0.1}
@@ -54,7 +54,7 @@ def threads():
 @pytest.fixture(scope="module", params=["all", "tcp"])
 def fleet(request, mimo_folder, threads):
     flags = ["--kv-memory=32MiB", "--link-timeout=3", "--threads=1"]
-    with Server(mimo_folder, *TWO_OF_EACH, *flags, UCX_TLS=request.param) as server:
+    with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags, UCX_TLS=request.param) as server:
         yield server, {role: answers(*stream_all(server, threads, role)) for role in WORK}
         assert "Traceback" not in server.log()
 

@@ -10,15 +10,15 @@ import pytest
 
 from benchmarks.stack import free_port, wait_for
 from tests.oracle import assert_greedy, random_tokens
-from tests.services.server import SMALL, TWO_OF_EACH, Server, engine_of, frozen, run
+from tests.services.server import SMALL, Server, engine_of, frozen, run
 
 MEMORY = "--kv-memory=6MiB"
-FLEET = (*TWO_OF_EACH, MEMORY, "--local-prefill-tokens=16")
+WORKER = (*SMALL, MEMORY, "--local-prefill-tokens=16")
 
 
 @pytest.fixture(scope="module")
 def server(mimo_folder):
-    with Server(mimo_folder, *FLEET, "--threads=1") as running:
+    with Server(mimo_folder, *WORKER, "--prefill=2", "--decode=2", "--threads=1") as running:
         yield running
         running.wait_until_idle()
         assert "Traceback" not in running.log()
@@ -40,18 +40,20 @@ def post(http, prompt, max_tokens=2):
 
 
 def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_under_memory_pressure(server, tmp_path):
-    """It comes first, since a plan begins with empty caches."""
+    """With one worker of each role, so that no placement depends on this machine's speed."""
     rng, trace = random.Random(1), tmp_path / "trace.jsonl"
-    turns = [(conversation, turn) for turn in range(1, 7) for conversation in range(14)]
+    turns = [(conversation, turn) for turn in range(1, 7) for conversation in range(7)]
     with trace.open("w") as file:
         for conversation, turn in sorted(turns, key=lambda pair: pair[1] + 2 * rng.random()):
             blocks = [0] + [100 * conversation + block for block in range(1, 2 * turn)]
             lengths = {"input_length": 512 * len(blocks), "output_length": 32}
             print(json.dumps({"timestamp": 0, "hash_ids": blocks} | lengths), file=file)
     load = [f"--trace={trace}", "--scale=8", "--concurrency=1", "--json=-"]
-    live = json.loads(run("bench", f"--url={server.url}", *load).stdout)
-    planned = json.loads(run("plan", server.model, *FLEET, *load).stdout)
-    assert planned["simulated"] and planned["requests"] == live["requests"] == 84
+    with server.service("router", *urls(server)[::2]) as (_, http):
+        wait_for(lambda: len(ready(http)) == 2)
+        live = json.loads(run("bench", f"--url={http.base_url}", *load).stdout)
+    planned = json.loads(run("plan", server.model, "--gpu=cpu", *WORKER, *load).stdout)
+    assert planned["simulated"] and planned["requests"] == live["requests"] == 42
     assert 0.2 < live["hit_rate"] < 0.7  # an unlimited cache would reach 0.73
     assert planned["hit_rate"] == pytest.approx(live["hit_rate"], abs=0.02)
 

@@ -13,12 +13,11 @@ from transom.kv.cache import KVCache
 from transom.kv.keys import root_key
 from transom.kv.layout import NO_POOLS, PoolSizes
 from transom.scheduler.feed import Feed
-from transom.scheduler.fetcher import Fetcher
 from transom.scheduler.meter import Meter
-from transom.scheduler.publisher import Publisher
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import Ended, Row, SaveEnded, Step, StepResult, StoreEnded, Transfer
+from transom.scheduler.store import StoreTraffic
 from transom.scheduler.tiers import Tiers
 from transom.wire.messages import (
     Abort,
@@ -32,7 +31,6 @@ from transom.wire.messages import (
     Message,
     Prefill,
     RankMemory,
-    StoreUse,
     Ticket,
     Watch,
 )
@@ -82,10 +80,9 @@ class Scheduler(ABC):
         self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes), self._meter)
         self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience)
         self._feed = Feed(config.domain, self.tiers, self._queue)
-        self._fetcher = Fetcher(self.tiers, self._meter, clock, config.store_seconds, self._queue.rank)
-        self._publisher = Publisher(self.tiers, clock)
+        self._store: StoreTraffic | None = None
         if config.store:
-            self.tiers.offer_to_store = self._publisher.offer
+            self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
@@ -116,8 +113,8 @@ class Scheduler(ABC):
                     self._end(request)
             case SaveEnded():
                 self.tiers.end_save(message)
-            case StoreEnded(call):
-                (self._publisher if call in self._publisher.backoff.calls else self._fetcher).end(message)
+            case StoreEnded() if self._store:
+                self._store.end(message)
             case Watch():
                 self._feed.watch(sender)
             case LinkLost():
@@ -139,10 +136,10 @@ class Scheduler(ABC):
 
     def take_transfers(self) -> list[Transfer]:
         """Each must be answered, with `SaveEnded` or `StoreEnded`."""
-        if not self.config.store:
+        if self._store is None:
             return [*self.tiers.take_saves()]
-        self._advance_fetches()
-        return [*self.tiers.take_saves(), *self._fetcher.take_calls(), *self._publisher.take_calls()]
+        self._store.advance(self._waiting)
+        return [*self.tiers.take_saves(), *self._store.take_calls()]
 
     def take_outbox(self) -> list[tuple[str, Message]]:
         """Changes go first, so that a router which sees a request end already knows what it cached."""
@@ -175,7 +172,7 @@ class Scheduler(ABC):
             window=self.cache.window.use(),
             host_full=self.tiers.host.full.use(),
             host_window=self.tiers.host.window.use(),
-            store=self._store_use() if self.config.store else None,
+            store=self._store.use() if self._store else None,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
@@ -236,7 +233,8 @@ class Scheduler(ABC):
 
     def _plan_prompts(self, planned: list[_Planned]) -> list[Request]:
         """Return the requests whose pages this step loads."""
-        self._advance_fetches()
+        if self._store:
+            self._store.advance(self._waiting)
         budget, loading = self.config.chunk_size, []
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
@@ -254,23 +252,6 @@ class Scheduler(ABC):
                     budget = 0
                 budget -= self._plan_row(request, budget, planned)
         return loading
-
-    def _advance_fetches(self) -> None:
-        if self._fetcher.fetches:
-            self._fetcher.advance([request for request in self._queue.in_order() if request in self._waiting])
-
-    def _store_use(self) -> StoreUse:
-        fetcher, publisher = self._fetcher, self._publisher
-        return StoreUse(
-            read_problem=fetcher.backoff.problem,
-            write_problem=publisher.backoff.problem,
-            unwritten_pages=publisher.unwritten,
-            read_bytes=fetcher.read_bytes,
-            written_bytes=publisher.written_bytes,
-            failed_reads=fetcher.backoff.failures,
-            failed_writes=publisher.backoff.failures,
-            missing_pages=fetcher.missing_pages,
-        )
 
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
@@ -302,8 +283,8 @@ class Scheduler(ABC):
     def _enqueue(self, request: Request) -> None:
         request.queued_at = self.clock()
         self._waiting[request] = None
-        if self.config.store and not request.pulls_kv:
-            self._fetcher.add(request)
+        if self._store and not request.pulls_kv:
+            self._store.fetcher.add(request)
         self._queue.add(request)
 
     def _admit(self, request: Request) -> Seat | None:
@@ -384,7 +365,8 @@ class Scheduler(ABC):
         del self.requests[request.ticket]
         self._remember(request.ticket)
         self._waiting.pop(request, None)
-        self._fetcher.remove(request)
+        if self._store:
+            self._store.fetcher.remove(request)
         self.tiers.unstage(request)
         self._queue.remove(request)
         self._running.pop(request, None)

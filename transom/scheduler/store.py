@@ -1,0 +1,44 @@
+"""A scheduler's two dealings with the shared store, which fail and back off separately."""
+
+from collections.abc import Callable, Collection
+
+from transom.scheduler.fetcher import Fetcher
+from transom.scheduler.meter import Meter
+from transom.scheduler.publisher import Publisher
+from transom.scheduler.queue import PromptQueue
+from transom.scheduler.request import Request
+from transom.scheduler.step import StoreCall, StoreEnded
+from transom.scheduler.tiers import Tiers
+from transom.wire.messages import StoreUse
+
+
+class StoreTraffic:
+    def __init__(
+        self, tiers: Tiers, queue: PromptQueue, meter: Meter, clock: Callable[[], float], timeout: float
+    ) -> None:
+        self.fetcher = Fetcher(tiers, meter, clock, timeout, queue.rank)
+        self._publisher, self._queue = Publisher(tiers, clock), queue
+        tiers.offer_to_store = self._publisher.offer
+
+    def advance(self, waiting: Collection[Request]) -> None:
+        if self.fetcher.fetches:
+            self.fetcher.advance([request for request in self._queue.in_order() if request in waiting])
+
+    def take_calls(self) -> list[StoreCall]:
+        return self.fetcher.take_calls() + self._publisher.take_calls()
+
+    def end(self, ended: StoreEnded) -> None:
+        (self._publisher if ended.call in self._publisher.backoff.calls else self.fetcher).end(ended)
+
+    def use(self) -> StoreUse:
+        fetcher, publisher = self.fetcher, self._publisher
+        return StoreUse(
+            read_problem=fetcher.backoff.problem,
+            write_problem=publisher.backoff.problem,
+            unwritten_pages=publisher.unwritten,
+            read_bytes=fetcher.read_bytes,
+            written_bytes=publisher.written_bytes,
+            failed_reads=fetcher.backoff.failures,
+            failed_writes=publisher.backoff.failures,
+            missing_pages=fetcher.missing_pages,
+        )
