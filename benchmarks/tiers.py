@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", help="by default, a temporary directory")
     options = parser.parse_args()
-    rng, seconds = random.Random(), defaultdict[str, list[float]](list)
+    rng, seconds = random.Random(0), defaultdict[str, list[float]](list)
     first, second = (rng.choices(range(_VOCAB_SIZE), k=PROMPT_TOKENS + 1) for _ in range(2))
 
     with TemporaryDirectory() as scratch:
@@ -72,9 +72,11 @@ def main() -> None:
             seconds[name].append(taken)
 
         store, nearly_all = f"--store={options.store or Path(scratch, 'store')}", PROMPT_TOKENS - 1024
+        with serve("--store=none") as plain:
+            measure("cold", plain, first)
         with serve(store, "--host-kv-memory=1GiB", "--store-size=1GiB") as holder:
             for prompt in (first, second):
-                measure("cold", holder, prompt)
+                measure("cold, saving", holder, prompt)
             for prompt in (first, second) * 2:
                 measure("host memory", holder, prompt, host=nearly_all)
             with serve(store, "--store-size=0" if "://" in store else "--store-size=1GiB") as newcomer:

@@ -186,12 +186,74 @@ def test_a_slow_store_is_given_up_and_what_it_gave_is_used():
     ticket = sim.submit(prompt)
     while not sim.prefill.seated():
         sim.turn(land=False)
-        sim.tick(0.15)
+        sim.tick(0.4)
         for call in sim.prefill.transfers[:1]:
             sim.prefill.finish(call)
-    assert sim.now < 4
     sim.run()
-    assert sim.started[ticket].hit.store_tokens < 200
+    hit = sim.started[ticket].hit
+    assert 0 < hit.store_tokens < 150 and sim.prefill.scheduler.load().store.abandoned_fetches == 1
+
+
+@pytest.mark.parametrize(("full", "host"), [(60, 0), (100, 0), (60, 50), (60, 100), (100, 200)])
+def test_a_burst_of_returning_prompts_all_hit_however_little_room_there_is(full, host):
+    first, prompts = world(store="shared"), [text(161, seed) for seed in range(8)]
+    for prompt in prompts:
+        first.complete(prompt)
+    sim = restarted(first, full=full, host_sizes=PoolSizes(host, host // 4))
+    tickets = [sim.submit(prompt, Sampling(30)) for prompt in prompts]
+    sim.run()
+    assert [sim.started[ticket].hit.store_tokens for ticket in tickets] == [160] * 8
+    assert sim.prefill.scheduler.load().store.read_bytes < 1.3 * 8 * 40 * 1000
+
+
+def test_waiting_for_room_does_not_use_up_the_stores_deadline():
+    first, prompt = world(store="shared"), text(161)
+    first.complete(prompt)
+    sim = restarted(first)
+    sim.submit(text(100, seed=1), Sampling(100), prefiller=None)
+    for _ in range(20):
+        sim.turn()
+    ticket = sim.submit(prompt, prefiller=None)
+    for _ in range(60):
+        sim.turn()
+        sim.tick(0.5)
+    assert ticket not in sim.started
+    sim.run()
+    assert sim.started[ticket].hit.store_tokens == 160
+
+
+@pytest.mark.parametrize("pool", ["full", "window"])
+def test_a_read_that_fails_for_one_pool_caches_nothing_of_it_and_spares_other_requests(pool):
+    first, prompt = world(store="shared"), text(101)
+    first.complete(prompt)
+    sim = restarted(first, host_sizes=HOST)
+    tickets = sim.submit(prompt), sim.submit(text(30, seed=1), Sampling(20))
+    while len(sim.ended) < 2:
+        sim.turn(land=False)
+        for read in list(sim.reads):
+            sim.land(read)
+        for worker in sim.workers.values():
+            for call in list(worker.transfers):
+                worker.finish(
+                    call, "broken" if (getattr(call, "op", None), call.pool) == ("get", pool) else None
+                )
+    assert [sim.ended[ticket] for ticket in tickets] == ["length"] * 2
+    assert sim.started[tickets[0]].hit.store_tokens < 100
+
+
+def test_another_salt_misses_in_host_memory():
+    sim, prompt = world(host_sizes=HOST), text(101)
+    sim.complete(prompt, salt="a")
+    forget(sim.prefill, *DEVICE)
+    assert [sim.complete(prompt, salt=salt).hit.host_tokens for salt in "ba"] == [0, 100]
+
+
+def test_a_store_that_was_wiped_is_filled_again_by_the_next_request():
+    sim, prompt = world(store="shared"), text(201)
+    sim.complete(prompt)
+    sim.store.clear()
+    forget(sim.prefill, *DEVICE)
+    assert sim.complete(prompt).hit == Hit(0, 0) and len(stored(sim, "full")) == 50
 
 
 def test_failing_writes_leave_reads_alone_and_are_made_up_for():

@@ -12,7 +12,7 @@ import torch
 from transom.engine.store_config import MooncakeAddress, StoreConfig
 from transom.errors import SetupError
 from transom.scheduler.step import StoreCall
-from transom.transport.store import client
+from transom.transport.store import client, directory
 from transom.transport.store.directory import DirectoryStore
 
 KEYS = [bytes([number]) * 16 for number in range(4)]
@@ -91,7 +91,11 @@ def write_for_ever(folder, seed):
         store.put([f"{n:02x}" for n in numbers], [[np.full(8192, n, np.uint8)] for n in numbers])
 
 
-def test_writers_that_are_killed_at_any_moment_leave_whole_objects_within_the_limit(tmp_path):
+@pytest.mark.parametrize("swept_at_once", [10, 1000])
+def test_writers_killed_at_any_moment_leave_whole_objects_within_the_limit(
+    tmp_path, monkeypatch, swept_at_once
+):
+    monkeypatch.setattr(directory, "_MOST_SWEPT_OBJECTS", swept_at_once)
     context, rng = multiprocessing.get_context("fork"), random.Random(0)
     for seed in range(10):
         writers = [context.Process(target=write_for_ever, args=(tmp_path, 3 * seed + n)) for n in range(3)]

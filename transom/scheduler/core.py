@@ -239,8 +239,10 @@ class Scheduler(ABC):
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
         for request in self._queue.in_order():
-            if request in self._waiting and not request.may_fetch and (budget > 0 or request.pulls_kv):
-                if admitting and (seat := self._admit(request)):
+            if request in self._waiting and (budget > 0 or request.pulls_kv):
+                if self._store and self._store.fetcher.holds_back(request):
+                    admitting = admitting and not self._store.fetcher.lacks_room(request)
+                elif admitting and (seat := self._admit(request)):
                     loading += [request] if seat.loads else []
                 else:
                     # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.

@@ -1,7 +1,7 @@
 """Brings a waiting request's prefix from the store into this worker's cache, before it is admitted."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
@@ -19,7 +19,7 @@ from transom.scheduler.tiers import Tiers
 MOST_LOOKUPS, MOST_READS = 3, 4  # at once
 _LOOKAHEAD = 4  # pages that are fetched for requests further back might be evicted before their turn
 _FIRST_LOOKUP_KEYS, _MOST_LOOKUP_KEYS = 32, 4096
-_MOST_DISAPPOINTMENTS = 8
+_MOST_DISAPPOINTMENTS, _MOST_REFETCHES = 8, 2
 _UNMEASURED_SLOWNESS = 10  # the default rates are those of a GPU
 
 
@@ -35,6 +35,7 @@ class _Fetch:
     reading: bool = False
     answers_seen: int = -1
     disappointments: int = 0
+    refused_with: tuple[int, int, int] | None = None  # the room that was too little
     tried: set[tuple[PoolName, bytes]] = field(default_factory=set)
 
 
@@ -51,7 +52,7 @@ class Fetcher:
     ) -> None:
         self.backoff = Backoff()
         self.fetches: dict[Request, _Fetch] = {}
-        self.read_bytes = self.missing_pages = 0
+        self.read_bytes = self.missing_pages = self.abandoned = 0
         self._tiers, self._layout, self._meter = tiers, tiers.device.layout, meter
         self._clock, self._timeout, self._rank_again = clock, timeout, rank_again
         self._unsent: list[StoreCall] = []
@@ -68,17 +69,33 @@ class Fetcher:
         self.fetches.pop(request, None)
         request.may_fetch = False
 
-    def advance(self, waiting: Iterable[Request]) -> None:
+    def holds_back(self, request: Request) -> bool:
+        """Call it when a request's turn has come. What was evicted while it waited is fetched again."""
+        if not request.may_fetch and not all(self._tiers.holds(*page) for page in request.awaited):
+            request.awaited = []
+            if request.refetches < _MOST_REFETCHES:
+                request.refetches += 1
+                self.add(request)
+        return request.may_fetch
+
+    def lacks_room(self, request: Request) -> bool:
+        return request in self.fetches and self.fetches[request].refused_with is not None
+
+    def advance(self, waiting: Sequence[Request]) -> None:
         """`waiting` is in order of turn."""
         now = self._clock()
         for place, request in enumerate(waiting):
             if (fetch := self.fetches.get(request)) is None:
                 continue
             failed = self.backoff.problem or fetch.disappointments > _MOST_DISAPPOINTMENTS
-            if failed or now > (fetch.deadline or math.inf) or not self._proceed(request, fetch, place):
-                self.remove(request)
-                if request.position:
-                    self._rank_again(request)
+            if failed or now > (fetch.deadline or math.inf):
+                self.abandoned += 1
+                request.store_match, request.awaited = None, []
+            elif self._proceed(request, fetch, waiting[: min(place, _LOOKAHEAD)]):
+                continue
+            self.remove(request)
+            if request.position:
+                self._rank_again(request)
 
     def take_calls(self) -> list[StoreCall]:
         """A sick store is probed in the background, so that no request has to find out."""
@@ -102,7 +119,7 @@ class Fetcher:
                 self.backoff.problem = None
         if fetch and fetch.lookup is call:
             fetch.lookup = None
-        if call.op == "get" and (first if call.tier == "device" else ended.stopped):
+        if call.op == "get" and (first if call.tier == "device" else ended.stopped and not ended.tainted):
             self._land(call, found)
         if call.op == "get" and first:
             self._count_read(call, found, failed=bool(ended.error))
@@ -112,41 +129,70 @@ class Fetcher:
                     request.fetched.update(compress(call.keys, found))
                 if not all(found):  # the next best place to resume may be one that was never asked about
                     fetch.asking, fetch.asked_for_windows = True, False
+                    if call.pool == "full" and not ended.error:  # what follows a lost page is suspect too
+                        lost = request.keys.index(call.keys[found.index(False)])
+                        self._tiers.stored["full"].forget(request.keys[lost:])
                     fetch.disappointments += 1
                     request.store_match = None
 
-    def _proceed(self, request: Request, fetch: _Fetch, place: int) -> bool:
-        """Return whether the request must go on waiting."""
-        if fetch.asking and fetch.deadline is None:
-            fetch.deadline = self._clock() + self._timeout
-        if fetch.lookup:
-            return True
-        matches = None
+    def _proceed(self, request: Request, fetch: _Fetch, ahead: Sequence[Request]) -> bool:
+        """Return whether it must go on waiting. The deadline runs only while that is for the store."""
+        tiers = self._tiers
         if fetch.asking:
-            if self._count("touch") >= MOST_LOOKUPS:
+            fetch.deadline = fetch.deadline or self._clock() + self._timeout
+            if fetch.lookup or self._count("touch") >= MOST_LOOKUPS:
                 return True
-            if self._ask(request, fetch, matches := self._tiers.match(request)):
+            if self._ask(request, fetch, matches := tiers.match(request)):
                 return True
-            request.store_match = matches[-1]
-            if not self._wanted(request, fetch, self._tiers.choose(request, matches)):
+            request.store_match, fetch.asking = matches[-1], False
+            if not self._wanted(request, fetch, tiers.choose(request, matches)):
                 return False
-            fetch.asking = False
             self._rank_again(request)
-            if not fetch.reading:
-                fetch.deadline = None
-        if place >= _LOOKAHEAD or fetch.answers_seen == self._answers:
+            fetch.deadline = fetch.deadline if fetch.reading else None
+        room = (len(ahead), tiers.device.spare("full"), tiers.device.spare("window"))
+        if len(ahead) == _LOOKAHEAD or (
+            fetch.answers_seen == self._answers and fetch.refused_with in (None, room)
+        ):
             return True
-        fetch.answers_seen = self._answers
-        matches = matches or self._tiers.match(request)
-        resume = self._tiers.choose(request, matches)
+        fetch.answers_seen, fetch.refused_with = self._answers, None
+        resume = tiers.choose(request, matches := tiers.match(request))
+        if not (wanted := self._wanted(request, fetch, resume)):
+            return False
+        coming = {(call.pool, key) for call in self.backoff.calls if call.op == "get" for key in call.keys}
+        wanted = {pool: [key for key in keys if (pool, key) not in coming] for pool, keys in wanted.items()}
+        if (tier := self._find_room(request, resume, wanted, ahead)) is None:
+            fetch.refused_with, fetch.reading, fetch.deadline = room, False, None
+            return True
         if not fetch.reading:
             fetch.reading, fetch.deadline = (
                 True,
                 self._clock() + self._timeout + self._gain(request, matches, resume),
             )
-        if wanted := self._wanted(request, fetch, resume):
-            self._read(request, fetch, resume, wanted)
-        return bool(wanted)
+        for other in (*ahead, request):
+            tiers.touch(other.keys)
+        self._read(request, resume, wanted, tier)
+        return True
+
+    def _find_room(
+        self, request: Request, resume: Resume, wanted: dict[PoolName, list[bytes]], ahead: Sequence[Request]
+    ) -> Tier | None:
+        """A tier that can take the pages without losing the rest of the prefix, or an earlier request's."""
+        others = sum(len(other.keys) + 1 for other in ahead)
+        host = self._tiers.host
+        fits = resume.pages <= host.full.total and all(
+            len(keys) <= host.spare(p) for p, keys in wanted.items()
+        )
+        tier: Tier = "host" if fits else "device"
+        cache = self._tiers.caches[tier]
+        kept = sum(
+            not cache.full.pins[page]
+            for page in map(cache.full.page_of.get, request.keys[: resume.pages])
+            if page is not None
+        )
+        needs: dict[PoolName, int] = {"full": others + kept, "window": 0}
+        if all(needs[pool] + len(wanted.get(pool, ())) <= cache.spare(pool) for pool in POOLS):
+            return tier
+        return "host" if fits and not ahead else None  # nothing that it could wait for frees host memory
 
     def _ask(self, request: Request, fetch: _Fetch, matches: Sequence[Match]) -> bool:
         """Return whether there was anything left to ask."""
@@ -179,32 +225,22 @@ class Fetcher:
         return [] if resume.replayed else request.keys[first : resume.pages]
 
     def _wanted(self, request: Request, fetch: _Fetch, resume: Resume) -> dict[PoolName, list[bytes]]:
-        needed = zip(POOLS, (request.keys[: resume.pages], self._window_of(request, resume)), strict=True)
+        full, window = request.keys[: resume.pages], self._window_of(request, resume)
+        # The deepest full page is the first to be evicted, so it stands for them all.
+        request.awaited = [("full", key) for key in full[-1:]]
+        request.awaited += [("window", key) for key in window]
         holds, tried = self._tiers.holds, fetch.tried
         return {
             pool: missing
-            for pool, keys in needed
+            for pool, keys in zip(POOLS, (full, window), strict=True)
             if (missing := [key for key in keys if not holds(pool, key) and (pool, key) not in tried])
         }
 
     def _read(
-        self, request: Request, fetch: _Fetch, resume: Resume, wanted: dict[PoolName, list[bytes]]
+        self, request: Request, resume: Resume, wanted: dict[PoolName, list[bytes]], tier: Tier
     ) -> None:
-        tiers = self._tiers
-        tier: Tier = "host" if tiers.host.full.total >= resume.pages else "device"
-        cache = tiers.caches[tier]
-        tiers.touch(request.keys[: resume.pages])
+        cache = self._tiers.caches[tier]
         for pool, keys in wanted.items():
-            coming = {
-                key
-                for call in self.backoff.calls
-                if (call.op, call.pool) == ("get", pool)
-                for key in call.keys
-            }
-            keys = [key for key in keys if key not in coming]
-            if len(keys) > cache.spare(pool):
-                fetch.answers_seen = -1  # room may come without any answer
-                return
             most = batch_pages(self._layout.page_bytes(pool), cache.pools[pool].total)
             for first in range(0, len(keys), most):
                 if (reads := self._count("get")) >= MOST_READS:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
 from transom.kv.keys import page_keys
+from transom.kv.layout import PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
 from transom.scheduler.step import FED_BACK, Copy, Row
@@ -41,6 +42,8 @@ class Request:
     pulls_kv: bool = False  # admission is for a hand-over, not for computing
     staged: PageTable | None = None  # host pages that take its hand-over while the device has no room
     may_fetch: bool = False  # it is waiting for the store
+    awaited: list[tuple[PoolName, bytes]] = field(default_factory=list)  # its hit needs them at its turn
+    refetches: int = 0
     store_match: Match | None = None
     fetched: set[bytes] = field(default_factory=set)  # full pages that the store gave it
     was_preempted: bool = False

@@ -92,6 +92,7 @@ class StoreEnded:
     found: Sequence[bool] = ()  # for each key: it was there, and for a get, intact
     error: str | None = None
     stopped: bool = True  # otherwise the call is overdue, and reports again when it stops
+    tainted: bool = False  # it was given up, not stopped: its host pages can never be trusted again
 
 
 Transfer = Copy | StoreCall

@@ -40,5 +40,6 @@ class StoreTraffic:
             written_bytes=publisher.written_bytes,
             failed_reads=fetcher.backoff.failures,
             failed_writes=publisher.backoff.failures,
+            abandoned_fetches=fetcher.abandoned,
             missing_pages=fetcher.missing_pages,
         )

@@ -49,6 +49,7 @@ class _LoadCollector(Collector):
             ),
             (counter, "bytes", "KV moved", (store.read_bytes, store.written_bytes)),
             (counter, "failures", "Calls that failed or ran late", (store.failed_reads, store.failed_writes)),
+            (counter, "abandoned_fetches", "Requests that stopped waiting", (store.abandoned_fetches,)),
             (counter, "missing_pages", "Expected pages that were gone or damaged", (store.missing_pages,)),
         ):
             metric = kind(f"transom_store_{name}", meaning, labels=["role", "direction"])

@@ -244,6 +244,7 @@ class StoreUse:
     written_bytes: int = 0
     failed_reads: int = 0
     failed_writes: int = 0
+    abandoned_fetches: int = 0  # requests that went on without the store, as it was sick or slow
     missing_pages: int = 0  # they were expected, and a read found them gone or damaged
 
 

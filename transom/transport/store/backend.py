@@ -11,6 +11,10 @@ Bytes = NDArray[np.uint8]
 Parts = Sequence[Bytes]
 
 
+class TransferAbandoned(OSError):
+    """The store stopped waiting for a transfer, which may yet write to its targets."""
+
+
 class Backend(Protocol):
     """Objects never change. Calls come from several threads, and may hang or raise OSError."""
 
@@ -21,8 +25,11 @@ class Backend(Protocol):
     def touch(self, names: Sequence[str]) -> list[bool]:
         """Which seem to exist. Those count as just used."""
 
-    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool]:
-        """Which exist and have just the size of their target. No byte lands after it returns or raises."""
+    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
+        """True for an object of just its target's size, False for a damaged one, None for one not to be had.
+
+        No byte lands after it ends, unless it raises `TransferAbandoned`.
+        """
 
     def put(self, names: Sequence[str], sources: Sequence[Parts]) -> None: ...
 

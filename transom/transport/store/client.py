@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.engine.device import side_stream
+from transom.engine.device import side_stream, use_in_this_thread
 from transom.kv.layout import PoolName, Tier
 from transom.scheduler.fetcher import MOST_LOOKUPS, MOST_READS
 from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES, StoreCall, StoreEnded
-from transom.transport.store.backend import Backend, Bytes
+from transom.transport.store.backend import Backend, Bytes, TransferAbandoned
 from transom.transport.store.objects import HEADER_BYTES, object_header, object_name
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,9 @@ class StoreClient:
         for pages in self._pages.values():
             if _is_addressable(pages):
                 backend.register(pages.numpy())
-        self._threads = ThreadPoolExecutor(MOST_LOOKUPS + MOST_READS + 1, "store")
+        self._threads = ThreadPoolExecutor(
+            MOST_LOOKUPS + MOST_READS + 1, "store", use_in_this_thread, (pools["device"]["full"].device,)
+        )
         self._scratch = threading.local()
         self._watched: SimpleQueue[tuple[_Job, Future[None]]] = SimpleQueue()
         self._logged_at = -float("inf")
@@ -68,10 +70,12 @@ class StoreClient:
             with job.reporting:
                 if not job.reported:
                     job.overdue = True
-                    self._fail(job.call, f"no answer within {self._timeout:g} s", stopped=False)
+                    self._fail(
+                        StoreEnded(job.call, (), f"no answer within {self._timeout:g} s", stopped=False)
+                    )
 
     def _run(self, job: _Job) -> None:
-        call, found, problem = job.call, [], None
+        call, found, problem, tainted = job.call, [], None, False
         names = [object_name(call.pool, key) for key in call.keys]
         try:
             if call.op == "touch":
@@ -80,33 +84,38 @@ class StoreClient:
                 found = self._get(job, names) if call.op == "get" else self._put(job, names)
         except Exception as error:  # whatever goes wrong with a cache costs only misses
             problem = str(error) or repr(error)
+            if tainted := isinstance(error, TransferAbandoned):
+                vars(self._scratch).clear()  # the back end keeps the old buffers alive
         with job.reporting:
             job.reported = True
             if problem:
-                self._fail(call, problem, stopped=True)
+                self._fail(StoreEnded(call, (), problem, tainted=tainted))
             else:
                 self._report(StoreEnded(call, found))
 
-    def _fail(self, call: StoreCall, problem: str, *, stopped: bool) -> None:
+    def _fail(self, ended: StoreEnded) -> None:
         if time.monotonic() - self._logged_at > _LOG_SECONDS:
             self._logged_at = time.monotonic()
-            logger.warning("backing off from the store, whose %s failed: %s", call.op, problem)
-        self._report(StoreEnded(call, (), problem, stopped))
+            logger.warning("backing off from the store, whose %s failed: %s", ended.call.op, ended.error)
+        self._report(ended)
 
     def _get(self, job: _Job, names: list[str]) -> list[bool]:
         call = job.call
         pool, parts = self._pages[call.tier, call.pool], self._parts(call, buffered=call.tier == "device")
         sized = self._backend.get(names, parts)
         found = [
-            whole and header.tobytes() == object_header(call.pool, key, page)
+            bool(whole) and header.tobytes() == object_header(call.pool, key, page)
             for whole, key, (header, page) in zip(sized, call.keys, parts, strict=True)
         ]
         if call.tier == "device":
             with job.reporting, side_stream(pool.device):
                 for number, (_, page) in zip(call.pages, parts, strict=True) if not job.overdue else ():
                     pool[number].copy_(torch.from_numpy(page))
-        if not all(found):  # a damaged object would keep a good one out
-            self._backend.remove([name for name, intact in zip(names, found, strict=True) if not intact])
+        damaged = [
+            name for name, whole, ok in zip(names, sized, found, strict=True) if whole is not None and not ok
+        ]
+        if damaged:  # it would keep a good copy out
+            self._backend.remove(damaged)
         return found
 
     def _put(self, job: _Job, names: list[str]) -> list[bool]:

@@ -1,29 +1,34 @@
 """A store in a directory: bounded in size, and safe for several processes and across crashes."""
 
+import errno
 import fcntl
 import hashlib
 import os
+import random
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from transom.transport.store.backend import Bytes, Parts
 
 _BLOCK_BYTES = 4096
-_SWEEP_TO_SHARE = 0.9
+_SWEPT_SHARE, _MOST_SWEPT_OBJECTS = 0.1, 1 << 15
 
 
 class DirectoryStore:
     """Objects appear by rename, so readers take no lock. Nothing is synced: a torn one fails its checksum.
 
-    Writers take turns under a lock on the usage file, which they raise before writing. A crash can thus only
-    overstate it, until the next sweep counts again. A file's modification time is its last use.
+    Writers take turns under a lock on the usage file, which they raise before writing, so one that is killed
+    can only overstate it. Each process counts again before its first write, in case of a power cut. A file's
+    modification time is its last use.
     """
 
     def __init__(self, folder: Path, size_limit: int) -> None:
         self._root, self._size_limit = folder / "transom-kv", size_limit
+        self._has_counted = False
         self._make_root()
         self.identity = self._read_identity()
 
@@ -35,7 +40,7 @@ class DirectoryStore:
         now = time.time_ns()
         return [self._touch(name, now - order) for order, name in enumerate(names)]
 
-    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool]:
+    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
         found = [self._read(name, parts) for name, parts in zip(names, targets, strict=True)]
         with suppress(OSError):  # the directory may be read-only
             self.touch(names)
@@ -47,8 +52,9 @@ class DirectoryStore:
             sizes.pop()
         with self._locked() as usage:
             recorded = os.pread(usage, 32, 0).strip()
-            if not recorded.isdigit() or (used := int(recorded)) + sum(sizes) > self._size_limit:
-                used = self._sweep(int(_SWEEP_TO_SHARE * self._size_limit) - sum(sizes))
+            used = int(recorded) if recorded.isdigit() and self._has_counted else self._count()
+            while used + sum(sizes) > self._size_limit:
+                used = self._sweep(used, used + sum(sizes) - self._size_limit)
             os.pwrite(usage, b"%32d" % (used + sum(sizes)), 0)
             for name, parts in zip(names[: len(sizes)], sources, strict=False):
                 self._write(name, parts)
@@ -90,7 +96,7 @@ class DirectoryStore:
             return os.access(self._path(name), os.R_OK)
         return True
 
-    def _read(self, name: str, parts: Parts) -> bool:
+    def _read(self, name: str, parts: Parts) -> bool | None:
         size = sum(part.nbytes for part in parts)
         try:
             with open(self._path(name), "rb", buffering=0) as file:
@@ -100,6 +106,10 @@ class DirectoryStore:
                     == os.readv(file.fileno(), [p.data for p in parts])
                 )
         except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
             return False
 
     def _write(self, name: str, parts: Parts) -> None:
@@ -113,21 +123,35 @@ class DirectoryStore:
             incoming.unlink(missing_ok=True)
             raise
 
-    def _sweep(self, target: int) -> int:
-        """Delete the least recently used objects down to `target` bytes, and return what is left."""
-        objects = []
-        for shard in self._root.glob("[0-9a-f][0-9a-f]/"):
-            for entry in os.scandir(shard):
-                with suppress(FileNotFoundError):
-                    stat = entry.stat()
-                    objects.append((stat.st_mtime_ns, _size_on_disk(stat.st_size), entry.path))
-        used = sum(size for _, size, _ in objects)
-        for _, size, path in sorted(objects):
+    def _count(self) -> int:
+        self._has_counted = True
+        return sum(size for _, size, _ in self._objects())
+
+    def _sweep(self, used: int, excess: int) -> int:
+        """Delete `excess` bytes and a bit more, least recently used first, and return what is then used.
+
+        A large store is swept a sample of its folders at a time, so that no sweep takes long.
+        """
+        objects = sorted(islice(self._objects(), _MOST_SWEPT_OBJECTS))
+        seen = sum(size for _, size, _ in objects)
+        if len(objects) < _MOST_SWEPT_OBJECTS:
+            used, excess = seen, excess - (used - seen)
+        target = used - excess - _SWEPT_SHARE * seen
+        for _, size, path in objects:
             if used <= target:
                 break
             Path(path).unlink(missing_ok=True)
             used -= size
         return used
+
+    def _objects(self) -> Iterator[tuple[int, int, str]]:
+        """The last use, size and path of each."""
+        shards = list(self._root.glob("[0-9a-f][0-9a-f]"))
+        for shard in random.sample(shards, len(shards)):
+            for entry in list(os.scandir(shard)):
+                with suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    yield stat.st_mtime_ns, _size_on_disk(stat.st_size), entry.path
 
 
 def _size_on_disk(size: int) -> int:

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 
 from transom.engine.store_config import MooncakeAddress
 from transom.errors import SetupError
-from transom.transport.store.backend import Bytes, Parts
+from transom.transport.store.backend import Bytes, Parts, TransferAbandoned
 
 logger = logging.getLogger(__name__)
 
-_STORE_IS_FULL, _ALREADY_EXISTS = -200, -705
+_STORE_IS_FULL, _DOES_NOT_FIT, _ALREADY_EXISTS = -200, -600, -705
+# TCP closes a stalled connection after 30 s. After 60 s, Mooncake reports failure and cancels nothing.
+_CLEAN_FAILURE_SECONDS = 55
 _MASTER_ERRORS = (-900, -901)
 _MOST_WORKERS_ON_A_DISK = 256
 
@@ -54,10 +57,15 @@ class MooncakeStore:
         """Asking about an object renews its lease, and the master evicts the oldest leases first."""
         return [status == 1 for status in _checked(self._joined().batch_is_exist(list(names)))]
 
-    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool]:
-        pointers, sizes = _describe(targets)
-        results = _checked(self._joined().batch_get_into_multi_buffers(list(names), pointers, sizes))
-        return [result == sum(size) for result, size in zip(results, sizes, strict=True)]
+    def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
+        (pointers, sizes), began = _describe(targets), time.monotonic()
+        results = self._joined().batch_get_into_multi_buffers(list(names), pointers, sizes)
+        if min(results) < 0 and time.monotonic() - began > _CLEAN_FAILURE_SECONDS:
+            raise TransferAbandoned("Mooncake gave up on a transfer")
+        return [
+            result == sum(size) if result >= 0 or result == _DOES_NOT_FIT else None
+            for result, size in zip(_checked(results), sizes, strict=True)
+        ]
 
     def put(self, names: Sequence[str], sources: Sequence[Parts]) -> None:
         results = _checked(self._joined().batch_put_from_multi_buffers(list(names), *_describe(sources)))
