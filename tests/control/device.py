@@ -155,7 +155,8 @@ class Worker:
             if window:
                 seen = range(max(0, position - window + 1), position)
                 below = [read("window", key) if key >= row.first_window_position else 0 for key in seen]
-                write("window", position, depth := min(exact, 1 + min(below, default=exact)))
+                depth = min(exact if row.depth is None else row.depth, 1 + min(below, default=exact))
+                write("window", position, depth)
             if position >= row.first_full_write:
                 assert depth == exact, "wrote inexact full KV"
                 write("full", position, depth)

@@ -117,7 +117,9 @@ class ModelRunner:
         )
         sampled_rows = [end - 1 for row, end in zip(rows, offsets[1:], strict=True) if row.sampling]
         tokens = torch.where(tokens == FED_BACK, self._last_tokens[token_slots], tokens)
-        return StepInputs(tokens, positions, full, window, upload(sampled_rows, np.int64, self.device))
+        depths = [row.depth for row in rows if row.depth is not None]
+        depth = max(depths) if len(depths) == len(rows) else None
+        return StepInputs(tokens, positions, full, window, upload(sampled_rows, np.int64, self.device), depth)
 
     def _update_page_tables(self, rows: Sequence[Row]) -> None:
         _, slots, width = self._page_tables.shape

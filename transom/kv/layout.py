@@ -60,6 +60,13 @@ class KVLayout:
             return 0
         return self.pages_for((self.window_layers - 1) * (self.window - 1)) + self.window_pages
 
+    def replay_depth(self, position: int, first_exact_page: int) -> int | None:
+        """The window layers whose KV a replay needs at `position`, or None for all."""
+        distance = first_exact_page * self.page_size - position
+        if distance <= 0 or not self.window:
+            return None
+        return max(0, self.window_layers + -distance // (self.window - 1))
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

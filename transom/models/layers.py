@@ -21,6 +21,7 @@ class StepInputs:
     full: PagedBatch
     window: PagedBatch
     sampled_rows: Tensor  # the tokens whose logits are wanted
+    depth: int | None = None  # only this many window layers need the right KV, and nothing else is wanted
     rotations: dict[Rope, Tensor] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Tensor:
@@ -103,8 +104,12 @@ class Decoder:
         x = self.embeddings[step.tokens].to(self.dtype)
         if self.position_embeddings is not None:
             x += self.position_embeddings[step.positions].to(self.dtype)
+        window_layers = 0
         for block, layer_kv in zip(self.blocks, kv, strict=True):
             queries = block.attention.write(block.attention_norm(x), layer_kv, step)
+            window_layers += block.attention.window is not None
+            if step.depth is not None and window_layers >= step.depth and block is not self.blocks[-1]:
+                continue  # later layers still write, since the kernels need visible KV to be finite
             if block is self.blocks[-1] and not len(step.sampled_rows):
                 return None  # nothing would read the rest of the last layer
             x = block.attention.out(block.attention.read(queries, layer_kv, step), x)

@@ -200,7 +200,7 @@ class Scheduler(ABC):
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
         (planned, loading), now = self._in_flight.popleft(), self.clock()
-        if not loading:  # the wait for loads would pass for slow computing
+        if not loading and planned[-1].row.depth is None:  # loads and shallow replays would skew the rates
             self._meter.count_step([row for _, row in planned], now - self._step_began)
         self._step_began = now
         self._steps += 1
@@ -348,7 +348,7 @@ class Scheduler(ABC):
                 return 0
         if reach <= seat.scheduled:
             return 0
-        row = request.next_row(reach, self.cache.layout.page_size)
+        row = request.next_row(reach, self.cache.layout)
         planned.append(_Planned(request, row))
         return len(row.tokens) if deficit > 1 else 0
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
 from transom.kv.keys import page_keys
-from transom.kv.layout import PoolName
+from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
 from transom.scheduler.step import FED_BACK, Copy, Row
@@ -77,7 +77,7 @@ class Request:
             parent = self.keys[-1] if self.keys else self.root_key
             self.keys += page_keys(parent, self.tokens[keyed:].tobytes(), page_size)
 
-    def next_row(self, end: int, page_size: int) -> Row:
+    def next_row(self, end: int, layout: KVLayout) -> Row:
         """Describe the work up to position `end`, and count it as scheduled."""
         seat = self.seat
         assert seat is not None
@@ -89,12 +89,14 @@ class Request:
             tokens=self.tokens[seat.scheduled : end] or [FED_BACK],
             new_full_pages=(seat.full_pages_sent, pages.full[seat.full_pages_sent :]),
             new_window_pages=(window_from, pages.window[window_from - pages.window_start :]),
-            first_full_write=pages.shared * page_size,
+            first_full_write=pages.shared * layout.page_size,
             first_window_position=seat.first_window_position,
             sampling=self.sampling if samples else None,
             prompt_length=self.prompt_length,
             history=self.tokens[:] if samples and not seat.has_sampled else None,
         )
+        if pages.first_exact_window:
+            row.depth = layout.replay_depth(end - 1, pages.first_exact_window)
         seat.scheduled, seat.has_sampled = end, samples
         seat.full_pages_sent, seat.window_pages_sent = len(pages.full), pages.window_end
         return row

@@ -25,6 +25,7 @@ class Row:
     sampling: Sampling | None  # set when the last token's successor is to be sampled
     prompt_length: int
     history: Sequence[int] | None  # all tokens so far, with the first sample after taking a slot
+    depth: int | None = None  # early in a replay, only this many window layers need the right KV
 
 
 @dataclass(frozen=True, eq=False, slots=True)
