@@ -9,13 +9,16 @@ COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 MOONCAKE_TESTS := tests/mooncake
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
 
-.PHONY: serve test test-compile test-mooncake lint format bench gpu-check constraints
+.PHONY: serve test test-long test-compile test-mooncake lint format bench gpu-check constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
+	$(BIN)/pytest -q -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -q -m long tests/services $(ARGS)
 
 test-compile: $(INSTALLED)
 	$(BIN)/pytest -q $(COMPILE_TESTS)

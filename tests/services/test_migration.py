@@ -51,7 +51,7 @@ def threads():
         yield pool
 
 
-@pytest.fixture(scope="module", params=["all", "tcp"])
+@pytest.fixture(scope="module", params=["tcp", pytest.param("all", marks=pytest.mark.long)])
 def fleet(request, mimo_folder, threads):
     flags = ["--kv-memory=32MiB", "--link-timeout=3", "--threads=1"]
     with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags, UCX_TLS=request.param) as server:

@@ -19,7 +19,7 @@ def objects(store, pool):
     return sorted(store.rglob(f"*.{pool}.*"))
 
 
-@pytest.mark.parametrize("name", ["small-mimo", "gpt-neo"])
+@pytest.mark.parametrize("name", ["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long)])
 def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(name, mimo_folder, tmp_path):
     model, store = Model.named(name, mimo_folder), f"--store={tmp_path}"
     with model.serve(store, "--host-kv-memory=0") as server:
