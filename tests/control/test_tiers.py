@@ -96,8 +96,8 @@ def test_the_quickest_of_resuming_loading_and_rebuilding_is_chosen():
     assert choose([(100, 0), (100, 0), (100, 100)]) == (100, 0)
     assert choose([(100, 0), (100, 0), (100, 100)], store_byte=0.1) == (100, 6)
     assert choose([(0, 0), (50, 50), (100, 100)]) == (100, 0)
-    assert choose([(0, 0), (50, 50), (100, 100)], store_byte=1e-6) == (50, 0)
-    assert choose([(0, 0), (50, 50), (100, 100)], host_byte=1e-6) == (0, 0)
+    assert choose([(0, 0), (50, 50), (100, 100)], store_byte=1e-5) == (50, 0)
+    assert choose([(0, 0), (50, 50), (100, 100)], host_byte=1e-5) == (0, 0)
 
 
 def test_only_windows_worth_resuming_at_go_down():

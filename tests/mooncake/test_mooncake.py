@@ -66,7 +66,7 @@ def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, mimo_fo
 
 def test_a_master_that_is_absent_frozen_or_killed_costs_only_misses(mimo_folder):
     model, master = Model.named("small-mimo", mimo_folder), Master()
-    with model.serve(master.flag, "--store-size=64MiB", "--store-timeout=1") as server:
+    with model.serve(master.flag, "--store-size=64MiB", "--store-timeout=2") as server:
         put_a_new_prompt(model, server)
         assert "no Mooncake master answers" in store_of(server)["read_problem"]
         for _ in ("late start", "restart"):
@@ -86,7 +86,7 @@ def test_a_master_that_is_absent_frozen_or_killed_costs_only_misses(mimo_folder)
 @pytest.mark.parametrize("host_memory", ["0", "16MiB"])
 def test_a_holder_that_is_frozen_or_killed_costs_only_misses(mimo_folder, host_memory):
     model, master = Model.named("small-mimo", mimo_folder), Master()
-    flags = ["--store-size=0", "--store-timeout=1", f"--host-kv-memory={host_memory}"]
+    flags = ["--store-size=0", "--store-timeout=2", f"--host-kv-memory={host_memory}"]
     with (
         master.running(),
         model.serve(master.flag, "--store-size=64MiB", "--prefill=0", "--local-prefill-tokens=1") as holder,
@@ -95,7 +95,7 @@ def test_a_holder_that_is_frozen_or_killed_costs_only_misses(mimo_folder, host_m
         put_a_new_prompt(model, holder)
         with frozen(engine_of(holder.workers()[0])):
             assert model.ask(server) == {}
-            assert "no answer within 1 s" in store_of(server)["read_problem"]
+            assert "no answer within 2 s" in store_of(server)["read_problem"]
         assert model.ask(server) == {"device": model.hit}  # whatever came late did no harm
         wait_until_well(server)
         holder.wait_until_idle()

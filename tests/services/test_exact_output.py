@@ -62,7 +62,9 @@ class Subject:
         assert report["prefill_worker"] and report["device_tokens"] == cached(response) < len(prompt)
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module", params=["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long), "smollm2"]
+)
 def subject(request, mimo_folder):
     setup = SETUPS[request.param]
     subject = Subject(setup, fetch_model(setup.model, weights=True) if setup.model else mimo_folder)

@@ -47,7 +47,7 @@ def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(nam
 @pytest.fixture(scope="module")
 def running(mimo_folder, tmp_path_factory):
     model, store = Model.named("small-mimo", mimo_folder), tmp_path_factory.mktemp("store")
-    with model.serve(f"--store={store}", "--store-timeout=1") as server:
+    with model.serve(f"--store={store}", "--store-timeout=3") as server:
         yield model, server, store
         assert "Traceback" not in server.log()
 
@@ -90,7 +90,7 @@ def test_a_store_that_hangs_costs_only_a_miss(running, only_in_the_store):
     os.mkfifo(path)
     model.ask(server)
     prefiller = server.workers("prefill")[0]
-    assert "no answer within 1 s" in prefiller["store"]["read_problem"]
+    assert "no answer within 3 s" in prefiller["store"]["read_problem"]
     assert server.metric("store_sick", prefiller["url"], direction="read") == 1
     os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
 

@@ -7,6 +7,9 @@ from transom.kv.layout import KVLayout
 from transom.kv.match import Match
 from transom.wire.messages import Rates
 
+# Measured rates are too rough to refuse a hit over less than this.
+_NEGLIGIBLE_LOAD_SECONDS = 0.05
+
 
 class Resume(NamedTuple):
     pages: int  # whose full KV is reused
@@ -36,8 +39,9 @@ def choose_resume(matches: Sequence[Match], length: int, layout: KVLayout, rates
             options.append(Resume(usable, 0, loading(usable, tier) + window))
         if replay and full - replay > usable:
             options.append(Resume(full, replay, loading(full, tier)))
-    if len(options) == 1:
-        return options[0]
-    return min(
-        options, key=lambda o: o.loading_seconds + rates.prompt_seconds(o.start * layout.page_size, length)
-    )
+
+    def seconds(option: Resume) -> float:
+        computing = rates.prompt_seconds(option.start * layout.page_size, length)
+        return computing + max(0.0, option.loading_seconds - _NEGLIGIBLE_LOAD_SECONDS)
+
+    return min(options, key=seconds) if len(options) > 1 else options[0]
