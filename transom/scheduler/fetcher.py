@@ -76,6 +76,7 @@ class Fetcher:
             if request.refetches < _MOST_REFETCHES:
                 request.refetches += 1
                 self.add(request)
+                self.advance([request])
         return request.may_fetch
 
     def lacks_room(self, request: Request) -> bool:
@@ -124,16 +125,22 @@ class Fetcher:
         if call.op == "get" and first:
             self._count_read(call, found, failed=bool(ended.error))
             if request and fetch:
-                fetch.tried.update((call.pool, key) for key in call.keys)
-                if call.pool == "full":
-                    request.fetched.update(compress(call.keys, found))
-                if not all(found):  # the next best place to resume may be one that was never asked about
-                    fetch.asking, fetch.asked_for_windows = True, False
-                    if call.pool == "full" and not ended.error:  # what follows a lost page is suspect too
-                        lost = request.keys.index(call.keys[found.index(False)])
-                        self._tiers.stored["full"].forget(request.keys[lost:])
-                    fetch.disappointments += 1
-                    request.store_match = None
+                self._note_read(request, fetch, call, found, failed=bool(ended.error))
+
+    def _note_read(
+        self, request: Request, fetch: _Fetch, call: StoreCall, found: Sequence[bool], *, failed: bool
+    ) -> None:
+        fetch.tried.update((call.pool, key) for key in call.keys)
+        if call.pool == "full":
+            request.fetched.update(compress(call.keys, found))
+        if all(found):
+            return
+        # The next best place to resume may be one that was never asked about.
+        fetch.asking, fetch.asked_for_windows, request.store_match = True, False, None
+        fetch.disappointments += 1
+        if call.pool == "full" and not failed:  # what follows a lost page is suspect too
+            lost = request.keys.index(call.keys[found.index(False)])
+            self._tiers.stored["full"].forget(request.keys[lost:])
 
     def _proceed(self, request: Request, fetch: _Fetch, ahead: Sequence[Request]) -> bool:
         """Return whether it must go on waiting. The deadline runs only while that is for the store."""
@@ -164,10 +171,8 @@ class Fetcher:
             fetch.refused_with, fetch.reading, fetch.deadline = room, False, None
             return True
         if not fetch.reading:
-            fetch.reading, fetch.deadline = (
-                True,
-                self._clock() + self._timeout + self._gain(request, matches, resume),
-            )
+            fetch.reading = True
+            fetch.deadline = self._clock() + self._timeout + self._gain(request, matches, resume)
         for other in (*ahead, request):
             tiers.touch(other.keys)
         self._read(request, resume, wanted, tier)
@@ -184,11 +189,8 @@ class Fetcher:
         )
         tier: Tier = "host" if fits else "device"
         cache = self._tiers.caches[tier]
-        kept = sum(
-            not cache.full.pins[page]
-            for page in map(cache.full.page_of.get, request.keys[: resume.pages])
-            if page is not None
-        )
+        present = map(cache.full.page_of.get, request.keys[: resume.pages])
+        kept = sum(page is not None and not cache.full.pins[page] for page in present)
         needs: dict[PoolName, int] = {"full": others + kept, "window": 0}
         if all(needs[pool] + len(wanted.get(pool, ())) <= cache.spare(pool) for pool in POOLS):
             return tier
