@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from transom.kernels.operands import FP8, FP8_MAX, Routing, Weight, plain
 from transom.kernels.paged import LayerKV, PagedBatch
 
 
@@ -14,26 +15,78 @@ class Linear(Protocol):
         """Return `x @ weight.T + bias + residual` for `x` of [tokens, inputs]."""
 
 
+class Router(Protocol):
+    def __call__(self, x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each token's experts as int32, and their float32 shares. Both are [tokens, choices].
+
+        Where the bool `live` is false, the token is padding that may hold NaN, and its experts are -1.
+        """
+
+
+class Experts(Protocol):
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Add the weighted outputs of the chosen experts that are held here. Other choices add nothing."""
+
+
 class Kernels:
     name = "reference"
 
-    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+    def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         """Prepare a weight of [outputs, inputs], once, for activations of `dtype`."""
-        weight = weight.to(dtype)
+        matrix = plain(weight).to(dtype)
         bias = None if bias is None else bias.to(dtype)
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = F.linear(x, weight, bias)
+            out = F.linear(x, matrix, bias)
             return out if residual is None else out.add_(residual)
 
         return apply
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, eps)
+    def router(self, routing: Routing) -> Router:
+        """Its arithmetic is float32, whatever the activations are."""
+
+        def route(x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
+            affinity = F.linear(x.float(), routing.weight).sigmoid()
+            chosen = (affinity + routing.choice_bias).topk(routing.experts_per_token, dim=-1).indices
+            shares = affinity.gather(1, chosen)
+            if routing.normalise:
+                shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+            if live is not None:
+                chosen.masked_fill_(~live[:, None], -1)
+            routing.tally.add_(chosen[chosen >= 0].bincount(minlength=len(routing.tally)))
+            return chosen.int(), shares * routing.scale
+
+        return route
+
+    def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
+        """Prepare SiLU-gated experts, numbered from `first`.
+
+        The weights are [experts, gate rows | up rows, hidden] and [experts, hidden, width].
+        """
+        ups, downs = plain(gate_and_up).to(dtype), plain(down).to(dtype)
+
+        def apply(x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+            out = torch.zeros_like(x, dtype=torch.float32)
+            for index, (up, down) in enumerate(zip(ups, downs, strict=True)):
+                tokens, choices = (chosen == first + index).nonzero(as_tuple=True)
+                outputs = F.linear(Kernels.silu_gate(self, F.linear(x[tokens], up)), down)
+                out.index_add_(0, tokens, outputs * shares[tokens, choices, None])
+            return (out if residual is None else out + residual).to(x.dtype)
+
+        return apply
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """`x` is contiguous [tokens, width] and `weight` is float32. `residual` is added to the result."""
+        out = F.rms_norm(x.float(), weight.shape, weight, eps)
+        return (out if residual is None else out + residual).to(x.dtype)
 
     def silu_gate(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return F.silu(gate) * up
+
+    def gelu_gate(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
         """Both are one layer of a pool, [pages, kv heads, values], with equal strides. Pages are int64.
@@ -48,6 +101,8 @@ class Kernels:
         `qkv` is contiguous [tokens, all queries | all keys | all values]. `rotation` is contiguous float32
         [tokens, cosines | sines]; with r of each, dimension i < r pairs with i + r and the rest stay as they
         are. The result is contiguous [tokens, query heads, key dim].
+
+        An FP8 pool has no scales: it takes the nearest value to what a pool of `qkv`'s dtype would hold.
         """
         _, kv_heads, page_size, key_dim = kv.keys.shape
         value_width = kv_heads * kv.values.shape[-1]
@@ -61,8 +116,9 @@ class Kernels:
             queries_and_keys = rotated.to(qkv.dtype)
         written = batch.write_slots >= 0
         slots = batch.write_slots[written]
-        kv.keys[slots // page_size, :, slots % page_size] = queries_and_keys[written, -kv_heads:]
-        kv.values[slots // page_size, :, slots % page_size] = values[written]
+        for view, new in ((kv.keys, queries_and_keys[written, -kv_heads:]), (kv.values, values[written])):
+            stored = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if view.dtype == FP8 else new
+            view[slots // page_size, :, slots % page_size] = stored
         queries: Tensor = queries_and_keys[:, :-kv_heads]
         return queries.contiguous()
 
