@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from transom.kernels.operands import FP8
 from transom.kernels.paged import MAX_DECODE_TOKENS, LayerKV, PagedBatch, allocate_pool
 from transom.kernels.reference import Kernels
 from transom.spec import AttentionShape
@@ -44,6 +45,7 @@ def make_case(
     rotary_dim: int = 0,
     sinks: bool = False,
     seed: int = 0,
+    kv_dtype: torch.dtype | None = None,
 ) -> Case:
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -54,7 +56,7 @@ def make_case(
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     page_counts = [-(-span.length // page_size) for span in spans]
-    pool, layers = allocate_pool(shape, 1 + sum(page_counts), page_size, dtype, device)
+    pool, layers = allocate_pool(shape, 1 + sum(page_counts), page_size, kv_dtype or dtype, device)
     pool.fill_(torch.nan)
     kv = layers[-1]
     scattered = 1 + torch.randperm(sum(page_counts), generator=generator, device=device)
@@ -70,7 +72,7 @@ def make_case(
         past = slots[: start - first]
         for view in (kv.keys, kv.values):
             content = normal(len(past), shape.kv_heads, view.shape[-1])
-            view[past // page_size, :, past % page_size] = content.to(dtype)
+            view[past // page_size, :, past % page_size] = content.to(pool.dtype)
         write_slots.append(slots[start - first :])
 
     counts = [span.queries for span in spans]
@@ -99,17 +101,28 @@ def make_case(
 
 
 def assert_matches_reference(kernels: Kernels, case: Case) -> None:
-    """Compare the rotated queries, every byte of the pool and the attention output."""
+    """Compare the rotated queries, every value in the pool and the attention output."""
+    reference, tolerance = Kernels(), TOLERANCES[case.qkv.dtype]
     before = case.pool.clone()
-
-    def run(back_end: Kernels) -> dict[str, Tensor]:
-        case.pool.copy_(before)
-        queries = back_end.rope_and_write(case.qkv.clone(), case.rotation, case.kv, case.batch)
-        scale = case.shape.key_dim**-0.5
-        out = back_end.attention(queries, case.kv, case.batch, scale, case.shape.window, case.sinks)
-        return {"queries": queries, "pool": case.pool.clone(), "output": out}
-
-    actual, expected = run(kernels), run(Kernels())
-    assert expected["output"].isfinite().all(), "the case reads KV that was never written"
-    tolerance = TOLERANCES[case.qkv.dtype]
+    expected_queries = reference.rope_and_write(case.qkv.clone(), case.rotation, case.kv, case.batch)
+    expected_pool = case.pool.clone()
+    case.pool.copy_(before)
+    queries = kernels.rope_and_write(case.qkv.clone(), case.rotation, case.kv, case.batch)
+    # Both attend to the same pool, since a key that rounds the other way in FP8 moves the output visibly.
+    arguments = (case.kv, case.batch, case.shape.key_dim**-0.5, case.shape.window, case.sinks)
+    actual = {"queries": queries, "output": kernels.attention(queries, *arguments)}
+    expected = {"queries": expected_queries, "output": reference.attention(expected_queries, *arguments)}
+    if case.pool.dtype == FP8:
+        _assert_rounded_alike(case.pool.float(), expected_pool.float(), before.float().isnan())
+    else:
+        actual["pool"], expected["pool"] = case.pool, expected_pool
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+    assert expected["output"].isfinite().all(), "the case reads KV that was never written"
+
+
+def _assert_rounded_alike(actual: Tensor, expected: Tensor, unwritten: Tensor) -> None:
+    """A rotation's last bit may tip a rare value over to the neighbouring FP8 number."""
+    torch.testing.assert_close(actual, expected, atol=2**-9, rtol=2**-3, equal_nan=True)
+    new = unwritten & expected.isfinite()
+    tipped = int((actual != expected)[new].sum())
+    assert tipped <= 1 + int(new.sum()) // 100, f"{tipped} values in the FP8 pool are not the nearest"
