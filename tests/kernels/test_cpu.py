@@ -1,5 +1,6 @@
 import platform
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import torch
 from tests.kernels.copying import assert_copies_pages
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.cpu.backend import CpuKernels
+from transom.kernels.operands import FP8, Fp8Weight, Routing
+from transom.kernels.paged import allocate_pool
 from transom.kernels.reference import Kernels
 from transom.spec import AttentionShape
 
@@ -78,10 +81,140 @@ def test_norm_and_gate_match_the_reference(build):
     kernels, dtype = build
     torch.manual_seed(0)
     for width in [2, 46, 576]:
-        x, weight = (40 * torch.randn(70, width)).to(dtype), torch.randn(width).to(dtype)
-        assert_close(kernels.rms_norm(x, weight, 1e-5), Kernels().rms_norm(x, weight, 1e-5))
+        x, weight = (40 * torch.randn(70, width)).to(dtype), torch.randn(width)
+        for added in (None, torch.randn_like(x)):
+            assert_close(kernels.rms_norm(x, weight, 1e-5, added), Kernels().rms_norm(x, weight, 1e-5, added))
         assert_close(kernels.silu_gate(x), Kernels().silu_gate(x))
+        assert_close(kernels.gelu_gate(x / 16), Kernels().gelu_gate(x / 16))
+        assert kernels.gelu_gate(x * 1e12).isfinite().all()
 
 
 def test_a_layer_of_scattered_pages_is_gathered(build):
     assert_copies_pages(*build, CPU)
+
+
+def test_fp8_pages_are_gathered_too(build):
+    source = torch.randint(256, (5, 2, 2, 37), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    target = torch.zeros_like(source)
+    targets, sources = torch.tensor([[4, 0], [1, 3]])
+    build[0].copy_pages(target.view(FP8)[:, :, 1], targets, source.view(FP8)[:, :, 1], sources)
+    expected = torch.zeros_like(source)
+    expected[targets, :, 1] = source[sources, :, 1]
+    assert torch.equal(target, expected)
+
+
+def fp8_pool(shape, pages, page_size):
+    pool, layers = allocate_pool(shape, pages, page_size, FP8, CPU)
+    pool.view(torch.uint8).fill_(0x7F)  # NaN
+    return pool.view(torch.uint8), layers[-1]
+
+
+def test_fp8_kv_is_rounded_exactly_as_the_reference_does(build):
+    kernels, dtype = build
+    codes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = ((codes[1:] + codes[:-1]) / 2).to(dtype)
+    neighbours = [ties.nextafter(torch.full_like(ties, side)) for side in (0, 999)]
+    sizes = torch.cat([codes, ties, *neighbours, torch.tensor([1e-40, 449, 464, 480, 1e30, torch.inf])])
+    edges = torch.cat([sizes, -sizes])
+    shape = AttentionShape(1, 1, 1, 22, 10)
+    case = make_case(shape, [Span(4000, 4000)], 64, dtype, CPU, rotary_dim=20)
+    case.qkv[: len(edges), -1] = edges
+    # Keys that nearly cancel show any difference in how the rotation itself is rounded.
+    cos, sin = case.rotation[2000:].chunk(2, dim=-1)
+    case.qkv[2000:, 22:42] = 1e6 * torch.cat([sin, cos], dim=-1)
+    pools = []
+    for back_end in (kernels, Kernels()):
+        pool, kv = fp8_pool(shape, len(case.pool), 64)
+        back_end.rope_and_write(case.qkv, case.rotation, kv, case.batch)
+        pools.append(pool)
+    assert torch.equal(*pools)
+
+
+@pytest.mark.parametrize("query_heads", [1, 16])
+def test_every_fp8_value_is_read_exactly(build, query_heads):
+    kernels, dtype = build
+    shape = AttentionShape(1, query_heads, 1, 22, 10)
+    case = make_case(shape, [Span(1, 1)] * 26, 1, dtype, CPU)
+    _, kv = fp8_pool(shape, 27, 1)
+    values = (torch.arange(260) % 256).to(torch.uint8).view(FP8).view(26, 1, 10)
+    kv.keys.view(torch.uint8).zero_()
+    kv.values[case.batch.write_slots, 0] = values
+    out = kernels.attention(torch.ones(26, query_heads, 22, dtype=dtype), kv, case.batch, 1.0, None, None)
+    torch.testing.assert_close(out, values.to(dtype).expand_as(out), atol=0, rtol=0, equal_nan=True)
+
+
+def random_fp8(*shape, scale_rows):
+    *leading, outputs, inputs = shape
+    scales = (0.5 + torch.rand(*leading, -(-outputs // scale_rows), -(-inputs // 128))) / inputs**0.5
+    return Fp8Weight(torch.randn(shape).to(FP8), scales, scale_rows)
+
+
+def test_an_fp8_weight_is_dequantised_exactly(build):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    weight = random_fp8(70, 200, scale_rows=32)
+    columns = kernels.linear(weight, None, dtype)(torch.eye(200, dtype=dtype))
+    assert torch.equal(columns.T, weight.dequantise().to(dtype))
+
+
+def random_routing(experts, hidden, choices, normalise=True):
+    weight, bias = torch.randn(experts, hidden) / hidden**0.5, torch.randn(experts) / 4
+    return Routing(weight, bias, choices, normalise, 1.5, torch.zeros(experts, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(("experts", "choices", "normalise"), [(3, 3, True), (37, 2, False), (256, 8, True)])
+def test_routing_matches_the_reference_and_ignores_padding(build, experts, choices, normalise):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    routing = random_routing(experts, 50, choices, normalise)
+    twin = replace(routing, tally=routing.tally.clone())
+    route, reference = kernels.router(routing), Kernels().router(twin)
+    for tokens in [0, 1, 7, 110]:
+        x, some = torch.randn(tokens, 50).to(dtype), torch.rand(tokens) < 0.7
+        for live, inputs in [(None, x), (some, x.masked_fill(~some[:, None], torch.nan))]:
+            (chosen, shares), expected = route(inputs, live), reference(inputs, live)
+            assert torch.equal(chosen, expected[0])
+            assert_close(shares[some], expected[1][some])
+    assert routing.tally.any() and torch.equal(routing.tally, twin.tally)
+
+
+def test_a_live_token_of_nan_still_gets_distinct_experts(build):
+    kernels, dtype = build
+    chosen, _ = kernels.router(random_routing(5, 8, 5))(torch.full((1, 8), torch.nan, dtype=dtype), None)
+    assert sorted(chosen[0].tolist()) == [0, 1, 2, 3, 4]
+
+
+def random_experts(held, hidden, width, kind):
+    shapes = (held, 2 * width, hidden), (held, hidden, width)
+    if kind == FP8:
+        return [random_fp8(*shape, scale_rows=16) for shape in shapes]
+    return [(torch.randn(shape) / shape[-1] ** 0.5).to(kind) for shape in shapes]
+
+
+def random_choices(tokens, experts, choices):
+    return torch.rand(tokens, experts).topk(choices).indices.int(), torch.rand(tokens, choices) / choices
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, FP8])
+def test_held_experts_match_the_reference_and_padding_adds_nothing(build, kind):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    for first, held, hidden, width in [(0, 6, 64, 32), (2, 3, 139, 21), (5, 1, 1, 1)]:
+        weights = random_experts(held, hidden, width, kind)
+        grouped, looped = (each.experts(*weights, first, dtype) for each in (kernels, Kernels()))
+        for tokens in [0, 1, 9, 300]:
+            x, residual = torch.randn(2, tokens, hidden).to(dtype)
+            chosen, shares = random_choices(tokens, 6, 3)
+            x[4::5], chosen[4::5], shares[4::5] = torch.nan, -1, torch.nan
+            assert_close(grouped(x, chosen, shares), looped(x, chosen, shares))
+            assert_close(grouped(x, chosen, shares, residual), looped(x, chosen, shares, residual))
+
+
+def test_a_mixture_does_not_depend_on_its_batch(build):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    route = kernels.router(random_routing(5, 70, 3))
+    experts = kernels.experts(*random_experts(5, 70, 50, dtype), 0, dtype)
+    x = torch.randn(200, 70).to(dtype)
+    alone = [experts(row, *route(row, None)) for row in x.split(1)]
+    assert torch.equal(experts(x, *route(x, None)), torch.cat(alone))

@@ -3,7 +3,7 @@
 // A task is one request, one KV head and a block of rows, where a row is a (query token, head in the group)
 // pair. With many rows, vector lanes run across rows and softmax needs no shuffles. With few, as in decode,
 // they run along the head. Keys outside a block's reach are never loaded, so they may hold anything.
-#include "simd.h"
+#include "stored.h"
 
 #define ROW_VECTORS 2
 #define BLOCK_ROWS (ROW_VECTORS * LANES)
@@ -16,7 +16,8 @@
 #define EACH_VECTOR UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 
 typedef struct {
-    const element *queries, *keys, *values;
+    const element *queries;
+    const stored *keys, *values;
     const float *sinks;
     element *out;
     const int32_t *query_starts, *lengths, *first_positions, *table_rows, *page_table;
@@ -35,13 +36,17 @@ typedef struct {
 
 typedef struct { const element *keys, *values; int64_t count; } run;
 
+// FP8 is widened a run at a time, once for all of a block's rows. Other pools leave this untouched.
+typedef struct { element keys[RUN_KEYS * KEY_DIM], values[RUN_KEYS * VALUE_DIM]; } run_scratch;
+
 // The keys from `position` that are contiguous in memory.
-INLINE run run_at(const block *k, int64_t position, int64_t end) {
+INLINE run run_at(const block *k, int64_t position, int64_t end, run_scratch *scratch) {
     const batch *b = k->b;
     int64_t offset = position % b->page_size;
     int64_t base = k->pages[position / b->page_size] * b->page_stride + k->kv_head * b->head_stride;
     int64_t count = MIN(MIN(b->page_size - offset, RUN_KEYS), end - position);
-    return (run){b->keys + base + offset * KEY_DIM, b->values + base + offset * VALUE_DIM, count};
+    return (run){read_kv(b->keys + base + offset * KEY_DIM, scratch->keys, count * KEY_DIM),
+                 read_kv(b->values + base + offset * VALUE_DIM, scratch->values, count * VALUE_DIM), count};
 }
 
 // A sink is a key with no value: it starts the running maximum, with a weight of one.
@@ -80,7 +85,8 @@ static void attend_across_rows(const block *k) {
         total[row / LANES][row % LANES] = b->sinks != NULL;
     }
     for (int32_t position = k->first[0], end = k->last[k->rows - 1] + 1; position < end;) {
-        run r = run_at(k, position, end);
+        _Alignas(64) run_scratch scratch;
+        run r = run_at(k, position, end, &scratch);
         memset(scores, 0, r.count * sizeof scores[0]);
         accumulate_all(scores, r.count, r.keys, KEY_DIM, 1, q, KEY_DIM);
         int at_edge = position < k->first[k->rows - 1] || position + r.count - 1 > k->last[0];
@@ -143,7 +149,8 @@ static void attend_along_heads(const block *k) {
             states[row].q[d / LANES] = load_some(b->queries + k->slot[row] * KEY_DIM + d, KEY_DIM - d) * b->scale;
     }
     for (int64_t position = k->first[0], end = k->last[k->rows - 1] + 1; position < end;) {
-        run r = run_at(k, position, end);
+        _Alignas(64) run_scratch scratch;
+        run r = run_at(k, position, end, &scratch);
         for (int row = 0; row < k->rows; row++) {
             int64_t from = MAX(k->first[row] - position, 0), to = MIN(k->last[row] + 1 - position, r.count);
             if (from < to) attend_row_to_run(&states[row], &r, from, to);
@@ -178,7 +185,7 @@ static void attend(const void *job, int64_t task) {
     else attend_across_rows(&k);
 }
 
-void attention(const element *queries, const element *keys, const element *values, const float *sinks,
+void attention(const element *queries, const stored *keys, const stored *values, const float *sinks,
                element *out, const int32_t *query_starts, const int32_t *lengths, const int32_t *first_positions,
                const int32_t *table_rows, const int32_t *page_table, int64_t requests, int64_t query_heads,
                int64_t kv_heads, int64_t page_size, int64_t page_stride, int64_t head_stride,

@@ -38,7 +38,7 @@ def load_library(
 ) -> ctypes.CDLL:
     command = [*(find_compiler() or ["cc"]), *_FLAGS, *flags]
     digest = hashlib.sha256(repr((command, _processor())).encode())
-    for name in ["simd.h", *sources]:
+    for name in [*sorted(header.name for header in _SOURCES.glob("*.h")), *sources]:
         digest.update((_SOURCES / name).read_bytes())
     library = cache_folder("kernels") / f"{digest.hexdigest()[:32]}.so"
     if not library.exists():

@@ -1,28 +1,16 @@
-// Products with prepacked weights. Each output is one sum in input order, so a token's result does not
-// depend on what else is in the batch.
-//
-// Weights lie in panels of 2 * LANES outputs: [panel][input][output]. A bfloat16 panel pairs output i with
-// output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors.
-#include "simd.h"
+// The product that linear.h describes.
+#include "linear.h"
 
-#define PANEL (2 * LANES)
-#define TILE_ROWS (LANES == 16 ? 8 : 6)  // two accumulators a row must fit the registers
-#define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
-#define TASK_PANELS 2
 #define PREFETCH_BYTES 4096
-
-typedef struct {
-    const float *x;
-    const char *weights;
-    const element *bias, *residual;
-    element *out;
-    int64_t rows, inputs, outputs, weight_bytes;
-} product;
 
 int64_t panel_width(void) { return PANEL; }
 
 INLINE void finish_row(const product *p, int64_t row, int64_t column, vec sum) {
     int64_t count = p->outputs - column, at = row * p->outputs + column;
+    if (p->sums) {
+        *(vec *)(p->sums + at) = sum;
+        return;
+    }
     if (p->bias) sum += load_some(p->bias + column, count);
     if (p->residual) sum += load_some(p->residual + at, count);
     store_some(p->out + at, sum, count);
@@ -60,23 +48,30 @@ INLINE void multiply_tile(const product *p, int64_t row, int64_t panel, int rows
         else multiply_tile(p, row, panel, n, 4);                      \
         break;
 
+void multiply_panel(const product *p, int64_t first_row, int64_t panel) {
+    int64_t end_row = MIN(first_row + BLOCK_ROWS, p->rows);
+    for (int64_t row = first_row; row < end_row; row += TILE_ROWS)
+        switch (MIN(end_row - row, TILE_ROWS)) {
+            TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)
+#if TILE_ROWS == 8
+            TILE_CASE(7) TILE_CASE(8)
+#endif
+        }
+}
+
 static void multiply_block(const void *job, int64_t task) {
     const product *p = job;
     int64_t panels = CEIL_DIV(p->outputs, PANEL), groups = CEIL_DIV(panels, TASK_PANELS);
-    int64_t first_panel = task % groups * TASK_PANELS, first_row = task / groups * BLOCK_ROWS;
-    int64_t end_row = MIN(first_row + BLOCK_ROWS, p->rows);
+    int64_t first_panel = task % groups * TASK_PANELS;
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, panels); panel++)
-        for (int64_t row = first_row; row < end_row; row += TILE_ROWS)
-            switch (MIN(end_row - row, TILE_ROWS)) {
-                TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)
-#if TILE_ROWS == 8
-                TILE_CASE(7) TILE_CASE(8)
-#endif
-            }
+        multiply_panel(p, task / groups * BLOCK_ROWS, panel);
+}
+
+void multiply(const product *p) {
+    run_tasks(multiply_block, p, CEIL_DIV(p->rows, BLOCK_ROWS) * CEIL_DIV(p->outputs, PANEL * TASK_PANELS));
 }
 
 void linear(const float *x, const char *weights, const element *bias, const element *residual, element *out,
             int64_t rows, int64_t inputs, int64_t outputs, int64_t weight_bytes) {
-    product p = {x, weights, bias, residual, out, rows, inputs, outputs, weight_bytes};
-    run_tasks(multiply_block, &p, CEIL_DIV(rows, BLOCK_ROWS) * CEIL_DIV(outputs, PANEL * TASK_PANELS));
+    multiply(&(product){x, weights, rows, inputs, outputs, weight_bytes, bias, residual, out});
 }

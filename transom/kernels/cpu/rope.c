@@ -1,11 +1,12 @@
 // RoPE with the KV write. KEY_DIM and VALUE_DIM are build flags.
-#include "simd.h"
+#include "stored.h"
 
 typedef struct {
     const element *qkv;
     const float *rotation;
     const int64_t *slots;
-    element *queries, *keys, *values;
+    element *queries;
+    stored *keys, *values;
     int64_t tokens, query_heads, kv_heads, half, page_size, page_stride, head_stride;
 } rope;
 
@@ -30,14 +31,16 @@ static void rope_rows(const void *job, int64_t task) {
         int64_t page = j->slots[token] / j->page_size, offset = j->slots[token] % j->page_size;
         for (int64_t head = 0; head < j->kv_heads; head++) {
             int64_t base = page * j->page_stride + head * j->head_stride;
-            rotate(k + head * KEY_DIM, j->keys + base + offset * KEY_DIM, rotation, j->half);
-            memcpy(j->values + base + offset * VALUE_DIM, v + head * VALUE_DIM, VALUE_DIM * sizeof(element));
+            element key[KEY_DIM];
+            rotate(k + head * KEY_DIM, key, rotation, j->half);
+            write_kv(j->keys + base + offset * KEY_DIM, key, KEY_DIM);
+            write_kv(j->values + base + offset * VALUE_DIM, v + head * VALUE_DIM, VALUE_DIM);
         }
     }
 }
 
 void rope_and_write(const element *qkv, const float *rotation, const int64_t *slots, element *queries,
-                    element *keys, element *values, int64_t tokens, int64_t query_heads, int64_t kv_heads,
+                    stored *keys, stored *values, int64_t tokens, int64_t query_heads, int64_t kv_heads,
                     int64_t half, int64_t page_size, int64_t page_stride, int64_t head_stride) {
     rope job = {qkv, rotation, slots, queries, keys, values,
                 tokens, query_heads, kv_heads, half, page_size, page_stride, head_stride};

@@ -1,5 +1,5 @@
 // Vector arithmetic in GCC's portable notation, sized to the widest unit of the machine that builds it.
-// ELEMENT_BYTES (4 for float32, 2 for bfloat16) is the type of activations and KV. Arithmetic is float32.
+// ELEMENT_BYTES (4 for float32, 2 for bfloat16) is the type of activations. Arithmetic is float32.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -24,6 +24,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef union { float value; uint32_t bits; } float_bits;
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
@@ -50,18 +51,21 @@ INLINE vec vector_exp(vec x) {
     return choose(vanishes, splat(0), (series * r + 1.0f) * power);
 }
 
+INLINE vec silu(vec x) { return x / (1.0f + vector_exp(-x)); }
+
 #if ELEMENT_BYTES == 4
 typedef float element;
 INLINE float widen(element x) { return x; }
 INLINE element narrow(float x) { return x; }
+INLINE element narrow_exact(float x) { return x; }
 INLINE vec load(const element *p) { return *(const vec *)p; }
 INLINE void store(element *p, vec v) { *(vec *)p = v; }
 #else
 typedef uint16_t element;
-typedef union { float value; uint32_t bits; } float_bits;
 #define ROUND_TO_EVEN(bits) (((bits) + 0x7fff + (((bits) >> 16) & 1)) >> 16)
 INLINE float widen(element x) { return (float_bits){.bits = (uint32_t)x << 16}.value; }
 INLINE element narrow(float x) { return ROUND_TO_EVEN((float_bits){.value = x}.bits); }
+INLINE element narrow_exact(float x) { return (float_bits){.value = x}.bits >> 16; }
 INLINE vec load(const element *p) { return (vec)(__builtin_convertvector(*(const hvec *)p, uvec) << 16); }
 INLINE void store(element *p, vec v) { *(hvec *)p = __builtin_convertvector(ROUND_TO_EVEN((uvec)v), hvec); }
 #endif
@@ -71,6 +75,13 @@ INLINE vec load_some(const element *p, int64_t count) {
     if (count >= LANES) return load(p);
     vec v = {0};
     for (int i = 0; i < count; i++) v[i] = widen(p[i]);
+    return v;
+}
+
+INLINE vec load_some_floats(const float *p, int64_t count) {
+    if (count >= LANES) return *(const vec *)p;
+    vec v = {0};
+    for (int i = 0; i < count; i++) v[i] = p[i];
     return v;
 }
 

@@ -1,0 +1,69 @@
+"""Which C files make which library, and how their functions are called."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from transom.kernels.cpu.build import load_library
+from transom.kernels.operands import FP8
+
+_ELEMENT_FLAGS = {torch.float32: "-DELEMENT_BYTES=4", torch.bfloat16: "-DELEMENT_BYTES=2"}
+# Each function takes pointers, then integers, then floats.
+_ARGUMENT_COUNTS = {
+    "start_threads": (0, 1, 0),
+    "copy_pages": (4, 5, 0),
+    "linear": (5, 4, 0),
+    "route": (8, 5, 1),
+    "experts": (9, 8, 0),
+    "rms_norm": (4, 2, 1),
+    "silu_gate": (2, 2, 0),
+    "gelu_gate": (2, 2, 0),
+    "rope_and_write": (6, 7, 0),
+    "attention": (10, 8, 1),
+}
+
+
+@cache
+def common_library() -> ctypes.CDLL:
+    """The thread pool that the others call, and what works on bytes of any type."""
+    return _load(["threads.c", "copy.c"], [_ELEMENT_FLAGS[torch.float32]], shared_symbols=True)
+
+
+@cache
+def token_library(flags: tuple[str, ...], dtype: torch.dtype) -> ctypes.CDLL:
+    return _load(["linear.c", "experts.c", "pointwise.c"], [*flags, _ELEMENT_FLAGS[dtype]])
+
+
+@cache
+def kv_library(
+    source: str,
+    flags: tuple[str, ...],
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    key_dim: int,
+    value_dim: int,
+) -> ctypes.CDLL:
+    assert kv_dtype in (dtype, FP8)
+    layout = [f"-DFP8_KV={int(kv_dtype == FP8)}", f"-DKEY_DIM={key_dim}", f"-DVALUE_DIM={value_dim}"]
+    return _load([source], [*flags, _ELEMENT_FLAGS[dtype], *layout])
+
+
+def address(tensor: Tensor | None) -> int | None:
+    if tensor is None:
+        return None
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+def _load(sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool = False) -> ctypes.CDLL:
+    library = load_library(sources, flags, shared_symbols=shared_symbols)
+    for name, (pointers, integers, floats) in _ARGUMENT_COUNTS.items():
+        if function := getattr(library, name, None):
+            function.restype = None
+            function.argtypes = (
+                [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
+            )
+    return library

@@ -1,0 +1,28 @@
+// Products with prepacked weights. Each output is one sum in input order, so a token's result does not
+// depend on what else is in the batch.
+//
+// Weights lie in panels of 2 * LANES outputs: [panel][input][output]. A bfloat16 panel pairs output i with
+// output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors.
+#pragma once
+#include "simd.h"
+
+#define PANEL (2 * LANES)
+#define TILE_ROWS (LANES == 16 ? 8 : 6)  // two accumulators a row must fit the registers
+#define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
+#define TASK_PANELS 2
+#define INTERNAL __attribute__((visibility("hidden")))
+
+typedef struct {
+    const float *x;
+    const char *weights;
+    int64_t rows, inputs, outputs, weight_bytes;
+    const element *bias, *residual;
+    element *out;
+    float *sums;  // if given, takes the bare sums in place of `out`; `outputs` must then be whole panels
+} product;
+
+// One panel's outputs for the block of rows that starts at `first_row`, on the calling thread.
+INTERNAL void multiply_panel(const product *p, int64_t first_row, int64_t panel);
+
+// The whole product, on the thread pool.
+INTERNAL void multiply(const product *p);

@@ -1,0 +1,101 @@
+"""Weights in the panels that `linear.h` describes, and the calls that use them."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from transom.kernels.cpu.library import address
+from transom.kernels.operands import Routing
+
+
+def _pack(weight: Tensor, panel_width: int, dtype: torch.dtype) -> Tensor:
+    """Cut the rows of [..., outputs, inputs] into panels, for activations of `dtype`."""
+    # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
+    narrow = torch.bfloat16 in (dtype, weight.dtype)
+    weight = weight.to(torch.bfloat16 if narrow else torch.float32)
+    padded = F.pad(weight, (0, 0, 0, -weight.shape[-2] % panel_width))
+    halves = padded.reshape(-1, 2, panel_width // 2, weight.shape[-1])
+    return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
+
+
+class PackedLinear:
+    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._multiply = library.linear
+        self._outputs, self._inputs = weight.shape
+        self._bias = None if bias is None else bias.to(dtype)
+        self._panels = _pack(weight, library.panel_width(), dtype)
+        self._dtype = dtype
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, inputs = x.shape
+        assert inputs == self._inputs
+        x = x.float()
+        out = torch.empty(rows, self._outputs, dtype=self._dtype)
+        pointers = map(address, (x, self._panels, self._bias, residual, out))
+        self._multiply(*pointers, rows, inputs, self._outputs, self._panels.element_size())
+        return out
+
+
+class PackedRouter:
+    def __init__(self, library: ctypes.CDLL, routing: Routing) -> None:
+        self._route = library.route
+        self._routing = routing
+        self._experts, self._hidden = routing.weight.shape
+        assert routing.weight.dtype == routing.choice_bias.dtype == torch.float32
+        assert routing.tally.dtype == torch.int64
+        assert routing.experts_per_token <= self._experts == len(routing.tally) == len(routing.choice_bias)
+        self._panels = _pack(routing.weight, library.panel_width(), torch.float32)
+        self._padded_experts = len(self._panels) * library.panel_width()
+
+    def __call__(self, x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
+        routing, (tokens, hidden) = self._routing, x.shape
+        assert hidden == self._hidden
+        assert live is None or (live.dtype, live.shape) == (torch.bool, (tokens,))
+        x = x.float()
+        logits = x.new_empty(tokens, self._padded_experts)
+        shares = x.new_empty(tokens, routing.experts_per_token)
+        chosen = torch.empty_like(shares, dtype=torch.int32)
+        self._route(
+            *map(
+                address, (x, self._panels, routing.choice_bias, live, logits, chosen, shares, routing.tally)
+            ),
+            *(tokens, hidden, self._experts, routing.experts_per_token, routing.normalise, routing.scale),
+        )
+        return chosen, shares
+
+
+class PackedExperts:
+    def __init__(
+        self, library: ctypes.CDLL, gate_and_up: Tensor, down: Tensor, first: int, dtype: torch.dtype
+    ) -> None:
+        self._run = library.experts
+        self._first, self._dtype = first, dtype
+        self._held, self._hidden, width = down.shape
+        assert gate_and_up.shape == (self._held, 2 * width, self._hidden)
+        panel_width = library.panel_width()
+        lanes = panel_width // 2
+        spare = -width % lanes
+        self._width = width + spare
+        # A panel holds gates beside the values that they gate, so the activation needs no pass of its own.
+        halves = F.pad(gate_and_up.unflatten(1, (2, width)), (0, 0, 0, spare))
+        paired = halves.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1, 3)
+        self._gate_and_up = _pack(paired, panel_width, dtype)
+        self._down = _pack(F.pad(down, (0, spare)), panel_width, dtype)
+        self._scratch_width = self._width + self._hidden + -self._hidden % panel_width
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        tokens, choices = chosen.shape
+        assert (x.shape, shares.shape) == ((tokens, self._hidden), chosen.shape)
+        assert (x.dtype, chosen.dtype, shares.dtype) == (self._dtype, torch.int32, torch.float32)
+        x, chosen, shares = x.contiguous(), chosen.contiguous(), shares.contiguous()
+        out, row_of_choice = torch.empty_like(x), torch.empty_like(chosen)
+        scratch = shares.new_empty(tokens * choices, self._scratch_width)
+        self._run(
+            *map(address, (x, chosen, shares, residual, out)),
+            *map(address, (self._gate_and_up, self._down, row_of_choice, scratch)),
+            *(tokens, choices, self._first, self._held, self._hidden, self._width),
+            *(self._gate_and_up.element_size(), self._down.element_size()),
+        )
+        return out
