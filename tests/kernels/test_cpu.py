@@ -49,6 +49,15 @@ def test_attention_matches_the_reference_on_random_ragged_batches(build, key_dim
         assert_matches_reference(kernels, case)
 
 
+@pytest.mark.parametrize(("query_heads", "window", "page_size"), [(2, None, 128), (32, 70, 4)])
+def test_attention_over_fp8_kv_matches_the_reference(build, query_heads, window, page_size):
+    kernels, dtype = build
+    shape = AttentionShape(2, query_heads, 2, 22, 10, window)
+    spans = [Span(1, 300), Span(2, 65, 9), Span(0, 0), Span(70, 200)]
+    case = make_case(shape, spans, page_size, dtype, CPU, rotary_dim=6, sinks=True, kv_dtype=FP8)
+    assert_matches_reference(kernels, case)
+
+
 def test_a_slot_of_minus_one_writes_nothing(build):
     kernels, dtype = build
     case = make_case(AttentionShape(1, 2, 1, 22, 10), [Span(5, 5)], 4, dtype, CPU)
