@@ -188,7 +188,7 @@ def train(seed=0, steps=80):
 
 @torch.no_grad()
 def _lagging_model(seed):
-    """The state is [a token's code | the code that attention copies | a constant]; the head reads the copy."""
+    """The state is [a token's code | a code that attention copies | a constant]; the head reads the copy."""
     rope = {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 300.0}
     config = MiMoV2FlashConfig(
         **small_mimo.SHARED_KEYS | {"num_hidden_layers": 2, "num_attention_heads": 4},
