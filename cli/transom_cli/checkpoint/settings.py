@@ -1,0 +1,21 @@
+"""The settings of `transom checkpoint`. Each field is a flag, and its docstring is the flag's help."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from transom.engine.quantities import require_at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings:
+    layout: Literal["flash", "v2.5", "pro"] = "v2.5"
+    """The release whose config keys, tensors and files to imitate."""
+    size: Literal["tiny", "100m"] = "tiny"
+    """tiny has 3 layers. 100m has the release's own 48 or 70, and roughly 100 million parameters."""
+    weights: Literal["fp8", "bfloat16"] = "fp8"
+    """fp8 is as published. bfloat16 is the same model before quantisation."""
+    seed: int = 0
+    """The same seed and settings give the same bytes."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "seed")
