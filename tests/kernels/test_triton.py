@@ -5,9 +5,9 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from tests.kernels.copying import assert_copies_pages
+from tests.kernels.interpreting import skip_discarded_overflow_checks  # noqa: F401
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.paged import LayerKV
 from transom.kernels.reference import Kernels
@@ -25,14 +25,8 @@ MIMO_WINDOW = AttentionShape(2, 64, 8, 192, 128, 129)
 TINY = AttentionShape(2, 3, 1, 24, 16)
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (9, 0), reason="needs sm_90")
 both_dtypes = pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=["16-bit", "float32"])
-
-
-@pytest.fixture(autouse=True)
-def skip_discarded_overflow_checks(monkeypatch):
-    """The interpreter spends much of its time on integer overflow checks whose results it ignores."""
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 class WatchedKernels(TritonKernels):
@@ -92,6 +86,7 @@ def random_spans(rng, requests, query_counts, longest_past):
         pytest.param(AttentionShape(2, 16, 1, 192, 128), 64, False, id="mimo-full"),
         pytest.param(AttentionShape(2, 16, 2, 192, 128, 129), 64, True, id="mimo-window"),
         pytest.param(AttentionShape(2, 6, 2, 64, 64), 64, False, id="smollm2"),
+        pytest.param(AttentionShape(2, 4, 1, 256, 256, 512), 256, False, id="gemma"),
         pytest.param(AttentionShape(2, 1, 1, 64, 64, 256), 0, False, id="gpt-neo"),
         pytest.param(AttentionShape(2, 2, 1, 48, 32, 9), 16, True, id="tiny"),
         pytest.param(AttentionShape(2, 5, 1, 10, 6), 6, True, id="narrower-than-a-tile"),

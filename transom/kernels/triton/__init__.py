@@ -1,1 +1,1 @@
-"""The GPU back end: paged attention and RoPE with the KV write, in Triton."""
+"""The GPU back end, in Triton: paged attention, FP8 products, routed experts, norms and gates."""

@@ -9,7 +9,8 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,10 +20,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from transom.kernels.check import Span, make_case
+from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
 from transom.kernels.paged import MAX_DECODE_TOKENS
+from transom.kernels.reference import Kernels
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.geometry import Geometry
-from transom.kernels.triton.tuning import MERGE, Card
+from transom.kernels.triton.product import Product
+from transom.kernels.triton.tuning import MERGE, WARM_UP_TOKENS, Card
 from transom.spec import AttentionShape
 
 
@@ -43,8 +47,37 @@ LAYERS = {
     "llama-128-by-1": LayerKind(AttentionShape(2, 32, 32, 128, 128), 128),
     "llama-128-by-4": LayerKind(AttentionShape(2, 32, 8, 128, 128), 128),
     "llama-128-by-8": LayerKind(AttentionShape(2, 64, 8, 128, 128), 128),
+    "gemma-full": LayerKind(AttentionShape(2, 4, 1, 256, 256), 256),
+    "gemma-window": LayerKind(AttentionShape(2, 4, 1, 256, 256, 512), 256),
+    "gemma-4b-long-reach": LayerKind(AttentionShape(2, 8, 4, 256, 256, 1024), 256),
     "neo-full": LayerKind(AttentionShape(2, 12, 12, 64, 64), 0),
     "neo-window": LayerKind(AttentionShape(2, 12, 12, 64, 64, 256), 0),
+}
+
+
+class ProductShapes(NamedTuple):
+    """One rank's share of a model."""
+
+    hidden: int
+    qkv_rows: int
+    dense_width: int
+    experts: int
+    expert_width: int
+
+
+PRODUCTS = {
+    "mimo-tp1": ProductShapes(4096, 14848, 16384, 256, 2048),
+    "mimo-tp8": ProductShapes(4096, 1856, 2048, 256, 256),
+    "pro-tp1": ProductShapes(6144, 27136, 16384, 384, 2048),
+    "pro-tp8": ProductShapes(6144, 3392, 2048, 384, 256),
+}
+LATER_TOKENS = (2, 16, 64, 129, 256, 500, 1024, 1025, 2048, 4096, 8193)
+# The activations, and what weights or KV are stored in.
+DTYPES = {
+    "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "float32": (torch.float32, torch.float32),
+    "fp8": (torch.bfloat16, FP8),
+    "fp8-float32": (torch.float32, FP8),
 }
 
 
@@ -54,12 +87,13 @@ class Report(NamedTuple):
     dtype: str
     page_size: int
     kernel: str
-    rows: int | None
+    rows: int | None  # of a tile: attention's rows, or a product's tokens
     resident: int  # programs that the tables expect a multiprocessor to hold
     shared_bytes: int
     registers: int
     stack_bytes: int  # spilled registers
     products: str  # the kind of instruction that multiplies matrices
+    fp8_products: bool
     async_loads: bool
 
 
@@ -81,22 +115,57 @@ class CompilingKernels(TritonKernels):
         self.compiled[binary.hash] = binary, arguments[-1]
 
 
-def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[Report]:
-    """Run steps of every kind through the launch code, and describe each variant that they compile."""
-    shape, rotary_dim, sinks = LAYERS[layer]
-    element, cpu = getattr(torch, dtype), torch.device("cpu")
-    kernels = CompilingKernels(capability)
+def run_attention(kernels: Kernels, layer: LayerKind, dtype: str, page_size: int) -> None:
+    shape, rotary_dim, sinks = layer
+    (element, stored), cpu = DTYPES[dtype], torch.device("cpu")
     steps = [[Span(queries, 8)] * queries for queries in range(1, MAX_DECODE_TOKENS + 1)]
     steps += [[Span(5, 5)], [Span(1, 1)] * 16 + [Span(16, 16), Span(224, 224)]]
     for spans in steps:
-        case = make_case(shape, spans, page_size, element, cpu, rotary_dim=rotary_dim, sinks=sinks)
+        case = make_case(
+            shape, spans, page_size, element, cpu, rotary_dim=rotary_dim, sinks=sinks, kv_dtype=stored
+        )
         queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch)
         kernels.attention(queries, case.kv, case.batch, 1.0, shape.window, case.sinks)
     pages = torch.zeros(1, dtype=torch.int64)
     kernels.copy_pages(case.kv.keys.flatten(2), pages, case.kv.keys.flatten(2), pages)
+
+
+def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_counts: Iterable[int]) -> None:
+    """Tensors are on the meta device: they take no memory, and reading one on the host raises."""
+    (element, stored), hidden = DTYPES[dtype], shapes.hidden
+    empty = partial(torch.empty, device="meta")
+
+    def weight(*size: int, scale_rows: int = 128) -> Weight:
+        elements = empty(size, dtype=stored)
+        return Fp8Weight(elements, empty(1), scale_rows) if stored == FP8 else elements
+
+    tally = empty(shapes.experts, dtype=torch.int64)
+    gate = torch.randn(shapes.experts, hidden, generator=torch.Generator().manual_seed(0))
+    route = kernels.router(Routing(gate, empty(shapes.experts), 8, True, 1.0, tally))
+    width = shapes.expert_width
+    experts = kernels.experts(weight(32, 2 * width, hidden), weight(32, hidden, width), 32, element)
+    qkv = kernels.linear(weight(shapes.qkv_rows, hidden, scale_rows=64), None, element)
+    down = kernels.linear(weight(hidden, shapes.dense_width), None, element)
+    for tokens in token_counts:
+        x = kernels.rms_norm(empty(tokens, hidden, dtype=element), empty(hidden), 1e-5)
+        qkv(x)
+        down(kernels.silu_gate(empty(tokens, 2 * shapes.dense_width, dtype=element)), x)
+        experts(x, *route(x, None), x)
+
+
+def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[Report]:
+    """Run steps of every kind through the launch code, and describe each variant that they compile."""
+    kernels = CompilingKernels(capability)
+    if layer in LAYERS:
+        run_attention(kernels, LAYERS[layer], dtype, page_size)
+    else:
+        run_products(kernels, PRODUCTS[layer], dtype, WARM_UP_TOKENS)
+        warmed = len(kernels.compiled)
+        run_products(kernels, PRODUCTS[layer], dtype, LATER_TOKENS)
+        assert len(kernels.compiled) == warmed, "WARM_UP_TOKENS does not reach every variant"
     for binary, geometry in kernels.compiled.values():
         ptx, usage = binary.asm["ptx"], _resource_usage(binary.asm["cubin"])
-        tiling = geometry.tiling if isinstance(geometry, Geometry) else None
+        tiling = geometry.tiling if isinstance(geometry, Geometry | Product) else None
         if binary.name == "merge_kernel":
             tiling = MERGE
         yield Report(
@@ -104,13 +173,14 @@ def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[R
             layer=layer,
             dtype=dtype,
             page_size=page_size,
-            kernel=binary.name.removesuffix("_kernel"),
-            rows=tiling.rows if tiling else None,
+            kernel="gated" if getattr(geometry, "gated", False) else binary.name.removesuffix("_kernel"),
+            rows=tiling[0] if tiling else None,
             resident=tiling.resident if tiling else 1,
             shared_bytes=binary.metadata.shared,
             registers=usage["REG"],
             stack_bytes=usage["STACK"],
             products=next((kind for kind in ("tcgen05.mma", "wgmma", "mma.sync") if kind in ptx), "none"),
+            fp8_products=bool(re.search(r"mma\S*(e4m3\.e4m3|kind::f8f6f4)", ptx)),
             async_loads="cp.async" in ptx,
         )
 
@@ -127,8 +197,10 @@ def _resource_usage(cubin: bytes) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, default=[90])
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=["mimo-full", "mimo-window"])
-    parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])
+    parser.add_argument(
+        "--layers", nargs="+", choices=[*LAYERS, *PRODUCTS], default=["mimo-full", "mimo-window"]
+    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     options = parser.parse_args()

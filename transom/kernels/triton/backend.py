@@ -6,15 +6,21 @@ import torch
 import triton
 from torch import Tensor
 
+from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
-from transom.kernels.reference import Kernels
-from transom.kernels.triton import copy, rope
+from transom.kernels.reference import Experts, Kernels, Linear, Router
+from transom.kernels.triton import copy, pointwise, rope
 from transom.kernels.triton.block import Layer, Partials
 from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
+from transom.kernels.triton.experts import GroupedExperts
 from transom.kernels.triton.geometry import Geometry, configure
+from transom.kernels.triton.launcher import launch_options
+from transom.kernels.triton.linear import TiledLinear
 from transom.kernels.triton.merge import merge_kernel
 from transom.kernels.triton.prefill import prefill_kernel
-from transom.kernels.triton.tuning import MERGE, Card, Tiling
+from transom.kernels.triton.product import Matrix
+from transom.kernels.triton.router import SigmoidRouter
+from transom.kernels.triton.tuning import MERGE, Card
 
 # The interpreter runs programs one by one, so it poses as a very small Hopper.
 INTERPRETER_CARD = Card(capability=90, multiprocessors=4)
@@ -32,13 +38,44 @@ class TritonKernels(Kernels):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
         kernel.run(*arguments, grid=grid, warmup=False, **options)
 
+    def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+        if not isinstance(weight, Fp8Weight):
+            return super().linear(weight, bias, dtype)  # cuBLAS
+        return TiledLinear(self, self._matrix(weight, dtype), None if bias is None else bias.to(dtype))
+
+    def router(self, routing: Routing) -> Router:
+        return SigmoidRouter(self, routing)
+
+    def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
+        return GroupedExperts(self, self._matrix(gate_and_up, dtype), self._matrix(down, dtype), first)
+
+    def _matrix(self, weight: Weight, dtype: torch.dtype) -> Matrix:
+        if isinstance(weight, Fp8Weight):
+            self.card.require_fp8("weights")
+        return Matrix.prepare(weight, dtype)
+
+    def _check_pool(self, pool: Tensor) -> None:
+        if pool.dtype == FP8:
+            self.card.require_fp8("KV")
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return pointwise.rms_norm(self, x, weight, eps, residual)
+
+    def silu_gate(self, gate_and_up: Tensor) -> Tensor:
+        return pointwise.gate(self, gate_and_up, gelu=False)
+
+    def gelu_gate(self, gate_and_up: Tensor) -> Tensor:
+        return pointwise.gate(self, gate_and_up, gelu=True)
+
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
+        self._check_pool(target)
         _, heads, run = target.shape
         sizes = (len(target_pages) * heads, heads, *target.stride()[:2], run, copy.BLOCK)
         tensors = (target, target_pages, source, source_pages)
         self.launch(copy.copy_kernel, (copy.PROGRAMS,), *tensors, *sizes, num_warps=copy.WARPS)
 
     def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
+        self._check_pool(kv.keys)
         tokens, width = qkv.shape
         pairs = 0 if rotation is None else rotation.shape[1] // 2
         g = rope.configure_rope(width, kv.keys.shape[1:], kv.values.shape[3], pairs)
@@ -57,6 +94,7 @@ class TritonKernels(Kernels):
         window: int | None,
         sinks: Tensor | None,
     ) -> Tensor:
+        self._check_pool(kv.keys)
         tokens, heads, _ = queries.shape
         requests, value_dim = batch.lengths.shape[0], kv.values.shape[3]
         if not requests:
@@ -64,7 +102,7 @@ class TritonKernels(Kernels):
         out = queries.new_empty((tokens, heads, value_dim))
         page_stride, head_stride, _, _ = kv.keys.stride()
         layer = Layer(queries.contiguous(), kv.keys, kv.values, out, page_stride, head_stride, float(scale))
-        shape = (self.card, queries.dtype, heads, kv.keys.shape[1:], value_dim, window)
+        shape = (self.card, queries.dtype, kv.keys.dtype == FP8, heads, kv.keys.shape[1:], value_dim, window)
         if batch.decode_requests:
             self._decode(layer, sinks, batch, configure(*shape, batch.decode_query_len))
         if batch.decode_requests < requests:
@@ -82,7 +120,7 @@ class TritonKernels(Kernels):
         tokens = layer.out.shape[0] if requests == batch.lengths.shape[0] else 0
         partials = self._partials(layer, requests * row_blocks if shared_slots else 0, slots * row_blocks, g)
         arguments = (layer, sinks, partials, *_batch_arguments(batch), requests, shared_slots, tokens, g)
-        self.launch(decode_kernel, (slots * g.kv_heads, row_blocks), *arguments, **_options(g.tiling))
+        self.launch(decode_kernel, (slots * g.kv_heads, row_blocks), *arguments, **launch_options(g.tiling))
         if shared_slots:
             self._merge(partials, layer.out, g)
 
@@ -94,7 +132,7 @@ class TritonKernels(Kernels):
         splits = max(1, self.card.multiprocessors * g.tiling.resident // programs) if g.long_range else 1
         partials = self._partials(layer, blocks if splits > 1 else 0, blocks * splits, g)
         arguments = (layer, sinks, partials, *_batch_arguments(batch), first, stop, tokens, g)
-        self.launch(prefill_kernel, (programs, splits), *arguments, **_options(g.tiling))
+        self.launch(prefill_kernel, (programs, splits), *arguments, **launch_options(g.tiling))
         if splits > 1:
             self._merge(partials, layer.out, g)
 
@@ -102,7 +140,9 @@ class TritonKernels(Kernels):
         blocks = partials.blocks.shape[0]
         programs = self.card.multiprocessors * MERGE.resident
         row_sharers = min(max(1, programs // (blocks * g.kv_heads)), g.rows)
-        self.launch(merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, **_options(MERGE))
+        self.launch(
+            merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, **launch_options(MERGE)
+        )
 
     def _partials(self, layer: Layer, split_blocks: int, slots: int, g: Geometry) -> Partials:
         """Scratch for one launch. Without splits the kernel needs only pointers of the right types."""
@@ -126,7 +166,3 @@ def _batch_arguments(batch: PagedBatch) -> tuple[Tensor | int, ...]:
     # Not passed as one tuple, since Triton specialises a tuple's members on their alignment.
     table = batch.page_table
     return batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows, table, table.stride(0)
-
-
-def _options(tiling: Tiling) -> dict[str, int]:
-    return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.max_registers}

@@ -13,6 +13,7 @@ from transom.kernels.triton.tiles import History, Queries, Softmax, attend_tiles
 
 # Stands in for minus infinity as a peak, so that a row with no visible key yet does not become NaN.
 NO_PEAK = tl.constexpr(-1e30)
+FLOAT16_MAX = tl.constexpr(65504.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -77,6 +78,11 @@ def _first_key(position: tl.tensor, first_position: tl.tensor, g: tl.constexpr) 
 
 
 @triton.jit
+def _to_float16(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
+
+
+@triton.jit
 def _load_queries(
     layer: Layer, heads: tl.tensor, positions: tl.tensor, first_position: tl.tensor, g: tl.constexpr
 ) -> Queries:
@@ -86,6 +92,9 @@ def _load_queries(
     back = front
     if g.key_back > 0:
         back = load_columns(pointers + g.key_front, every_row, 0, g.key_back, g.key_dim - g.key_front)
+    if layer.key_pool.dtype.element_ty.is_fp8() and not g.exact:
+        # FP8 widens to float16 in one instruction a pair, and to bfloat16 in several.
+        front, back = _to_float16(front), _to_float16(back)
     return Queries(
         pointers, front, back, _first_key(positions, first_position, g), positions, layer.scale * LOG2_E
     )

@@ -50,6 +50,7 @@ def padded(size: int, least: int = 1) -> int:
 def configure(
     card: Card,
     dtype: torch.dtype,
+    fp8_pool: bool,
     query_heads: int,
     key_shape: tuple[int, ...],
     value_dim: int,
@@ -60,7 +61,7 @@ def configure(
     kv_heads, page_size, key_dim = key_shape
     group = query_heads // kv_heads
     long_range = window is None or window > SHORT_WINDOW
-    table = choose_table(card, dtype, key_dim, value_dim)
+    table = choose_table(card, dtype, key_dim, value_dim, fp8_pool)
     if decode_query_len is None:
         tiling = table.prefill if long_range else table.window_prefill
     else:

@@ -7,6 +7,7 @@ from functools import cache
 import triton
 import triton.language as tl
 
+from transom.kernels.triton.fp8 import to_fp8
 from transom.kernels.triton.geometry import padded
 
 HEADS_AT_ONCE = 8
@@ -51,6 +52,13 @@ def configure_rope(qkv_width: int, key_shape: tuple[int, ...], value_dim: int, p
 
 
 @triton.jit
+def _store(target: tl.tensor, content: tl.tensor, mask: tl.tensor) -> None:
+    if target.dtype.element_ty.is_fp8():
+        content = to_fp8(content)
+    tl.store(target, content, mask)
+
+
+@triton.jit
 def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
@@ -69,9 +77,9 @@ def _rotate_heads(
         sin = tl.load(rotation + token * 2 * g.pairs + g.pairs + pair, pair < g.pairs, other=0.0)
         low = tl.load(source + pair, paired, other=0.0).to(tl.float32)
         high = tl.load(source + g.pairs + pair, paired, other=0.0).to(tl.float32)
-        tl.store(target + pair, (low * cos - high * sin).to(unrotated.dtype), paired)
-        tl.store(target + g.pairs + pair, (high * cos + low * sin).to(unrotated.dtype), paired)
-    tl.store(target + rest, unrotated, real & (rest < g.key_dim))
+        _store(target + pair, (low * cos - high * sin).to(unrotated.dtype), paired)
+        _store(target + g.pairs + pair, (high * cos + low * sin).to(unrotated.dtype), paired)
+    _store(target + rest, unrotated, real & (rest < g.key_dim))
 
 
 @triton.jit(do_not_specialize_on_alignment=["write_slots"])
@@ -106,4 +114,4 @@ def rope_kernel(
             new_values = tl.load(value_source + columns, value_mask)
             key_source = source + (g.query_heads + heads) * g.key_dim
             _rotate_heads(key_source, keys + page_start + in_page * g.key_dim, real, rotation, token, g)
-            tl.store(values + page_start + in_page * g.value_dim + columns, new_values, value_mask)
+            _store(values + page_start + in_page * g.value_dim + columns, new_values, value_mask)

@@ -70,14 +70,14 @@ def _products(queries: Queries, keys: tl.tensor, written: tl.tensor, g: tl.const
         every_row = tl.full([g.rows], True, tl.int1)
         for start in range(0, g.key_dim, 32):
             query_slice = load_columns(queries.pointers, every_row, start, 32, g.key_dim)
-            key_slice = load_columns(keys, written, start, 32, g.key_dim)
+            key_slice = load_columns(keys, written, start, 32, g.key_dim).to(tl.float32)
             products = tl.dot(query_slice, tl.trans(key_slice), products, input_precision="ieee")
     else:
         front = load_columns(keys, written, 0, g.key_front, min(g.key_dim, g.key_front))
-        products = tl.dot(queries.front, tl.trans(front))
+        products = tl.dot(queries.front, tl.trans(front.to(queries.front.dtype)))
         if g.key_back > 0:
             back = load_columns(keys + g.key_front, written, 0, g.key_back, g.key_dim - g.key_front)
-            products = tl.dot(queries.back, tl.trans(back), products)
+            products = tl.dot(queries.back, tl.trans(back.to(queries.back.dtype)), products)
     return products
 
 
@@ -125,6 +125,6 @@ def attend_tiles(
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
         value_rows = history.value_pool + page_start + in_page * g.value_dim
-        values = load_columns(value_rows, written, 0, g.value_width, g.value_dim)
+        values = load_columns(value_rows, written, 0, g.value_width, g.value_dim).to(queries.front.dtype)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
     return Softmax(peak, total, weighted)

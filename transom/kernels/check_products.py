@@ -1,0 +1,117 @@
+"""Judges a back end's products, router, experts, norm and gates against the reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from transom.kernels.check import TOLERANCES
+from transom.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK, Fp8Weight, Routing, Weight
+from transom.kernels.reference import Kernels
+
+# Rounding activations to FP8 moves a product by about 3% of its size. An expert has three products.
+QUANTISED_TOLERANCE = 0.04
+QUANTISED_EXPERT_TOLERANCE = 0.12
+
+
+class Operands:
+    """Seeded inputs and weights."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int = 0) -> None:
+        self.dtype, self.device = dtype, device
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=self._generator, device=self.device)
+
+    def activations(self, *size: int) -> Tensor:
+        return self.normal(*size).to(self.dtype)
+
+    def weight(self, *size: int, scale_rows: int | None = None) -> Weight:
+        """FP8 if `scale_rows` is given, with scales that differ enough for a wrong one to show."""
+        *experts, outputs, inputs = size
+        if scale_rows is None:
+            return (self.normal(*size) * inputs**-0.5).to(self.dtype)
+        values = (64 * self.normal(*size)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+        exponents = self.normal(*experts, -(-outputs // scale_rows), -(-inputs // SCALE_BLOCK))
+        return Fp8Weight(values, exponents.tanh().exp2() * inputs**-0.5 / 64, scale_rows)
+
+    def routing(self, experts: int, hidden: int, choices: int) -> Routing:
+        tally = torch.zeros(experts, dtype=torch.int64, device=self.device)
+        weight = self.normal(experts, hidden) * hidden**-0.5
+        return Routing(weight, 0.1 * self.normal(experts), choices, True, 1.5, tally)
+
+    def choices(self, tokens: int, experts: int, choices: int) -> tuple[Tensor, Tensor]:
+        shares, chosen = self.normal(tokens, experts).sigmoid().topk(choices)
+        return chosen.int(), shares
+
+
+def assert_rows_close(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
+    """Each row's error is measured against its length, since single sums may cancel to nothing."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{what}: wrong shape or dtype"
+    errors, lengths = (actual.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
+    wrong = ~(errors <= tolerance * lengths)
+    assert not wrong.any(), f"{what}: a row is off by {(errors / lengths)[wrong].max():.2g} of its length"
+
+
+def assert_routes_alike(kernels: Kernels, routing: Routing, x: Tensor, live: Tensor | None) -> None:
+    """Scores are compared rather than experts, since a near tie may fall either way."""
+    counted = routing.tally.clone()
+    chosen, shares = kernels.router(routing)(x, live)
+    expected = Kernels().router(replace(routing, tally=counted.clone()))(x, live)[0]
+    assert (chosen.dtype, shares.dtype) == (torch.int32, torch.float32), "router: wrong dtypes"
+    assert torch.equal(chosen < 0, expected < 0), "router: exactly the padding must choose -1"
+    counted += chosen[chosen >= 0].bincount(minlength=len(counted))
+    assert torch.equal(routing.tally, counted), "router: the tally does not count the choices"
+    real = expected[:, 0] >= 0
+    chosen, expected = chosen[real].long(), expected[real].long()
+    assert chosen.sort().values.diff().all(), "router: an expert is chosen twice"
+    affinity = (x[real].double() @ routing.weight.double().T).sigmoid()
+    scores, picked = affinity + routing.choice_bias, affinity.gather(1, chosen)
+    if routing.normalise:
+        picked /= picked.sum(dim=-1, keepdim=True)
+    torch.testing.assert_close(
+        {"scores": scores.gather(1, chosen), "shares": shares[real].double()},
+        {"scores": scores.gather(1, expected), "shares": picked * routing.scale},
+        atol=5e-5,
+        rtol=0,
+    )
+
+
+def check_products(
+    kernels: Kernels,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    fp8: bool,
+    token_counts: Sequence[int] | None = None,
+) -> None:
+    """Raise AssertionError if an operation is wrong on small shapes. A GPU gets a long step as well."""
+    make, reference, tolerance = Operands(dtype, device), Kernels(), TOLERANCES[dtype]
+    hidden, width, rounds = 1024, 128, fp8 and dtype != torch.float32
+    linear = make.weight(320, hidden, scale_rows=64 if fp8 else None), make.activations(320), dtype
+    rows = SCALE_BLOCK if fp8 else None
+    weights = (
+        make.weight(3, 2 * width, hidden, scale_rows=rows),
+        make.weight(3, hidden, width, scale_rows=rows),
+    )
+    for tokens in token_counts or ((5, 2100) if device.type == "cuda" else (5,)):
+        x, residual = make.activations(tokens, hidden), make.activations(tokens, hidden) / 16
+        added, gains = make.activations(tokens, 320), make.normal(hidden)
+        chosen, shares = make.choices(tokens, 6, 2)
+        actual, expected = (
+            {
+                "linear": back_end.linear(*linear)(x, added),
+                "experts": back_end.experts(*weights, 2, dtype)(x, chosen, shares, residual),
+                "rms_norm": back_end.rms_norm(x, gains, 1e-5, residual),
+                "silu_gate": back_end.silu_gate(x.clone()),
+                "gelu_gate": back_end.gelu_gate(x.clone()),
+            }
+            for back_end in (kernels, reference)
+        )
+        looser = {"linear": QUANTISED_TOLERANCE, "experts": QUANTISED_EXPERT_TOLERANCE} if rounds else {}
+        for name, result in actual.items():
+            assert_rows_close(result, expected[name], looser.get(name, tolerance), f"{name}, {tokens} tokens")
+        live = torch.arange(tokens, device=device) != 1
+        assert_routes_alike(kernels, make.routing(12, hidden, 3), x.where(live[:, None], torch.nan), live)

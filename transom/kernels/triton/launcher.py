@@ -1,0 +1,23 @@
+"""What the launch code of every kernel needs from the back end."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from transom.kernels.triton.tuning import Card, ProductTiling, Tiling
+
+
+class Launcher(Protocol):
+    card: Card
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None: ...
+
+
+def launch_options(tiling: Tiling | ProductTiling) -> dict[str, int]:
+    """The register cap is a thread's share of the register file when `resident` programs run."""
+    registers = min(255, 65536 // (32 * tiling.warps * tiling.resident))
+    return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": registers}
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
