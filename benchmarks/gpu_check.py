@@ -10,15 +10,26 @@ import time
 import torch
 
 STAGES = {
-    "kernels against the reference": ["pytest", "-q", "tests/kernels/test_triton.py"],
+    "kernels against the reference": [
+        "pytest",
+        "-q",
+        "tests/kernels/test_triton.py",
+        "tests/kernels/test_triton_products.py",
+        "tests/kernels/test_triton_fp8_kv.py",
+    ],
     "engine against transformers": [
         "pytest",
         "-q",
         "tests/engine/test_exact_output.py",
         "tests/engine/test_sampler.py",
         "tests/engine/test_tiers.py",
+        "tests/engine/test_graphs.py",
+        "tests/engine/test_drafts.py",
+        "tests/engine/test_published.py",
+        "tests/engine/test_gemma.py",
     ],
-    "kernel timings": ["benchmarks.gpu_kernels"],
+    "attention timings": ["benchmarks.gpu_kernels"],
+    "product timings": ["benchmarks.gpu_products"],
 }
 
 

@@ -4,12 +4,9 @@ Run `python -m benchmarks.gpu_kernels` on a GPU. `--tiny` runs toy shapes, on a 
 the script works.
 """
 
-import argparse
-import statistics
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -20,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.gpu_timer import Timer, start
 from transom.kernels.check import TOLERANCES, Case, Span, make_case
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
-from transom.kernels.select import select_kernels
 from transom.spec import AttentionShape
 
 QKV = tuple[Tensor, Tensor, Tensor]
@@ -75,8 +72,6 @@ class Suite(NamedTuple):
     attention: list[Workload]
     rope: list[Workload]
     rotary_dim: int
-    copy_bytes: int
-    repeats: int
 
 
 def mimo_suite() -> Suite:
@@ -87,42 +82,20 @@ def mimo_suite() -> Suite:
         attention += [Workload(full, n, queries, past) for n, past in [(1, 131072), (16, 32768), (128, 4096)]]
         attention += [Workload(window, n, queries, 1000) for n in (16, 256)]
     rope = [Workload(window, 1, 8192, 0), Workload(window, 128, 1, 1000)]
-    return Suite(attention, rope, rotary_dim=64, copy_bytes=1 << 30, repeats=20)
+    return Suite(attention, rope, rotary_dim=64)
 
 
 def tiny_suite() -> Suite:
     full, window = AttentionShape(1, 4, 2, 24, 16), AttentionShape(1, 4, 2, 24, 16, 9)
     attention = [Workload(full, 1, 8, 0), Workload(full, 1, 8, 8), Workload(window, 1, 8, 16)]
     attention += [Workload(full, 2, 1, 16), Workload(window, 1, 4, 16)]
-    return Suite(attention, [Workload(window, 1, 2, 0)], rotary_dim=8, copy_bytes=1 << 16, repeats=1)
+    return Suite(attention, [Workload(window, 1, 2, 0)], rotary_dim=8)
 
 
 class Bench:
-    def __init__(self, suite: Suite, device: torch.device) -> None:
-        self.suite, self.device = suite, device
-        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        self.kernels = select_kernels("triton", device, self.dtype, threads=1)
-        self.filler = torch.zeros(suite.copy_bytes // 4, device=device)
-        copy = partial(torch.empty_like(self.filler).copy_, self.filler)
-        self.bandwidth = 2 * suite.copy_bytes / self.seconds(copy)
-
-    def seconds(self, call: Callable[[], object], repeats: int | None = None) -> float:
-        """The median time of a call on the device, from a cold L2 cache."""
-        call()
-        return statistics.median(self._time_once(call) for _ in range(repeats or self.suite.repeats))
-
-    def _time_once(self, call: Callable[[], object]) -> float:
-        if self.device.type == "cpu":
-            began = time.perf_counter()
-            call()
-            return time.perf_counter() - began
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.filler.sum()  # evicts the L2 cache, and keeps the card busy while the call is queued
-        start.record()
-        call()
-        stop.record()
-        stop.synchronize()
-        return float(start.elapsed_time(stop)) / 1000
+    def __init__(self, suite: Suite, timer: Timer) -> None:
+        self.suite, self.device, self.dtype = suite, timer.device, timer.dtype
+        self.kernels, self.seconds, self.bandwidth = timer.kernels, timer.seconds, timer.bandwidth
 
     def case(self, work: Workload) -> Case:
         spans = [Span(work.queries, work.past + work.queries)] * work.requests
@@ -240,17 +213,9 @@ def print_row(label: str, ours: float, rate: str, peer: float, peer_name: str) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="run toy shapes; their times mean nothing")
-    tiny = parser.parse_args().tiny
-    on_gpu = torch.cuda.is_available()
-    if not (on_gpu or tiny):
-        sys.exit("this benchmark needs a CUDA GPU and found none; --tiny checks the script without one")
+    timer, tiny = start(__doc__)
     suite = tiny_suite() if tiny else mimo_suite()
-    bench = Bench(suite, torch.device("cuda" if on_gpu else "cpu"))
-    card = torch.cuda.get_device_name() if on_gpu else "Triton's interpreter"
-    print(f"{card}, torch {torch.__version__}, {bench.dtype}")
-    print(f"copy bandwidth, read plus written: {bench.bandwidth / 1e9:.0f} GB/s\n")
+    bench = Bench(suite, timer)
     print(
         "| requests x queries | Transom, µs | rate | PyTorch, µs | PyTorch / Transom | PyTorch's best form |"
     )

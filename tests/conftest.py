@@ -30,6 +30,29 @@ def mimo_folder(mimo, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter():
+    """The small MiMo with random draft layers."""
+    from tests import drafting_mimo
+
+    return drafting_mimo.build_model()
+
+
+@pytest.fixture(scope="session")
+def drafter_folder(drafter, tmp_path_factory):
+    from tests import drafting_mimo
+
+    return drafting_mimo.save(drafter, tmp_path_factory.mktemp("drafter"))
+
+
+@pytest.fixture(scope="session")
+def trained_folder(tmp_path_factory):
+    """A MiMo whose drafts are mostly right, if its draft layers have their window."""
+    from tests import drafting_mimo
+
+    return drafting_mimo.save(drafting_mimo.train(), tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="session")
 def smollm_folder():
     from transom.models.source import fetch_model
 

@@ -3,13 +3,27 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from transom.errors import SetupError
 
-_FAMILY_ALIASES = {"mimo_v2_flash": "mimo_v2"}
+_FAMILY_ALIASES = {"mimo_v2_flash": "mimo_v2", "gemma3_text": "gemma3"}
+# Gemma's published configs leave out whatever equals transformers' default.
+_GEMMA_DEFAULTS = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+}
 _IS_WINDOWED = {"full_attention": False, "global": False, 0: False}
 _IS_WINDOWED |= {"sliding_attention": True, "local": True, 1: True}
 
@@ -40,6 +54,20 @@ class ModelSpec:
     full: AttentionShape
     windowed: AttentionShape
     config: Mapping[str, Any] = field(repr=False, compare=False)
+    draft_layers: int = 0  # `windowed.layers` counts them, and `windowed_layers` does not
+
+    @property
+    def kv_layers(self) -> tuple[bool, ...]:
+        """Whether each layer that holds KV has a window, in the order that they run."""
+        return self.windowed_layers + (True,) * self.draft_layers
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+    def with_drafts(self, layers: int) -> "ModelSpec":
+        windowed = replace(self.windowed, layers=self.windowed_layers.count(True) + layers)
+        return replace(self, windowed=windowed, draft_layers=layers)
 
     @property
     def config_digest(self) -> str:
@@ -69,6 +97,8 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
     """Read transformers' usual keys, and the spellings of GPT-Neo and of MiMo's published configs."""
     model_type = str(config.get("model_type"))
     family = _FAMILY_ALIASES.get(model_type, model_type)
+    if family == "gemma3":
+        config = {**_GEMMA_DEFAULTS, **config, **(config.get("text_config") or {})}
     windowed_layers = _windowed_layers(config)
     hidden_size = _size(config, "hidden_size")
     heads = _size(config, "num_attention_heads", "num_heads")
@@ -128,4 +158,5 @@ def _windowed_layers(config: Mapping[str, Any]) -> tuple[bool, ...]:
         if unknown := [kind for kind in kinds if kind not in _IS_WINDOWED]:
             raise SetupError(f"config.json: {key} has the unsupported layer kind {unknown[0]!r}")
         return tuple(_IS_WINDOWED[kind] for kind in kinds)
-    return (False,) * layers
+    period = _size(config, "sliding_window_pattern", default=1)
+    return tuple(layer % period < period - 1 for layer in range(layers))

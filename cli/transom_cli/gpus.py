@@ -9,17 +9,25 @@ from pathlib import Path
 from transom.engine.config import EngineConfig
 
 
-def spread_over_gpus(config: EngineConfig, workers: int) -> list[EngineConfig]:
-    """Deal workers out in turn. Those that meet on one GPU split its memory."""
-    if config.device.startswith("cuda:"):
-        devices = [config.device] * workers
-    elif config.device != "cpu" and (gpus := _count_gpus()):
-        devices = [f"cuda:{worker % gpus}" for worker in range(workers)]
+def spread_over_gpus(configs: list[EngineConfig]) -> list[EngineConfig]:
+    """Deal each worker's ranks a run of GPUs in turn. Workers that meet on one GPU split its memory."""
+    device = configs[0].device
+    if device.startswith("cuda:"):
+        firsts = [int(device.removeprefix("cuda:"))] * len(configs)
+    elif device != "cpu" and (gpus := _count_gpus()):
+        firsts, free = [], 0
+        for config in configs:
+            firsts.append(free if free + config.ranks <= gpus else 0)
+            free = firsts[-1] + config.ranks
     else:
-        return [config] * workers
-    sharing = Counter(devices)
+        return configs
+    runs = [range(first, first + config.ranks) for first, config in zip(firsts, configs, strict=True)]
+    sharing = Counter(gpu for run in runs for gpu in run)
     return [
-        replace(config, device=device, gpu_share=config.gpu_share / sharing[device]) for device in devices
+        replace(
+            config, device=f"cuda:{run.start}", gpu_share=config.gpu_share / max(sharing[gpu] for gpu in run)
+        )
+        for config, run in zip(configs, runs, strict=True)
     ]
 
 

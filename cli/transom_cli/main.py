@@ -1,6 +1,8 @@
 """The commands and their flags. Each command imports only its own service."""
 
+import shlex
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +15,8 @@ from transom.engine.config import EngineConfig, SchedulingConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
+from transom.wire.messages import Role
+from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
 from transom_router.settings import RouterSettings
@@ -40,6 +44,7 @@ Load = Annotated[LoadSettings, Parameter(name="*", group="Load")]
 Output = Annotated[OutputSettings, Parameter(name="*", group="Output")]
 _LOAD, _MADE_UP, _OUTPUT = LoadSettings(), ConversationSettings(), OutputSettings()
 _TARGET, _FLEET, _SCHEDULING = Target(), FleetSettings(), SchedulingConfig()
+_CHECKPOINT = CheckpointSettings()
 
 
 @app.command
@@ -49,6 +54,10 @@ def serve(
     prefill: int = 1,
     decode: int = 1,
     buckets: str | None = None,
+    prefill_tp: int | None = None,
+    decode_tp: int | None = None,
+    prefill_dp: int | None = None,
+    decode_dp: int | None = None,
     service: Service = _SERVICE,
     engine: Engine = _ENGINE,
     router: Router = _ROUTER,
@@ -63,11 +72,27 @@ def serve(
         Decode workers.
     buckets
         Prompt lengths at which to split the prefill workers into groups, such as 64K,256K.
+    prefill_tp
+        The prefill workers' --tp.
+    decode_tp
+        The decode workers' --tp.
+    prefill_dp
+        The prefill workers' --dp.
+    decode_dp
+        The decode workers' --dp.
     """
     from transom_cli.supervisor import supervise
 
     configure_logging("serve", service.log_level)
-    return supervise(model, {"prefill": prefill, "decode": decode}, service, engine, router, buckets)
+    sizes: dict[Role, tuple[int | None, ...]] = {
+        "prefill": (prefill_tp, prefill_dp),
+        "decode": (decode_tp, decode_dp),
+    }
+    engines = {
+        role: replace(engine, tp=engine.tp if tp is None else tp, dp=engine.dp if dp is None else dp)
+        for role, (tp, dp) in sizes.items()
+    }
+    return supervise(model, {"prefill": prefill, "decode": decode}, service, engines, router, buckets)
 
 
 @app.command
@@ -180,6 +205,37 @@ def plan(
     from transom_cli.plan.planner import run_plan
 
     return run_plan(model, trace, fleet, engine, load, output)
+
+
+@app.command
+def doctor(model: str | None = None, *, engine: Engine = _ENGINE) -> int:
+    """Check this machine, and say how to mend what is wrong.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face name or a folder, to check that it fits with these flags. No weights are fetched.
+    """
+    from transom_cli.doctor.report import run_doctor
+
+    return run_doctor(model, engine)
+
+
+@app.command
+def checkpoint(
+    folder: Path, *, settings: Annotated[CheckpointSettings, Parameter(name="*")] = _CHECKPOINT
+) -> None:
+    """Write a small MiMo with random weights in a published layout, for tests and benchmarks.
+
+    Parameters
+    ----------
+    folder
+        A new or empty folder.
+    """
+    from transom_cli.checkpoint.write import write_checkpoint
+
+    write_checkpoint(folder, settings)
+    print(f"Wrote {folder}. Serve it with: transom serve {shlex.quote(str(folder))}")
 
 
 def main() -> None:

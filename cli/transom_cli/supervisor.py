@@ -79,13 +79,17 @@ def supervise(
     model: str,
     counts: Mapping[Role, int],
     service: ServiceSettings,
-    engine: EngineConfig,
+    engines: Mapping[Role, EngineConfig],
     router: RouterSettings,
     buckets: str | None = None,
 ) -> int:
     for role, count in counts.items():
-        if count < (least := int(role == "decode" or not engine.local_prefill_tokens)):
+        if count < (least := int(role == "decode" or not engines["decode"].local_prefill_tokens)):
             raise SetupError(f"--{role} must be at least {least}, not {count}")
+    if engines["decode"].nodes > 1:
+        raise SetupError(
+            "serve runs on one machine; for --nodes, start 'transom prefill' or 'decode' on each"
+        )
     ranges = deal_buckets(buckets)
     with ExitStack() as reserved_ports:
 
@@ -100,7 +104,7 @@ def supervise(
 
         roles = [role for role, count in counts.items() for _ in range(count)]
         children, urls = [], {f"{role}_url": list[str]() for role in counts}
-        for role, config in zip(roles, spread_over_gpus(engine, len(roles)), strict=True):
+        for role, config in zip(roles, spread_over_gpus([engines[role] for role in roles]), strict=True):
             worker = replace(service, host="127.0.0.1", port=reserve("127.0.0.1", 0))
             if buckets and role == "prefill":
                 config = replace(config, bucket=next(ranges))

@@ -17,13 +17,22 @@ def extend(digest, token):
     return hash((digest, token))
 
 
+def guesses(digest, drafts):
+    """The next token, and drafts of which about one in four is wrong."""
+    tokens = [digest % VOCAB]
+    for _ in range(drafts):
+        digest = extend(digest, tokens[-1])
+        tokens.append((digest + (digest // VOCAB % 4 == 0)) % VOCAB)
+    return tokens
+
+
 class Worker:
     def __init__(self, scheduler, store):
         self.scheduler, self.cache, self.store = scheduler, scheduler.cache, store
         self.caches = scheduler.tiers.caches
         self.memory = {place: defaultdict(dict) for place in product(self.caches, POOLS)}
         self.tables = {"full": defaultdict(dict), "window": defaultdict(dict)}
-        self.last_tokens = {}
+        self.histories, self.upcoming = {}, {}
         self.planned, self.executed = deque(), deque()
         self.transfers, self.overdue = [], set()
         self._layers = self.cache.layout.window_layers or 1
@@ -31,14 +40,14 @@ class Worker:
     def plan(self):
         if len(self.planned) + len(self.executed) < 2 and (step := self.scheduler.plan()):
             seated = {request.seat.slot: request for request in self.seated()}
-            self.planned.append((step.loads, [(row, seated[row.slot]) for row in step.rows]))
+            self.planned.append((step, [(row, seated[row.slot]) for row in step.rows]))
 
     def execute(self):
         if self.planned:
-            loads, rows = self.planned.popleft()
-            for load in loads:
+            step, rows = self.planned.popleft()
+            for load in step.loads:
                 self._copy(load.pool, "host", load.host_pages, "device", load.device_pages)
-            self.executed.append([self._run(row, request) for row, request in rows])
+            self.executed.append([self._run(row, request, step.drafting) for row, request in rows])
 
     def commit(self):
         if self.executed:
@@ -110,7 +119,7 @@ class Worker:
             shares = sum(table.window_share for table in tables[tier])
             assert 0 <= cache.window_room == cache.window.total - len(cache.window.quarantined) - shares
         for seat in seats if layout.window else ():
-            in_flight = seat.scheduled - seat.computed
+            in_flight = seat.scheduled - seat.computed + 2 * layout.draft_layers  # and rejected drafts
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
     def _pinned_by_transfers(self, tier, pool, seats):
@@ -129,12 +138,15 @@ class Worker:
             )
             self.memory[target, pool][written] = dict(self.memory[source, pool][read])
 
-    def _run(self, row, request):
+    def _run(self, row, request, drafting):
         size, window, exact = self.cache.layout.page_size, self.cache.layout.window, self._layers + 1
-        tokens = [self.last_tokens[row.slot] if token == FED_BACK else token for token in row.tokens]
-        digests = [*accumulate([*request.tokens[: row.start], *tokens], extend, initial=0)][1:]
-        end = row.start + len(tokens)
-        assert len(digests) == end
+        fed_back, draft_layers = row.tokens[0] == FED_BACK, self.cache.layout.draft_layers
+        upcoming = self.upcoming.get(row.slot, [])
+        history = self.histories[row.slot] if fed_back else list(request.tokens[: row.start])
+        tokens = [*(upcoming[:1] if fed_back else row.tokens), *upcoming[1 : 1 + row.drafts]]
+        digests = [*accumulate([*history, *tokens], extend, initial=0)][1:]
+        start, end = len(history), len(digests)
+        assert end - start == len(row.tokens) + row.drafts and 0 <= row.start - start <= draft_layers
         for pool, (first, pages) in (("full", row.new_full_pages), ("window", row.new_window_pages)):
             self.tables[pool][row.slot].update(enumerate(pages, first))
 
@@ -148,10 +160,11 @@ class Worker:
 
         def write(pool, position, depth):
             assert self.cache.pools[pool].pins[page(pool, position)] == 1, "wrote a page that is not its own"
+            assert page(pool, position) not in self.cache.pools[pool]._key_of, "wrote a published page"
             self.memory["device", pool][page(pool, position)][position % size] = digests[position], depth
 
         depth = exact
-        for position in range(row.start, end):
+        for position in range(start, end):
             if window:
                 seen = range(max(0, position - window + 1), position)
                 below = [read("window", key) if key >= row.first_window_position else 0 for key in seen]
@@ -162,8 +175,17 @@ class Worker:
                 write("full", position, depth)
         for position in range(end):
             read("full", position)
+        for position in range(max(start + 1 - draft_layers, row.first_provisional), start):
+            write("window", position, read("window", position))  # as the draft layers do
         if row.sampling is None:
+            assert list(row.lookahead) == list(request.tokens[end : end + draft_layers])
             return []
         assert depth == exact, "sampled from inexact KV"
-        self.last_tokens[row.slot] = digests[-1] % VOCAB
-        return [digests[-1] % VOCAB]
+        position = end - row.drafts
+        sampled = [digests[position - 1] % VOCAB]
+        while position < end and tokens[position - start] == sampled[-1]:
+            sampled.append(digests[position] % VOCAB)
+            position += 1
+        self.histories[row.slot] = [*history, *tokens][:position]
+        self.upcoming[row.slot] = guesses(digests[position - 1], draft_layers if drafting else 0)
+        return sampled

@@ -25,9 +25,9 @@ FAULTS = [
 def simulate(seed):
     """The seed chooses the geometry, the pools, the faults and the order of everything."""
     rng = random.Random(seed)
-    layout = KVLayout(
-        rng.choice([2, 4]), rng.choice([None, 1, 4, 5, 6, 9]), 1000, 1, rng.choice([0, 1, 2, 3])
-    )
+    window = rng.choice([None, 1, 4, 5, 6, 9])
+    drafts = rng.choice([0, 0, 1, 3, 3]) if window and window > 3 else 0
+    layout = KVLayout(rng.choice([2, 4]), window, 1000, 1, rng.choice([0, 1, 2, 3]), drafts)
 
     def sizes():
         window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
@@ -36,6 +36,7 @@ def simulate(seed):
     settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
     settings["queue_patience"] = rng.choice([0, 100])
     settings["host_sizes"] = rng.choice([PoolSizes(0, 0), sizes(), PoolSizes(5, layout.window_pages + 1)])
+    settings["drafting"] = rng.choice(["auto", "always"])
     settings["store"] = rng.choice(["", "shared"])
     world = Simulation(
         layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
@@ -97,6 +98,7 @@ def simulate(seed):
         assert window <= layout.window_pages + 1
         seen.update(asdict(started.hit))
     seen["preemption"] += world.decode.scheduler.load().preemptions
+    seen["accepted"] += world.decode.scheduler.load().accepted_tokens
     seen["failure"] += len(failures)
     return seen
 
@@ -110,4 +112,4 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert seen.keys() == {"quarantine", "staged", "preemption", "failure", *asdict(Hit(0, 0))}
+    assert seen.keys() == {"quarantine", "staged", "preemption", "accepted", "failure", *asdict(Hit(0, 0))}

@@ -1,11 +1,15 @@
 """A decoder's engine in this process, doing its own prefill."""
 
+from dataclasses import replace
 from itertools import count
+from unittest.mock import patch
 
 import torch
 
 from transom.engine.build import build_engine
 from transom.engine.config import EngineConfig
+from transom.kv.cache import KVCache
+from transom.models.layers import Decoder, Head
 from transom.scheduler.decode import DecodeScheduler
 from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens, pack_tokens
 
@@ -23,17 +27,17 @@ class LocalEngine:
             "host_kv_memory": "0",
         }
         engine = build_engine(folder, "decode", EngineConfig(**defaults | settings))
-        self.runner, self.cache = engine.runner, engine.cache
-        self.scheduler = DecodeScheduler(engine.cache, engine.scheduler_config, lambda: 0.0, start_read=None)
+        self.runner, self.cache = engine.runner, KVCache(engine.layout, engine.sizes)
+        self.scheduler = DecodeScheduler(self.cache, engine.scheduler_config, lambda: 0.0, start_read=None)
         self.hits = []
         self._names = count()
 
-    def generate(self, prompts, samplings=None):
+    def generate(self, prompts, samplings=None, salt=""):
         outputs = {Ticket(str(next(self._names)), 0): [] for _ in prompts}
         for ticket, prompt, sampling in zip(
             outputs, prompts, samplings or [Sampling(64)] * len(prompts), strict=True
         ):
-            self.scheduler.handle("test", Generate(ticket, pack_tokens(prompt), sampling))
+            self.scheduler.handle("test", Generate(ticket, pack_tokens(prompt), sampling, salt))
         in_flight = []
         while self.scheduler.requests:
             self._poison_free_pages()
@@ -53,6 +57,35 @@ class LocalEngine:
                 self.hits.append(message.hit)
         self.scheduler.outbox.clear()
         return list(outputs.values())
+
+    @torch.inference_mode()
+    def logits(self, tokens):
+        """At every position, computed in chunks from a cold cache."""
+        states, forward, model = [], Decoder.__call__, self.runner.model
+
+        def spy(self, step, kv):
+            states.append(forward(self, replace(step, wants_output=True), kv))
+            return states[-1]
+
+        with patch.object(Decoder, "__call__", spy):
+            self.generate([tokens], [Sampling(1)], salt=str(next(self._names)))
+        return model.head(model.norm(torch.cat(states))).cpu()
+
+    def draft_logits(self, tokens):
+        """Each draft layer's, at the last position."""
+        return self.head_outputs([tokens], [Sampling(1)])[-len(self.runner.model.draft_layers) :]
+
+    def head_outputs(self, prompts, samplings):
+        """Every line of logits that the engine computes, in order."""
+        lines, head = [], Head.__call__
+
+        def spy(self, x):
+            lines.append(head(self, x))
+            return lines[-1].clone()
+
+        with patch.object(Head, "__call__", spy):
+            self.generate(prompts, samplings)
+        return torch.cat(lines).cpu()
 
     def evict(self, tier, pool, pages=slice(None)):
         cache = self.scheduler.tiers.caches[tier]

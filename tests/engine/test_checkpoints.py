@@ -114,7 +114,7 @@ def test_gpt_neo_matches_over_several_windows(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported; these are: .*llama"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with quant_method = 'awq'"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu' is not supported"),
         ({"num_hidden_layers": 6}, "layer_types lists 5 layers, but the model has 6"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),

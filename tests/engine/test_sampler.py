@@ -25,7 +25,7 @@ def row(sampling, position=0, history=None, prompt_length=1):
 
 def sample(sampler, device, rows):
     positions = torch.tensor([r.start for r in rows], device=device)
-    return sampler(LOGITS.repeat(len(rows), 1).to(device), rows, positions).cpu()
+    return sampler(LOGITS.repeat(len(rows), 1).to(device), rows, positions).cpu()[:, 0]
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

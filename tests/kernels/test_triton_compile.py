@@ -16,11 +16,11 @@ MIMO = ["mimo-full", "mimo-window"]
 SHARED_KIB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
 
 
-def run_audit(capability, layers, dtypes, page_sizes):
+def run_audit(capability, layers, dtypes, page_sizes, *options):
     """In a process of its own, since Triton chooses between interpreting and compiling at import."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "transom.kernels.triton.audit", "--json", "--capabilities", capability]
-    command += ["--layers", *layers, "--dtypes", *dtypes, "--page-sizes", *page_sizes]
+    command += ["--layers", *layers, "--dtypes", *dtypes, "--page-sizes", *page_sizes, *options]
     done = subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [SimpleNamespace(**json.loads(line)) for line in done.stdout.splitlines()]
@@ -41,7 +41,7 @@ def assert_fit_their_card(reports):
         assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
         if report.capability == 90:
             assert report.stack_bytes == 0, report
-        if report.dtype == "float32":
+        if "float32" in report.dtype:
             assert report.products == "none", report  # tensor cores would round to TF32
         elif report.kernel in ("prefill", "decode"):
             assert report.async_loads, report
@@ -50,12 +50,43 @@ def assert_fit_their_card(reports):
                 assert report.products == "wgmma", report
 
 
+def assert_products_fit_their_card(reports):
+    assert {r.kernel for r in reports} >= {
+        "norm",
+        "gate",
+        "linear",
+        "choose",
+        "sort",
+        "gated",
+        "grouped",
+        "combine",
+    }
+    for report in reports:
+        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
+        assert report.stack_bytes == 0, report
+        if report.kernel in ("linear", "gated", "grouped"):
+            assert report.async_loads, report
+            assert report.products == {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[report.capability], (
+                report
+            )
+        if report.kernel in ("gated", "grouped"):
+            assert report.fp8_products == (report.dtype == "fp8"), report
+    # A router's product is bfloat16 whatever the weights are, so only some linear variants are FP8.
+    for layer, rows in {(r.layer, r.rows) for r in reports if (r.kernel, r.dtype) == ("linear", "fp8")}:
+        assert any(r.fp8_products for r in reports if (r.layer, r.kernel, r.rows) == (layer, "linear", rows))
+
+
 CAPABILITIES = [100, 90, 80, 86]
 
 
 @pytest.fixture(scope="module")
 def audits():
-    yield from run_audits({card: (card, MIMO, ["bfloat16"], [64]) for card in CAPABILITIES})
+    jobs = {card: (card, MIMO, ["bfloat16"], [64]) for card in CAPABILITIES}
+    yield from run_audits({"products": (90, ["pro-tp8"], ["fp8"], [64], "--tokens", 8192), **jobs})
+
+
+def test_pro_s_largest_fp8_tilings_fit_a_hopper(audits):
+    assert_products_fit_their_card(audits["products"].result())
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

@@ -11,33 +11,41 @@ import torch
 
 from transom.engine.store_config import MooncakeAddress, StoreConfig
 from transom.errors import SetupError
+from transom.models.parallel import Heads
 from transom.scheduler.step import StoreCall
 from transom.transport.store import client, directory
 from transom.transport.store.directory import DirectoryStore
 
 KEYS = [bytes([number]) * 16 for number in range(4)]
-# Stored by format 1: the full page with key 0x01… and the 16-bit values 0 to 7. It must always open.
-RELEASED = (
-    "01" * 16 + ".full.v1",
-    "54524b56010000000101010101010101010101010101010110000000000000000000000000000000"
-    "00000000000000006d531557bb45bed710a6902e1cde019500000100020003000400050006000700",
-)
+# Stored by format 2: both heads of the full page with key 0x01… and the 16-bit values 0 to 7.
+RELEASED = {
+    "01" * 16 + ".full.0.v2": (
+        "54524b56020000000101010101010101010101010101010108000000000000000000000000000000"
+        "0000000000000000a107b7b4132cc6015fd75947915d14640000010002000300"
+    ),
+    "01" * 16 + ".full.1.v2": (
+        "54524b56020000000101010101010101010101010101010108000000000000000100000000000000"
+        "000000000000000078a6a171788b70a63e38f161050903450400050006000700"
+    ),
+}
 
 
 class Pool:
-    def __init__(self, folder, timeout=30):
+    def __init__(self, folder, timeout=30, heads=range(2)):
         self.pages, self.ended = torch.arange(64, dtype=torch.int16).view(8, 2, 4), queue.Queue()
         self.pages -= self.pages[1, 0, 0].item()
+        self.pages = self.pages[:, heads].contiguous()
+        held = dict.fromkeys(("full", "window"), Heads(heads, heads))
         pools = {tier: {"full": self.pages, "window": self.pages} for tier in ("device", "host")}
-        self._client = client.StoreClient(DirectoryStore(folder, 1 << 20), pools, timeout, self.ended.put)
+        self._client = client.StoreClient(DirectoryStore(folder, 1 << 20), pools, held, timeout)
 
     def call(self, op, keys, pages=(), pool="full", tier="host"):
-        self._client.submit(StoreCall(op, pool, keys, tier, pages))
+        self._client.submit(StoreCall(op, pool, keys, tier, pages), self.ended.put)
         return self.ended.get(timeout=60)
 
 
 def path_of(folder, key):
-    [path] = folder.rglob(f"{key.hex()}.full.*")
+    [path] = folder.rglob(f"{key.hex()}.full.1.*")
     return path
 
 
@@ -54,10 +62,19 @@ def test_pages_come_back_whole_in_their_own_pool_only(tmp_path, monkeypatch, thr
     assert (tmp_path / "transom-kv").stat().st_mode & 0o077 == 0
 
 
+def test_what_two_ranks_store_is_one_page_for_a_single_rank(tmp_path):
+    whole, first, second = (Pool(tmp_path, heads=heads) for heads in (range(2), range(1), range(1, 2)))
+    first.call("put", KEYS[:1], [3])
+    assert whole.call("touch", KEYS[:1]).found == whole.call("get", KEYS[:1], [5]).found == [False]
+    second.call("put", KEYS[:1], [3])
+    assert whole.call("get", KEYS[:1], [5]).found == [True] and torch.equal(whole.pages[5], whole.pages[3])
+
+
 def test_a_released_object_opens(tmp_path):
-    pool, (name, content) = Pool(tmp_path), RELEASED
+    pool = Pool(tmp_path)
     (tmp_path / "transom-kv/01").mkdir()
-    (tmp_path / "transom-kv/01" / name).write_bytes(bytes.fromhex(content))
+    for name, content in RELEASED.items():
+        (tmp_path / "transom-kv/01" / name).write_bytes(bytes.fromhex(content))
     assert pool.call("get", [KEYS[1]], [5]).found == [True]
     assert pool.pages[5].flatten().tolist() == list(range(8))
 
@@ -66,8 +83,9 @@ def test_any_damage_is_a_miss_and_makes_way_for_a_good_copy(tmp_path):
     pool = Pool(tmp_path)
     pool.call("put", KEYS[:2], [0, 1])
     path, good = path_of(tmp_path, KEYS[0]), path_of(tmp_path, KEYS[0]).read_bytes()
+    other_head = path.with_name(path.name.replace(".1.", ".0.")).read_bytes()
     flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good))]
-    for damaged in [*flipped, b"", good[:-1], good + b"x", path_of(tmp_path, KEYS[1]).read_bytes()]:
+    for damaged in [*flipped, b"", good[:-1], good + b"x", path_of(tmp_path, KEYS[1]).read_bytes(), other_head]:
         path.write_bytes(damaged)
         assert pool.call("get", KEYS[:2], [4, 5]).found == [False, True]
         assert pool.call("put", KEYS[:1], [0]).found == [False] and path.read_bytes() == good
@@ -76,7 +94,7 @@ def test_any_damage_is_a_miss_and_makes_way_for_a_good_copy(tmp_path):
 def test_a_call_that_hangs_is_reported_at_its_deadline_and_again_when_it_stops(tmp_path):
     pool = Pool(tmp_path, timeout=0.5)
     (tmp_path / "transom-kv/00").mkdir()
-    os.mkfifo(pipe := tmp_path / f"transom-kv/00/{KEYS[0].hex()}.full.v1")
+    os.mkfifo(pipe := tmp_path / f"transom-kv/00/{KEYS[0].hex()}.full.0.v2")
     pool.call("put", KEYS[1:2], [1])
     before, late = pool.pages.clone(), pool.call("get", KEYS[:2], [4, 5], tier="device")
     assert not late.stopped and "within 0.5 s" in late.error

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from transom.engine.parallel_config import ParallelConfig
 from transom.engine.quantities import parse_bucket, parse_size, require_at_least
 from transom.engine.store_config import StoreConfig
 from transom.errors import SetupError
+from transom.scheduler.drafting import MOST_DRAFTS, Drafting
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
 GPU_MEMORY_SHARE = 0.85  # for weights and KV; the rest is for activations
@@ -27,7 +29,7 @@ class SchedulingConfig:
     max_context: int | None = None
     """Most tokens of prompt and output together. By default, what the model and the full pool allow."""
     max_running: int = 256
-    """Most requests that hold KV at once, per worker."""
+    """Most requests that hold KV at once, per worker and data-parallel group."""
     kv_memory: str | None = None
     """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU and what the weights leave on a GPU."""
     window_memory: str | None = None
@@ -62,24 +64,41 @@ class SchedulingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(SchedulingConfig, StoreConfig):
+class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """auto, cpu, cuda or cuda:N. A worker's ranks take consecutive GPUs from there on."""
     kernels: Literal["auto", "triton", "cpu"] = "auto"
     """triton on a CPU uses the interpreter, which is very slow."""
     threads: int | None = None
-    """Threads of the CPU kernels. By default, one per core."""
+    """Threads of each rank's CPU kernels. By default, its share of the cores."""
     gpu_share: float = 1.0
     """The part of its GPU that a worker fills when --kv-memory is not given."""
     bucket: str | None = None
     """The prompt lengths that a prefill worker is meant for, such as 0-64K or 256K-. By default, all."""
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    """auto follows --dtype. fp8 holds more, and changes the output a little."""
+    graphs: Literal["auto", "on", "off"] = "auto"
+    """CUDA graphs for decode steps; auto is on for a GPU. On a CPU, on only pads steps as graphs do."""
+    mtp: int | None = None
+    """Draft layers to use, from 0 to 3. By default, all that the checkpoint has."""
+    drafting: Drafting = "auto"
+    """auto stops drafting while it is slower than plain decoding."""
+    prefill_mtp: Literal["on", "off"] = "on"
+    """off leaves the draft layers without the prompt's KV, which shows what that KV is worth."""
+    mtp_state: Literal["normed", "raw"] = "normed"
+    """Whether draft layers get the model's state after its final norm, as in SGLang and vLLM, or before."""
+    window_keys: int | None = None
+    """Keys that a window layer's query sees, itself included. MiMo's are 129 in SGLang and 128 in vLLM."""
 
     def __post_init__(self) -> None:
         SchedulingConfig.__post_init__(self)
         StoreConfig.__post_init__(self)
+        ParallelConfig.__post_init__(self)
+        if self.mtp is not None and not 0 <= self.mtp <= MOST_DRAFTS:
+            raise SetupError(f"--mtp must be from 0 to {MOST_DRAFTS}, not {self.mtp}")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if not 0 < self.gpu_share <= 1:
             raise SetupError(f"--gpu-share must be above 0 and at most 1, not {self.gpu_share}")
-        require_at_least(self, 1, "threads")
+        require_at_least(self, 1, "threads", "window_keys")
         parse_bucket(self.bucket)

@@ -16,16 +16,17 @@ from transom.engine.config import GPU_MEMORY_SHARE
 from transom.errors import SetupError
 
 _CPU_KV_BYTES = 2 << 30
-_HOST_TIMES_DEVICE, _HOST_SHARE_OF_RAM = 3, 1 / 16  # so that eight workers take half of a machine
+_HOST_TIMES_DEVICE, _HOST_SHARE_OF_RAM = 3, 1 / 16  # so that eight ranks take half of a machine
 _thread = threading.local()
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise SetupError(f"--device {name} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    index = int(name.partition(":")[2] or 0) + local_rank
+    if index >= (count := torch.cuda.device_count()):
+        asker = f"rank {local_rank} of --tp and --dp" if local_rank else f"--device {name}"
+        raise SetupError(f"{asker} needs GPU {index}, but PyTorch sees {count} GPUs")
     return torch.device("cuda", index)
 
 
@@ -35,15 +36,23 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
+def require_fp8(device: torch.device, subject: str) -> None:
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (9, 0):
+        raise SetupError(
+            f"{subject} needs a GPU of sm_90 or newer, such as an H100, "
+            f"and {torch.cuda.get_device_name(device)} is sm_{capability[0]}{capability[1]}"
+        )
+
+
 def use_in_this_thread(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the thread's current device
 
 
-def default_kv_memory(device: torch.device, share: float) -> int:
-    """Call it with the weights loaded. `share` is this worker's part of the GPU."""
+def default_kv_memory(device: torch.device, share: float, ranks: int) -> int:
+    """For one of a worker's `ranks`, with its weights loaded. `share` is the worker's part of the GPU."""
     if device.type == "cpu":
-        return _CPU_KV_BYTES
+        return _CPU_KV_BYTES // ranks
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowance = total * share * GPU_MEMORY_SHARE - torch.cuda.memory_reserved(device)
@@ -93,27 +102,43 @@ class Mark(NamedTuple):
 
 
 def mark(device: torch.device) -> Mark:
-    if device.type == "cpu":
+    if device.type != "cuda":
         return Mark(None)
     event = torch.cuda.Event(blocking=True)
     event.record()
     return Mark(event)
 
 
+def graph_recorder(device: torch.device) -> Callable[[Callable[[], object]], Callable[[], object]]:
+    """It turns functions over fixed buffers into CUDA graphs, which share one memory pool."""
+    if device.type != "cuda":
+        return lambda function: function
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(function: Callable[[], object]) -> Callable[[], object]:
+        function()  # kernels compile, and NCCL connects, on first use
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            function()
+        return graph.replay
+
+    return record
+
+
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
     """Copy an array or nested lists to the device, without waiting for the step in flight."""
     tensor = torch.from_numpy(np.array(values, dtype=dtype, order="C"))
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def download(tensor: Tensor) -> Callable[[], list[int]]:
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
     """Start a copy to the host. The returned function waits for it, and so for all work queued before."""
-    if tensor.device.type == "cpu":
+    if not tensor.is_cuda:
         return tensor.tolist
     host = tensor.to("cpu", non_blocking=True)
     copied = mark(tensor.device)
 
-    def wait() -> list[int]:
+    def wait() -> list[Any]:
         copied.block_thread()
         return host.tolist()
 

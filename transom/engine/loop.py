@@ -1,83 +1,104 @@
-"""The step loop. One thread owns the scheduler and never waits for the device, so leases, aborts and
-heartbeats are served even in the middle of a long step."""
+"""The step loop. One thread owns all of a worker's schedulers and never waits for a device, so leases, aborts
+and heartbeats are served even in the middle of a long step."""
 
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
-from transom.engine.device import use_in_this_thread
-from transom.engine.runner import ModelRunner
 from transom.scheduler.core import Scheduler
-from transom.scheduler.step import Copy, Ended, SaveEnded, Step, StepResult, StoreCall
-from transom.wire.messages import Load, Message
+from transom.scheduler.outcome import Outcome
+from transom.scheduler.step import Launch, Step, Work
+from transom.wire.messages import Generate, Load, Message, Prefill, Release, Watch
 
 _STEP_LIMIT_SECONDS = 600
 
 
 class EngineLoop:
+    """Cache domains share experts, so they step together: one with nothing to do gets an empty step."""
+
     def __init__(
         self,
-        scheduler: Scheduler,
-        runner: ModelRunner,
-        send: Callable[[list[tuple[str, Message]], Load], None],
-        call_store: Callable[[StoreCall], None],
+        schedulers: Sequence[Scheduler],
+        submit: Callable[[int, Work], None],
+        send: Callable[[list[tuple[str, Message]], list[Load]], None],
+        on_tick: Callable[[], None],
     ) -> None:
-        self._scheduler, self._runner = scheduler, runner
-        self._send, self._call_store = send, call_store
-        self._inbox: SimpleQueue[tuple[str, Message | Ended] | None] = SimpleQueue()
-        self._launcher = ThreadPoolExecutor(1, "launch", use_in_this_thread, (runner.device,))
-        self._waiter = ThreadPoolExecutor(1, "wait")
-        self._saver = ThreadPoolExecutor(1, "save", use_in_this_thread, (runner.device,))
-        self._saves: deque[Future[SaveEnded]] = deque()
-        self._in_flight: deque[Future[StepResult]] = deque()
+        self._schedulers, self._submit, self._send, self._on_tick = schedulers, submit, send, on_tick
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._in_flight: list[deque[bool]] = [deque() for _ in schedulers]  # whether each step was planned
         self._step_began = self._next_tick = time.monotonic()
-        self._sent_load: Load | None = None
+        self._sent_loads: list[Load | None] = [None for _ in schedulers]
 
-    def deliver(self, sender: str, message: Message | Ended) -> None:
-        """Safe from any thread."""
-        self._inbox.put((sender, message))
+    def deliver(self, sender: str, message: Message) -> None:
+        """Safe from any thread, as is `end`."""
+        self._inbox.put(partial(self._handle, sender, message))
+
+    def end(self, domain: int, work: Work, outcome: Outcome) -> None:
+        if isinstance(work, Launch):
+            self._inbox.put(partial(self._commit, domain, outcome))
+        else:
+            self._inbox.put(partial(self._schedulers[domain].handle, "", outcome.of(work)))
 
     def turn(self) -> None:
-        """Wait for a message, a finished step or the next tick, and act on it."""
-        scheduler = self._scheduler
-        with suppress(Empty):
-            item = self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))
-            for delivery in [item, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
-                if delivery is not None:
-                    scheduler.handle(*delivery)
-        while self._saves and self._saves[0].done():
-            scheduler.handle("", self._saves.popleft().result())
+        """Wait for a message, finished work or the next tick, and act on it."""
+        try:
+            first = [self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))]
+        except Empty:
+            first = []
+        for act in [*first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+            act()
         now = time.monotonic()
-        while self._in_flight and self._in_flight[0].done():
-            scheduler.commit(self._in_flight.popleft().result())
-            self._step_began = now
         if ticked := now >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
-            scheduler.tick()
-        if not self._in_flight:
+            for scheduler in self._schedulers:
+                scheduler.tick()
+            self._on_tick()
+        if not any(self._in_flight):
             self._step_began = now
         elif now - self._step_began > _STEP_LIMIT_SECONDS:
             raise TimeoutError(f"a step has run for over {_STEP_LIMIT_SECONDS} s")
-        while len(self._in_flight) < STEPS_IN_FLIGHT and (step := scheduler.plan()):
-            self._launch(step)
-        for transfer in scheduler.take_transfers():
-            if isinstance(transfer, Copy):
-                self._saves.append(self._saver.submit(self._runner.host.save, transfer))
-                self._saves[-1].add_done_callback(lambda _: self._inbox.put(None))
-            else:
-                self._call_store(transfer)
+        while max(map(len, self._in_flight)) < STEPS_IN_FLIGHT and self._launch():
+            pass
+        self._report(everything=ticked)
 
-        load, outbox = scheduler.load(), scheduler.take_outbox()
-        if ticked or outbox or load != self._sent_load:
-            self._sent_load = load
-            self._send(outbox, load)
+    def _handle(self, sender: str, message: Message) -> None:
+        """Most messages name only a ticket, and a domain ignores tickets that are not its own."""
+        addressed = self._schedulers
+        if isinstance(message, Generate | Prefill | Watch):
+            addressed = [s for s in addressed if s.config.domain == message.domain] or addressed[:1]
+        elif isinstance(message, Release):
+            addressed = [s for s in addressed if message.ticket in s.requests] or addressed[:1]
+        for scheduler in addressed:
+            scheduler.handle(sender, message)
 
-    def _launch(self, step: Step) -> None:
-        launched = self._launcher.submit(self._runner.launch, step)
-        result = self._waiter.submit(lambda: launched.result()())
-        result.add_done_callback(lambda _: self._inbox.put(None))
-        self._in_flight.append(result)
+    def _launch(self) -> bool:
+        planned = [scheduler.plan() for scheduler in self._schedulers]
+        if not any(planned):
+            return False
+        steps = [step or Step([]) for step in planned]
+        outlines = [step.outline() for step in steps]
+        for domain, step in enumerate(steps):
+            self._in_flight[domain].append(planned[domain] is not None)
+            self._submit(domain, Launch(step, outlines))
+        return True
+
+    def _commit(self, domain: int, outcome: Outcome) -> None:
+        self._step_began = time.monotonic()
+        if self._in_flight[domain].popleft():
+            self._schedulers[domain].commit(outcome.tokens)
+
+    def _report(self, *, everything: bool) -> None:
+        outbox, loads = [], []
+        for domain, scheduler in enumerate(self._schedulers):
+            for transfer in scheduler.take_transfers():
+                self._submit(domain, transfer)
+            load = scheduler.load()
+            outbox += scheduler.take_outbox()
+            if everything or load != self._sent_loads[domain]:
+                self._sent_loads[domain] = load
+                loads.append(load)
+        if outbox or loads:
+            self._send(outbox, loads)

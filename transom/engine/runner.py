@@ -1,29 +1,33 @@
-"""Turns a step into tensors and runs the model on them."""
+"""Runs steps on one rank. Nothing here waits for the device."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import accumulate, chain
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from transom.engine.device import download, upload
+from transom.engine.batch import Batch, Shape, pack
+from transom.engine.config import EngineConfig
+from transom.engine.device import download, mark, upload
+from transom.engine.drafter import Drafter
+from transom.engine.graphs import Graphs
 from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
-from transom.kernels.paged import MAX_DECODE_TOKENS, PagedBatch, allocate_pool
+from transom.engine.slots import Slots
+from transom.kernels.operands import FP8
+from transom.kernels.paged import LayerKV, allocate_pool
 from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
 from transom.models.layers import Decoder, StepInputs
 from transom.scheduler.core import SchedulerConfig
-from transom.scheduler.step import FED_BACK, Row, Step, StepResult
+from transom.scheduler.step import Outline, Row, Step, StepResult
 from transom.spec import ModelSpec
 
 
 class ModelRunner:
-    """Owns the KV bytes and, for each slot, a page table and the last sampled token."""
+    """Owns the KV bytes of this rank's heads, which are all that `spec` counts."""
 
     def __init__(
         self,
@@ -31,107 +35,96 @@ class ModelRunner:
         kernels: Kernels,
         spec: ModelSpec,
         sizes: PoolSizes,
-        page_size: int,
         limits: SchedulerConfig,
+        config: EngineConfig,
     ) -> None:
-        slots, max_context = limits.max_running, limits.max_context
-        self.device = device = model.embeddings.device
-        self._model, self._page_size = model, page_size
-        full, full_layers = allocate_pool(spec.full, sizes.full, page_size, model.dtype, device)
-        window, window_layers = allocate_pool(spec.windowed, sizes.window, page_size, model.dtype, device)
+        self.model, self._domains = model, config.dp
+        self.device = device = model.embedding.table.device
+        dtype = FP8 if config.kv_dtype == "fp8" else model.embedding.dtype
+        full, full_layers = allocate_pool(spec.full, sizes.full, config.page_size, dtype, device)
+        window, window_layers = allocate_pool(spec.windowed, sizes.window, config.page_size, dtype, device)
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
-        self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.windowed_layers]
-        self.host = HostMemory(self.pools, limits.host_sizes, spec.windowed_layers, kernels)
-        # A multiple of 16 entries keeps both tables aligned, so they share compiled kernels.
-        width = -(-max_context // (16 * page_size)) * 16
-        self._page_tables = torch.zeros(2, slots, width, dtype=torch.int32, device=device)
-        self._last_tokens = torch.zeros(slots, dtype=torch.int64, device=device)
-        self._sampler = Sampler(slots, spec.vocab_size, device)
+        self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]
+        self.host = HostMemory(self.pools, limits.host_sizes, spec.kv_layers, kernels)
+        self._slots = Slots(
+            limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device
+        )
+        self._sampler = Sampler(limits.max_running, spec.vocab_size, device, model.head.group)
+        draft_kv = self._kv[len(model.blocks) :]
+        self._drafter = Drafter(model, draft_kv, self._slots, config) if draft_kv else None
+        self._graphs: Graphs | None = None
+
+    def capture_graphs(self) -> None:
+        def forward(batch: Batch) -> Tensor:
+            inputs = StepInputs(batch.tokens, batch.positions, *self._slots.resolve(batch), batch.live())
+            return self.model(inputs, iter(self._kv))
+
+        self._graphs = Graphs(self.model, forward, self._drafter, self._slots.spare, self._domains)
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step, outlines: Sequence[Outline] = ()) -> Callable[[], StepResult]:
         """Queue the step on the device. The returned function waits for its result."""
-        layers = (kv for kv, _ in zip(self._kv, self.host.load(step.loads), strict=True))
-        if not step.rows:
-            deque(layers, maxlen=0)
-            return cast(
-                Callable[[], StepResult], download(self._last_tokens[:0])
-            )  # it waits for the loads, and yields no row
-        inputs = self._prepare(step.rows)
-        logits = self._model(inputs, layers)
-        tokens = inputs.tokens[:1]  # with nothing sampled, this copy only marks the step's end
-        if logits is not None:
-            sampling = [row for row in step.rows if row.sampling]
-            tokens = self._sampler(logits, sampling, inputs.positions[inputs.sampled_rows])
-            self._last_tokens[upload([row.slot for row in sampling], np.int64, self.device)] = tokens
-        wait = download(tokens)
+        rows, outlines = step.rows, outlines or [step.outline()] * self._domains
+        domain_tokens = [outline.tokens for outline in outlines]
+        graph = self._graphs.choose(outlines) if self._graphs else None
+        shape = graph.batch.shape if graph else Shape.of(rows, domain_tokens)
+        packed = upload(pack(rows, shape, domain_tokens, self._slots.spare), np.int64, self.device)
+        self._slots.add_pages(rows)
+        if graph:
+            graph.packed.copy_(packed)
+            graph.forward()
+            batch, states = graph.batch, graph.states
+        else:
+            batch = Batch(packed, shape)
+            layers = (kv for kv, _ in zip(self._kv, self.host.load(step.loads), strict=True))
+            states = self._forward(rows, batch, layers)
+            deque(layers, maxlen=0)  # what follows waits for the remaining loads
+
+        sampled = self._sample(rows, batch, states)
+        if self._drafter and rows:
+            if unsampled := [row for row in rows if not row.sampling]:
+                self._slots.look_ahead(unsampled)
+            if graph:
+                graph.draft[step.drafting]()
+            else:
+                greedy = not any(row.sampling and row.sampling.temperature for row in rows)
+                self._drafter(batch, states, drafting=step.drafting, greedy=greedy)
+        ended = mark(self.device)
 
         def result() -> StepResult:
-            sampled = iter(wait())
-            return [[next(sampled)] if row.sampling else [] for row in step.rows]
+            ended.block_thread()
+            lines = iter(sampled())
+            return [[token for token in next(lines) if token >= 0] if row.sampling else [] for row in rows]
 
         return result
 
-    def _prepare(self, rows: Sequence[Row]) -> StepInputs:
-        self._update_page_tables(rows)
-        counts = [len(row.tokens) for row in rows]
-        offsets = [0, *accumulate(counts)]
-        per_row = np.array(
-            [
-                (
-                    row.slot,
-                    row.start + count,
-                    row.first_window_position,
-                    row.start - offset,
-                    row.first_full_write,
-                )
-                for row, count, offset in zip(rows, counts, offsets, strict=False)
-            ]
-        ).T
-        slots, _, _, shifts, first_writes = per_row.repeat(counts, axis=1)
-        known = list(chain.from_iterable(row.tokens for row in rows))
-        per_token = [known, slots, shifts + np.arange(offsets[-1]), first_writes]
-        tokens, token_slots, positions, first_full_writes = upload(per_token, np.int64, self.device)
-        table_rows, lengths, first_window_positions = (
-            upload(line, np.int32, self.device) for line in per_row[:3]
-        )
-
-        pages = self._page_tables[:, token_slots, positions // self._page_size].long()
-        full_slots, window_slots = pages * self._page_size + positions % self._page_size
-        decoding = [count for count in counts if count <= MAX_DECODE_TOKENS]
-        full = PagedBatch(
-            query_starts=upload(offsets, np.int32, self.device),
-            lengths=lengths,
-            first_positions=torch.zeros_like(lengths),
-            table_rows=table_rows,
-            page_table=self._page_tables[0],
-            write_slots=full_slots.masked_fill(positions < first_full_writes, -1),
-            decode_requests=len(decoding),
-            decode_query_len=max(decoding, default=1),
-        )
-        window = replace(
-            full,
-            first_positions=first_window_positions,
-            page_table=self._page_tables[1],
-            write_slots=window_slots.clone(),
-        )
-        sampled_rows = [end - 1 for row, end in zip(rows, offsets[1:], strict=True) if row.sampling]
-        tokens = torch.where(tokens == FED_BACK, self._last_tokens[token_slots], tokens)
+    def _forward(self, rows: Sequence[Row], batch: Batch, layers: Iterator[LayerKV]) -> Tensor:
+        if not rows:
+            if batch.shape.domain_span:
+                self.model.serve_experts(batch.live())
+            return batch.tokens
+        views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
+        if self._domains > 1:  # the other domains need this rank's experts in every layer
+            return self.model(StepInputs(*views, batch.live()), layers)
         depths = [row.depth for row in rows if row.depth is not None]
         depth = max(depths) if len(depths) == len(rows) else None
-        return StepInputs(tokens, positions, full, window, upload(sampled_rows, np.int64, self.device), depth)
+        wants_output = self._drafter is not None or any(row.sampling for row in rows)
+        return self.model(StepInputs(*views, None, wants_output, depth), layers)
 
-    def _update_page_tables(self, rows: Sequence[Row]) -> None:
-        _, slots, width = self._page_tables.shape
-        entries: list[int] = []
-        pages: list[int] = []
-        for row in rows:
-            for table, (first, new_pages) in enumerate((row.new_full_pages, row.new_window_pages)):
-                if new_pages:
-                    start = (table * slots + row.slot) * width + first
-                    entries += range(start, start + len(new_pages))
-                    pages += new_pages
-        if entries:
-            self._page_tables.view(-1)[upload(entries, np.int64, self.device)] = upload(
-                pages, np.int32, self.device
-            )
+    def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> Callable[[], list[list[int]]]:
+        ends = accumulate(len(row.tokens) + row.drafts for row in rows)
+        sampling = [(row, end - row.drafts - 1) for row, end in zip(rows, ends, strict=True) if row.sampling]
+        if not sampling:
+            return list
+        lines = [first + draft for row, first in sampling for draft in range(1 + row.drafts)]
+        indices = upload(
+            [*lines, *(first for _, first in sampling), *(row.slot for row, _ in sampling)],
+            np.int64,
+            self.device,
+        )
+        scored, firsts, slots = indices.split([len(lines), len(sampling), len(sampling)])
+        logits = self.model.head(self.model.norm(states[scored]))
+        drafts = self._slots.upcoming[slots, 1:] if len(lines) > len(sampling) else None
+        sampled = self._sampler(logits, [row for row, _ in sampling], batch.positions[scored], drafts)
+        self._slots.feed_back(slots, batch.positions[firsts], sampled)
+        return download(sampled)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,37 +10,68 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.engine.device import upload
+from transom.models.parallel import Group
 from transom.scheduler.step import Row
 from transom.wire.messages import Sampling
 
 _GREEDY_BELOW = 1e-5
 
 
+class _Line(NamedTuple):
+    """Of logits."""
+
+    row: int
+    depth: int  # the row's drafts that it has seen
+    options: Sampling
+
+
 class Sampler:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self._device = device
+    """A draft is accepted only if it is the very token that is sampled, so it cannot change the output."""
+
+    def __init__(self, slots: int, vocab_size: int, device: torch.device, group: Group | None = None) -> None:
+        self._device, self._group = device, group or Group()
         # Per slot and token: twice its count in the output, plus one if the prompt has it.
         self._occurrences = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
-    def __call__(self, logits: Tensor, rows: Sequence[Row], positions: Tensor) -> Tensor:
-        """`logits` has one line for each row, and is overwritten."""
-        options = [row.sampling for row in rows if row.sampling]
-        penalised = [i for i, option in enumerate(options) if _has_penalty(option)]
-        if penalised:
-            lines = self._integers(penalised)
-            slots = self._integers([rows[i].slot for i in penalised])
-            for i in penalised:
-                self._count_history(rows[i])
-            logits[lines] = self._penalise(logits[lines], slots, [options[i] for i in penalised])
-        self._forbid_early_stops(logits, rows, options)
+    def __call__(
+        self, logits: Tensor, rows: Sequence[Row], positions: Tensor, drafts: Tensor | None = None
+    ) -> Tensor:
+        """Return a line of tokens for each row, with -1 after those that count.
 
-        tokens = _argmax(logits)
-        if drawn := [i for i, option in enumerate(options) if option.temperature >= _GREEDY_BELOW]:
-            chosen = self._integers(drawn)
-            tokens[chosen] = self._draw(logits[chosen], [options[i] for i in drawn], positions[chosen])
+        `logits`, which are overwritten, and `positions` have 1 + `row.drafts` lines for each row.
+        """
+        lines = [
+            _Line(index, depth, row.sampling)
+            for index, row in enumerate(rows)
+            if row.sampling
+            for depth in range(1 + row.drafts)
+        ]
+        penalised = [i for i, line in enumerate(lines) if _has_penalty(line.options)]
         if penalised:
-            self._occurrences[slots, tokens[lines]] += 2
-        return tokens
+            chosen = self._integers(penalised)
+            logits[chosen] = self._penalise(logits[chosen], rows, [lines[i] for i in penalised], drafts)
+        self._forbid_early_stops(logits, rows, lines, positions)
+
+        tokens = argmax(logits)
+        if drawn := [i for i, line in enumerate(lines) if line.options.temperature >= _GREEDY_BELOW]:
+            chosen = self._integers(drawn)
+            tokens[chosen] = self._draw(logits[chosen], [lines[i].options for i in drawn], positions[chosen])
+        self._group.agree(tokens)  # a GPU's cumulative sums may differ in the last bit
+        sampled = tokens[:, None] if drafts is None else self._verify(tokens, rows, drafts)
+        if counted := [(lines[i].row, rows[lines[i].row].slot) for i in penalised if not lines[i].depth]:
+            chosen, slots = self._integers(counted).unbind(1)
+            entries = slots[:, None] * logits.shape[1] + sampled[chosen].clamp(min=0)
+            self._occurrences.view(-1).index_add_(
+                0, entries.flatten(), 2 * (sampled[chosen] >= 0).flatten().int()
+            )
+        return sampled
+
+    def _verify(self, tokens: Tensor, rows: Sequence[Row], drafts: Tensor) -> Tensor:
+        counts = self._integers([1 + row.drafts for row in rows])[:, None]
+        depths = torch.arange(1 + drafts.shape[1], device=self._device)
+        sampled = tokens[(counts.cumsum(0) - counts + depths).clamp_(max=len(tokens) - 1)]
+        misses = F.pad((sampled[:, :-1] != drafts).cumsum(1), (1, 0))
+        return sampled.masked_fill_((misses > 0) | (depths >= counts), -1)
 
     def _integers(self, values: Sequence[object]) -> Tensor:
         return upload(values, np.int64, self._device)
@@ -54,46 +86,73 @@ class Sampler:
             counts = self._occurrences[row.slot].zero_().index_fill_(0, prompt, 1)
             counts.index_add_(0, output, torch.full_like(output, 2, dtype=counts.dtype))
 
-    def _penalise(self, logits: Tensor, slots: Tensor, options: Sequence[Sampling]) -> Tensor:
+    def _penalise(
+        self, logits: Tensor, rows: Sequence[Row], lines: Sequence[_Line], drafts: Tensor | None
+    ) -> Tensor:
+        for line in lines:
+            self._count_history(rows[line.row])
         repetition, presence, frequency = self._columns(
-            options, "repetition_penalty", "presence_penalty", "frequency_penalty"
+            [line.options for line in lines], "repetition_penalty", "presence_penalty", "frequency_penalty"
         )
+        owners, depths, slots = self._integers(
+            [(row, depth, rows[row].slot) for row, depth, _ in lines]
+        ).unbind(1)
         occurrences = self._occurrences[slots]
+        if drafts is not None:  # a line counts only if the drafts before it are accepted
+            before = torch.arange(drafts.shape[1], device=self._device) < depths[:, None]
+            occurrences.scatter_add_(1, drafts[owners], 2 * before.int())
         factor = torch.where(occurrences > 0, repetition, 1.0)
         logits = torch.where(logits > 0, logits / factor, logits * factor).nan_to_num()
         return logits - frequency * (occurrences // 2) - presence * (occurrences > 1)
 
-    def _forbid_early_stops(self, logits: Tensor, rows: Sequence[Row], options: Sequence[Sampling]) -> None:
-        forbidden = [
-            line * logits.shape[1] + token
-            for line, (row, option) in enumerate(zip(rows, options, strict=True))
-            if row.start + len(row.tokens) - row.prompt_length < option.min_tokens
-            for token in option.stop_token_ids
+    def _forbid_early_stops(
+        self, logits: Tensor, rows: Sequence[Row], lines: Sequence[_Line], positions: Tensor
+    ) -> None:
+        stops = [
+            (index, token, rows[row].prompt_length + options.min_tokens - 1)
+            for index, (row, _, options) in enumerate(lines)
+            if options.min_tokens
+            for token in options.stop_token_ids
         ]
-        if forbidden:
-            logits.view(-1).index_fill_(0, self._integers(forbidden), -torch.inf)
+        if stops:
+            indices, tokens, allowed_from = self._integers(stops).unbind(1)
+            logits[indices, tokens] = logits[indices, tokens].masked_fill_(
+                positions[indices] < allowed_from, -torch.inf
+            )
 
     def _draw(self, logits: Tensor, options: Sequence[Sampling], positions: Tensor) -> Tensor:
         temperature, top_k, top_p, min_p = self._columns(options, "temperature", "top_k", "top_p", "min_p")
-        weights = logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()  # the best is 1
+        weights = _weights(logits, temperature)
         if any(option.top_k or option.top_p < 1 or option.min_p for option in options):
             weights *= weights >= torch.maximum(min_p, _smallest_kept(weights, top_k, top_p))
+        return _pick(weights, self._integers([option.seed for option in options]), positions)
 
-        # Two Gumbel draws, of a block and then within it, need noise for only twice the square root of the
-        # vocabulary. Inverting a cumulative sum needs less, but a rounding error there changes the token.
-        side = math.isqrt(weights.shape[1] - 1) + 1
-        blocks = F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
-        noise = _exponential_noise(self._integers([option.seed for option in options]), positions, 2 * side)
-        block = _argmax(blocks.sum(dim=-1) / noise[:, :side])
-        within = blocks[torch.arange(len(block), device=block.device), block]
-        return (block * side + _argmax(within / noise[:, side:])).clamp_(max=weights.shape[1] - 1)
+
+def guess(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """A draft uses the noise that the real draw will, so the two agree if their distributions are close."""
+    return _pick(_weights(logits, temperatures.float().clamp_(min=_GREEDY_BELOW)[:, None]), seeds, positions)
+
+
+def _weights(logits: Tensor, temperatures: Tensor) -> Tensor:
+    return logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperatures).exp_()  # the best is 1
+
+
+def _pick(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    # Two Gumbel draws, of a block and then within it, need noise for only twice the square root of the
+    # vocabulary. Inverting a cumulative sum needs less, but a rounding error there changes the token.
+    side = math.isqrt(weights.shape[1] - 1) + 1
+    blocks = F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
+    noise = _exponential_noise(seeds, positions, 2 * side)
+    block = argmax(blocks.sum(dim=-1) / noise[:, :side])
+    within = blocks[torch.arange(len(block), device=block.device), block]
+    return (block * side + argmax(within / noise[:, side:])).clamp_(max=weights.shape[1] - 1)
 
 
 def _has_penalty(option: Sampling) -> bool:
     return option.repetition_penalty != 1 or option.presence_penalty != 0 or option.frequency_penalty != 0
 
 
-def _argmax(values: Tensor) -> Tensor:
+def argmax(values: Tensor) -> Tensor:
     # NumPy's search and sort are vectorised on a CPU, and PyTorch's are not.
     return torch.from_numpy(values.numpy().argmax(axis=-1)) if values.is_cpu else values.argmax(dim=-1)
 

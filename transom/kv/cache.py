@@ -65,9 +65,8 @@ class KVCache:
         return self.window.total - self._window_shares - len(self.window.quarantined)
 
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
-        """The last token is always left to compute, since its logits are needed."""
         full, window = self.full.page_of, self.window.page_of
-        candidates = keys[: (tokens - 1) // self.layout.page_size]
+        candidates = keys[: self.layout.reusable_pages(tokens)]
         present = map(full.__contains__, candidates)
         return match_pages(present, lambda page: keys[page] in window, self.layout.window_pages)[0]
 
@@ -141,7 +140,7 @@ class KVCache:
 
     def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
         """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
-        end = (prompt_tokens - 1) // self.layout.page_size
+        end = self.layout.reusable_pages(prompt_tokens)
         likely = dict.fromkeys(fixed_boundaries(self.layout.window_pages, end), Reason.GUESS)
         # One page of slack, since a chat template rewrites a prompt's last few tokens in the next turn.
         likely |= {end - 1: Reason.END, end: Reason.END}
@@ -166,9 +165,12 @@ class KVCache:
             table.window.append(self.allocate("window"))
         return min(end, table.window_end * self.layout.page_size)
 
-    def advance(self, table: PageTable, committed: int) -> None:
-        """KV before `committed` is final: publish its pages, and release window pages that slid out."""
-        finished = committed // self.layout.page_size
+    def advance(self, table: PageTable, committed: int, provisional: int = 0) -> None:
+        """KV before `committed` is final: publish its pages, and release window pages that slid out.
+
+        The draft layers will write its last `provisional` positions again, once more tokens are known.
+        """
+        finished = (committed - provisional) // self.layout.page_size
         if finished > table.finished:
             for index in range(max(table.finished, table.first_own), finished):
                 self.full.publish(table.full[index], table.keys[index])

@@ -31,6 +31,7 @@ class KVLayout:
     full_page_bytes: int
     window_page_bytes: int
     window_layers: int = 0  # with none given, windows are never rebuilt
+    draft_layers: int = 0
 
     @classmethod
     def of(cls, spec: ModelSpec, page_size: int, value_bytes: int) -> "KVLayout":
@@ -41,7 +42,8 @@ class KVLayout:
             windowed.window,
             full.values_per_token * scale,
             windowed.values_per_token * scale,
-            windowed.layers,
+            windowed.layers - max(0, spec.draft_layers - 1),  # draft layers lie side by side, not in a stack
+            spec.draft_layers,
         )
 
     @property
@@ -66,6 +68,16 @@ class KVLayout:
         if distance <= 0 or not self.window:
             return None
         return max(0, self.window_layers + -distance // (self.window - 1))
+
+    def prefilled(self, length: int) -> int:
+        """How much of a prompt can come from a cache or a prefiller.
+
+        Its decoder needs the last token's logits, and a draft layer's KV looks up to `draft_layers` ahead.
+        """
+        return max(0, length - 1 - self.draft_layers)
+
+    def reusable_pages(self, length: int) -> int:
+        return self.prefilled(length) // self.page_size
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -1,36 +1,27 @@
-"""A mixture of experts with a sigmoid router."""
+"""A mixture of experts, of which each rank holds a run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from transom.kernels.reference import Linear
-from transom.models.layers import MLP
+from transom.kernels.reference import Experts, Router
+from transom.models.parallel import Mesh
 
 
 @dataclass(frozen=True, slots=True)
 class MixtureOfExperts:
-    router: Linear  # float32
-    choice_bias: Tensor  # steers which experts are chosen, not their weights
-    experts: Sequence[MLP]
-    experts_per_token: int
-    normalise: bool
-    scale: float
+    router: Router
+    tally: Tensor  # tokens routed to each expert so far, on all ranks
+    experts: Experts
+    mesh: Mesh
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        affinity = self.router(x.float()).sigmoid()
-        chosen = (affinity + self.choice_bias).topk(self.experts_per_token, dim=-1).indices
-        shares = affinity.gather(1, chosen)
-        if self.normalise:
-            shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
-
-        # Sorted by expert, each one runs once, on one slice. Reading the counts waits for the device.
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
-        groups = x[order // self.experts_per_token].split(counts)
-        outputs = torch.cat([self.experts[index](groups[index]) for index, size in enumerate(counts) if size])
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
-        out: Tensor = (by_token * (shares * self.scale)[..., None]).sum(dim=1).to(x.dtype)
-        return out if residual is None else out.add_(residual)
+    def __call__(self, x: Tensor, residual: Tensor, live: Tensor | None) -> Tensor:
+        tensor, data = self.mesh.tensor, self.mesh.data
+        if data.size == 1:
+            return tensor.sum(self.experts(x, *self.router(x, live), None if tensor.rank else residual))
+        # Every rank routes every domain's tokens, which costs less than a second exchange.
+        assert live is not None
+        tokens = data.gather(F.pad(x, (0, 0, 0, len(live) // data.size - len(x))))
+        own = data.scatter_sum(self.experts(tokens, *self.router(tokens, live)))[: len(x)]
+        return tensor.sum(own).add_(residual)

@@ -21,6 +21,14 @@ _TEXT_FILES = (
 )
 BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 _WEIGHT_INDEX, _SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
+_MTP_FILE = "model_mtp.safetensors"  # an index need not list it
+_FP8_SETTINGS = {
+    "quant_method": "fp8",
+    "store_dtype": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 
 
 def fetch_model(model: str, *, weights: bool) -> Path:
@@ -36,7 +44,7 @@ def fetch_model(model: str, *, weights: bool) -> Path:
     if weights:
         _refuse_pickle(model, listed)
     names = [*_TEXT_FILES, *([] if "tokenizer.json" in listed else BPE_FILES)]
-    for name in [*names, *([_WEIGHT_INDEX] if weights else [])]:
+    for name in [*names, *([_WEIGHT_INDEX, _MTP_FILE] if weights else [])]:
         if name in listed:
             _download(model, name)
     if weights:
@@ -100,17 +108,24 @@ def check_supported(spec: ModelSpec) -> None:
     families = [module.name for module in pkgutil.iter_modules(package.submodule_search_locations)]
     if spec.family not in families:
         raise SetupError(f"model_type {spec.family!r} is not supported; these are: {', '.join(families)}")
-    if quantization := spec.config.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise SetupError(
-            f"the checkpoint is quantised ({method}), and only unquantised weights are supported"
-        )
+    spec.require("store_dtype", "fp8")
+    if settings := spec.config.get("quantization_config"):
+        if not isinstance(settings, dict):
+            raise SetupError("config.json: quantization_config must be an object")
+        for key, supported in _FP8_SETTINGS.items():
+            required = key in ("quant_method", "weight_block_size")
+            if (value := settings.get(key)) != supported and (required or value is not None):
+                raise SetupError(
+                    f"the checkpoint is quantised with {key} = {value!r}, which is not supported; "
+                    "weights must be unquantised, or FP8 (e4m3) in blocks of 128 x 128"
+                )
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_WEIGHT_FILE).exists() or not (folder / _WEIGHT_INDEX).exists():
-        return [folder / _SINGLE_WEIGHT_FILE]
-    names = sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
+    listed = {_SINGLE_WEIGHT_FILE}
+    if (folder / _WEIGHT_INDEX).exists() and not (folder / _SINGLE_WEIGHT_FILE).exists():
+        listed = set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values())
+    names = sorted(listed | {_MTP_FILE} if (folder / _MTP_FILE).exists() else listed)
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise SetupError(f"{_WEIGHT_INDEX} names {outside[0]!r}, which is outside the model's folder")
     return [folder / name for name in names]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from transom.kv.cache import KVCache
 from transom.kv.keys import root_key
 from transom.kv.layout import NO_POOLS, PoolSizes
+from transom.scheduler.drafting import Drafting, DraftPolicy
 from transom.scheduler.feed import Feed
 from transom.scheduler.meter import Meter
 from transom.scheduler.queue import PromptQueue
@@ -56,6 +57,7 @@ class SchedulerConfig:
     store: str = ""  # its identity, if there is one
     store_seconds: float = 2.0
     domain: int = 0
+    drafting: Drafting = "auto"
 
 
 class _Planned(NamedTuple):
@@ -80,13 +82,14 @@ class Scheduler(ABC):
         self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes), self._meter)
         self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience)
         self._feed = Feed(config.domain, self.tiers, self._queue)
+        self._drafts = DraftPolicy(config.drafting, cache.layout.draft_layers)
         self._store: StoreTraffic | None = None
         if config.store:
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
-        self._in_flight: deque[tuple[list[_Planned], list[Request]]] = deque()  # rows, and who loads
+        self._in_flight: deque[tuple[Step, list[_Planned], list[Request]]] = deque()  # and who loads
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, int, int, int] | None = None
@@ -99,7 +102,7 @@ class Scheduler(ABC):
         """The request has its pages."""
 
     @abstractmethod
-    def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
+    def _advanced(self, request: Request, seat: Seat, sampled: list[int]) -> None:
         """One of the request's steps was committed."""
 
     def _found_no_room(self, request: Request) -> None:  # noqa: B027
@@ -176,6 +179,8 @@ class Scheduler(ABC):
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
+            drafted_tokens=self._drafts.drafted,
+            accepted_tokens=self._drafts.accepted,
             decoding=len(contexts),
             decoding_keys=sum(contexts),
             turnover=self._turnover + self.cache.full.allocations / self.cache.full.total,
@@ -194,14 +199,21 @@ class Scheduler(ABC):
         planned.sort(key=lambda entry: len(entry.row.tokens))
         if not self._in_flight:
             self._step_began = self.clock()
-        self._in_flight.append((planned, loading))
-        return Step([row for _, row in planned], [load for r in loading if r.seat for load in r.seat.loads])
+        rows = [row for _, row in planned]
+        drafts = self._drafts.choose(rows)
+        for request, row in planned:
+            if request.seat:
+                request.seat.drafts = drafts if row.sampling else 0
+        step = Step(rows, [load for r in loading if r.seat for load in r.seat.loads], drafts > 0)
+        self._in_flight.append((step, planned, loading))
+        return step
 
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
-        (planned, loading), now = self._in_flight.popleft(), self.clock()
-        if not loading and planned[-1].row.depth is None:  # loads and shallow replays would skew the rates
-            self._meter.count_step([row for _, row in planned], now - self._step_began)
+        (step, planned, loading), now = self._in_flight.popleft(), self.clock()
+        if not loading and step.rows[-1].depth is None:  # loads and shallow replays would skew the rates
+            self._meter.count_step(step.rows, now - self._step_began)
+        self._drafts.count_step(step, result, now - self._step_began)
         self._step_began = now
         self._steps += 1
         for request in loading:
@@ -209,14 +221,19 @@ class Scheduler(ABC):
         for (request, row), sampled in zip(planned, result, strict=True):
             seat = request.seat
             assert seat is not None
-            self._computed_tokens += len(row.tokens)
-            seat.computed = row.start + len(row.tokens)
-            # After an abort, a step may still compute a fed-back token that was never recorded.
-            self.cache.advance(seat.pages, min(seat.computed, len(request.tokens)))
+            accepted = max(0, len(sampled) - 1)
+            self._computed_tokens += len(row.tokens) + row.drafts
+            seat.computed += len(row.tokens) + accepted
+            seat.scheduled -= row.drafts - accepted
+            recorded = request.record(sampled) if request.ticket in self.requests else None
+            # After its end, a step may still compute tokens that were never recorded.
+            committed = min(seat.computed, request.length)
+            provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
+            self.cache.advance(seat.pages, committed, provisional)
             if request in self._queue.prompts:
                 self._queue.advance(request, seat.computed)
-            if request.ticket in self.requests:
-                self._advanced(request, seat, sampled)
+            if recorded is not None:
+                self._advanced(request, seat, recorded)
             if request in self._leaving:
                 self._vacate(request)
 
@@ -227,7 +244,7 @@ class Scheduler(ABC):
         seat.loads = ()
         self.cache.advance(seat.pages, seat.computed)
         if request.ticket in self.requests:
-            self._advanced(request, seat, ())
+            self._advanced(request, seat, [])
         if request in self._leaving:
             self._vacate(request)
 
@@ -264,9 +281,8 @@ class Scheduler(ABC):
             (command.sampling, command.generated) if isinstance(command, Generate) else (None, 0)
         )
         root = root_key(config.kv_format, command.salt)
-        request = Request(
-            command.ticket, client, tokens, root, sampling, len(tokens) - generated, self.clock()
-        )
+        layout, prompt_length = self.cache.layout, len(tokens) - generated
+        request = Request(command.ticket, client, tokens, root, layout, sampling, prompt_length, self.clock())
         self.requests[request.ticket] = request
         if command.domain != config.domain:
             self._fail(request, "lost", f"this worker has no cache domain {command.domain}")
@@ -278,7 +294,7 @@ class Scheduler(ABC):
         elif len(self.requests) > config.max_running + config.max_waiting:
             self._fail(request, "overloaded", f"{config.max_waiting} requests are already waiting")
         else:
-            request.update_keys(self.cache.layout.page_size)
+            request.update_keys()
             return request
         return None
 
@@ -309,8 +325,15 @@ class Scheduler(ABC):
         del self._waiting[request]
         self._last_refusal = None
         first_window_position = pages.window_start * cache.layout.page_size
+        first_provisional = max(0, request.length - cache.layout.draft_layers)
         seat = request.seat = Seat(
-            self._free_slots.pop(), pages, position, position, first_window_position, loads=loads
+            self._free_slots.pop(),
+            pages,
+            position,
+            position,
+            first_window_position,
+            first_provisional,
+            loads=loads,
         )
         self._admitted(request, seat, hit)
         return seat
@@ -336,7 +359,9 @@ class Scheduler(ABC):
         seat = request.seat
         assert seat is not None
         deficit = len(request.tokens) - seat.scheduled
-        end = min(request.goal, seat.scheduled + (min(deficit, budget) if deficit > 1 else 1))
+        decodes = deficit <= 1 + self.cache.layout.draft_layers
+        tokens = max(1, deficit) + seat.drafts if decodes else min(deficit, budget)
+        end = min(request.goal, seat.scheduled + tokens)
         if end == seat.scheduled:
             return 0
         while (reach := self.cache.grow(seat.pages, end)) is None:
@@ -348,9 +373,9 @@ class Scheduler(ABC):
                 return 0
         if reach <= seat.scheduled:
             return 0
-        row = request.next_row(reach, self.cache.layout)
+        row = request.next_row(reach)
         planned.append(_Planned(request, row))
-        return len(row.tokens) if deficit > 1 else 0
+        return 0 if decodes else len(row.tokens)
 
     def _preempt(self, request: Request) -> None:
         """Its pages stay cached until they are needed, so it often resumes with little to recompute."""
@@ -382,6 +407,8 @@ class Scheduler(ABC):
             self._leaving.add(request)
             return
         self._leaving.discard(request)
+        if seat.computed > seat.first_provisional:  # the draft layers' last rows stay as they were guessed
+            self.cache.advance(seat.pages, min(seat.computed, request.length))
         self.tiers.close(seat.pages)
         self._free_slots.append(seat.slot)
         request.seat = None

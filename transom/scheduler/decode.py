@@ -1,7 +1,7 @@
 """The decoder: get a request's KV from a prefiller or by itself, then generate."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
@@ -97,14 +97,14 @@ class DecodeScheduler(Scheduler):
             )
 
     def _place(self, request: Request, command: Generate) -> None:
-        length = request.length
+        tokens = request.prefilled
         cached = self.tiers.choose(request).start * self.cache.layout.page_size
-        if command.prefiller is None or prefills_locally(length, cached, self.config.local_prefill_tokens):
+        if command.prefiller is None or prefills_locally(tokens, cached, self.config.local_prefill_tokens):
             self._enqueue(request)
             return
         request.pulls_kv = True
         self._queue.add(request)
-        self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, length - 1)
+        self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, tokens)
         prefill = Prefill(request.ticket, command.tokens, command.salt, command.prefiller_domain)
         self.outbox.append((command.prefiller, prefill))
 
@@ -188,18 +188,13 @@ class DecodeScheduler(Scheduler):
             del self._waiting[request]
             self._pull(request, handover)
 
-    def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
-        if not sampled:
-            return
-        known = len(request.tokens)
-        for token in sampled:
-            request.tokens.append(token)
-            if finish := request.finish_reason:
-                break
-        request.update_keys(self.cache.layout.page_size)
-        self.outbox.append((request.client, Tokens(request.ticket, request.tokens[known:].tolist(), finish)))
-        if finish:
-            self._end(request)
+    def _advanced(self, request: Request, seat: Seat, sampled: list[int]) -> None:
+        if sampled:
+            self.outbox.append(
+                (request.client, Tokens(request.ticket, sampled, finish := request.finish_reason))
+            )
+            if finish:
+                self._end(request)
 
     def _end(self, request: Request) -> None:
         if handover := self._handovers.pop(request.ticket, None):

@@ -17,9 +17,9 @@ from transom.kv.layout import KVLayout, PoolName
 from transom.wire.messages import Leased, Progress
 
 
-def prefills_locally(length: int, cached: int, limit: int) -> bool:
-    """Whether a decoder that has `cached` tokens of a prompt does without a hand-over."""
-    return length == 1 or (limit > 0 and length - 1 - cached <= limit)
+def prefills_locally(tokens: int, cached: int, limit: int) -> bool:
+    """Whether a decoder does without a hand-over of `tokens`, of which it has `cached`."""
+    return tokens == 0 or (limit > 0 and tokens - cached <= limit)
 
 
 @dataclass(eq=False, slots=True)

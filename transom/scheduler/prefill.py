@@ -1,6 +1,6 @@
 """The giving side of a hand-over: compute a prompt, and keep its pages pinned under a lease."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from transom.kv.cache import KVCache
 from transom.scheduler.core import Scheduler, SchedulerConfig
@@ -42,9 +42,9 @@ class PrefillScheduler(Scheduler):
         self.outbox.append((request.client, Leased(request.ticket, seat.pages.full.copy(), hit)))
         self._run(request, seat)
         if not seat.loads:
-            self._advanced(request, seat, ())
+            self._advanced(request, seat, [])
 
-    def _advanced(self, request: Request, seat: Seat, sampled: Sequence[int]) -> None:
+    def _advanced(self, request: Request, seat: Seat, sampled: list[int]) -> None:
         window = []
         if seat.computed == request.goal:
             del self._running[request]

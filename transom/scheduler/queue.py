@@ -6,6 +6,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Protocol, TypeVar
 
+from transom.kv.layout import KVLayout
 from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
@@ -26,13 +27,13 @@ Leader = TypeVar("Leader", bound=Prompt)
 
 
 def find_leader(
-    keys: Sequence[bytes], usable: int, others: Iterable[Leader], page_size: int
+    keys: Sequence[bytes], usable: int, others: Iterable[Leader], layout: KVLayout
 ) -> tuple[Leader | None, int]:
     """The prompt that will compute the most of `keys` beyond their `usable` pages, and how far that goes."""
     leader = None
     for other in others:
-        first = max(usable, other.position // page_size)
-        end = min(len(keys), len(other.keys), (other.length - 1) // page_size)
+        first = max(usable, other.position // layout.page_size)
+        end = min(len(keys), len(other.keys), layout.reusable_pages(other.length))
         if first < end and keys[first] == other.keys[first]:
             leader, usable = other, _first_difference(keys, other.keys, first, end)
     return leader, usable
@@ -75,7 +76,7 @@ class PromptQueue:
     def advance(self, request: Request, position: int) -> None:
         request.position = position
         self.changed[request] = None
-        if position >= request.length - 1:
+        if position >= request.prefilled:
             self.remove(request)
 
     def in_order(self) -> list[Request]:
@@ -101,8 +102,7 @@ class PromptQueue:
         if request.was_preempted:
             return
         earlier = takewhile(lambda other: other is not request, self.prompts)
-        keys = request.keys[: (request.length - 1) // page_size]
-        leader, shared = find_leader(keys, resume.pages, earlier, page_size)
+        leader, shared = find_leader(request.reusable_keys, resume.pages, earlier, request.layout)
         if leader:
             request.leader, request.position = leader, shared * page_size
             (leader.seat.pages.boundaries if leader.seat else leader.branches)[shared] = Reason.BRANCH

@@ -20,11 +20,13 @@ class Seat:
     slot: int
     pages: PageTable
     computed: int  # positions whose KV is final
-    scheduled: int  # the same, once the steps in flight have run
+    scheduled: int  # the same, once the steps in flight have run, if all their drafts are accepted
     first_window_position: int
+    first_provisional: int
     full_pages_sent: int = 0
     window_pages_sent: int = 0
     has_sampled: bool = False
+    drafts: int = 0  # that wait on the device for its next step
     loads: Sequence[Copy] = ()  # until the step that carries them is committed
 
 
@@ -34,7 +36,8 @@ class Request:
     client: str
     tokens: "array[int]"
     root_key: bytes
-    sampling: Sampling | None  # None for a prefill, which stops one token short and samples nothing
+    layout: KVLayout
+    sampling: Sampling | None  # None for a prefill, which stops short of the end and samples nothing
     prompt_length: int
     arrived_at: float
     keys: list[bytes] = field(default_factory=list)
@@ -61,7 +64,15 @@ class Request:
     @property
     def goal(self) -> int:
         """The most positions that will ever need KV. The last token's is never used."""
-        return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0) - 1
+        return self.prompt_length + self.sampling.max_tokens - 1 if self.sampling else self.prefilled
+
+    @property
+    def prefilled(self) -> int:
+        return self.layout.prefilled(len(self.tokens))
+
+    @property
+    def reusable_keys(self) -> list[bytes]:
+        return self.keys[: self.layout.reusable_pages(len(self.tokens))]
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -71,15 +82,26 @@ class Request:
             return "stop"
         return "length" if len(self.tokens) > self.goal else None
 
-    def update_keys(self, page_size: int) -> None:
+    def record(self, sampled: Sequence[int]) -> list[int]:
+        """Return the tokens that count, which is none after a stop."""
+        known = len(self.tokens)
+        for token in sampled:
+            self.tokens.append(token)
+            if self.finish_reason:
+                break
+        self.update_keys()
+        return self.tokens[known:].tolist()
+
+    def update_keys(self) -> None:
+        page_size = self.layout.page_size
         keyed = len(self.keys) * page_size
         if len(self.tokens) - keyed >= page_size:
             parent = self.keys[-1] if self.keys else self.root_key
             self.keys += page_keys(parent, self.tokens[keyed:].tobytes(), page_size)
 
-    def next_row(self, end: int, layout: KVLayout) -> Row:
+    def next_row(self, end: int) -> Row:
         """Describe the work up to position `end`, and count it as scheduled."""
-        seat = self.seat
+        seat, layout = self.seat, self.layout
         assert seat is not None
         pages, samples = seat.pages, end >= len(self.tokens)
         window_from = max(seat.window_pages_sent, pages.window_start)
@@ -95,6 +117,10 @@ class Request:
             prompt_length=self.prompt_length,
             history=self.tokens[:] if samples and not seat.has_sampled else None,
         )
+        if layout.draft_layers:
+            row.drafts = end - seat.scheduled - len(row.tokens)
+            row.lookahead = self.tokens[end : end + layout.draft_layers]
+            row.first_provisional = seat.first_provisional
         if pages.first_exact_window:
             row.depth = layout.replay_depth(end - 1, pages.first_exact_window)
         seat.scheduled, seat.has_sampled = end, samples

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from transom.kv.layout import PoolName, Tier
-from transom.wire.messages import Sampling
+from transom.wire.messages import RankMemory, Sampling
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
 STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
@@ -16,7 +16,7 @@ class Row:
     """One request's share of a step. The device keeps a page table per slot, so only changes are listed."""
 
     slot: int
-    start: int  # the position of tokens[0]
+    start: int  # the position of tokens[0]; a fed-back one comes earlier by the drafts that were rejected
     tokens: Sequence[int]
     new_full_pages: tuple[int, Sequence[int]]  # the first page index, and the pages from there on
     new_window_pages: tuple[int, Sequence[int]]
@@ -26,6 +26,9 @@ class Row:
     prompt_length: int
     history: Sequence[int] | None  # all tokens so far, with the first sample after taking a slot
     depth: int | None = None  # early in a replay, only this many window layers need the right KV
+    drafts: int = 0  # of those that the slot's previous step made, this many follow `tokens`
+    lookahead: Sequence[int] = ()  # the known tokens after `tokens`, for the draft layers
+    first_provisional: int = 0  # from here on, the draft layers' KV depends on tokens yet to be sampled
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,6 +50,28 @@ class SaveEnded:
 class Step:
     rows: list[Row]  # shortest first; there may be none beside loads
     loads: Sequence[Copy] = ()  # each layer's share lands before that layer runs
+    drafting: bool = False  # each row that samples also guesses the tokens after its new one
+
+    def outline(self) -> "Outline":
+        drafts = sum(row.drafts for row in self.rows)
+        tokens = drafts + sum(len(row.tokens) for row in self.rows)
+        decodes = tokens - drafts == len(self.rows) and all(row.sampling for row in self.rows)
+        return Outline(tokens, len(self.rows), decodes and not self.loads, drafts > 0)
+
+
+class Outline(NamedTuple):
+    """What ranks need to know of each other's steps, in order to exchange tensors of one shape."""
+
+    tokens: int
+    rows: int
+    only_decodes: bool
+    verifies: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    step: Step
+    outlines: Sequence[Outline]  # of all the worker's cache domains, which step together
 
 
 # For each row, the tokens that it yielded.
@@ -96,6 +121,15 @@ class StoreEnded:
     tainted: bool = False  # it was given up, not stopped: its host pages can never be trusted again
 
 
+@dataclass(frozen=True, slots=True)
+class Introduce:
+    """A peer whose pages may be read."""
+
+    address: str
+    ranks: list[RankMemory]
+
+
+Work = Launch | Copy | Read | StoreCall  # each rank of a cache domain does it, for its own heads
 Transfer = Copy | StoreCall
 Ended = ReadEnded | SaveEnded | StoreEnded
 

@@ -52,7 +52,7 @@ class Tiers:
             store = self.stored[pool].seen_at if request.may_fetch else ()
             return lambda key: 0b111 if key in device else 0b110 if key in host else (key in store) << 2
 
-        keys, window = request.keys[: (request.length - 1) // self._layout.page_size], presence("window")
+        keys, window = request.reusable_keys, presence("window")
         on_device = len([*takewhile(self.device.full.page_of.__contains__, keys)])  # the quick, common case
         full = chain(repeat(0b111, on_device), map(presence("full"), keys[on_device:]))
         return match_pages(full, lambda page: window(keys[page]), self._layout.window_pages, domains=3)
@@ -109,7 +109,7 @@ class Tiers:
 
     def open_for_handover(self, request: Request, tier: Tier, headroom: int = 0) -> Admission | None:
         """Take pages for KV that a prefiller computes. What waits for it in host memory is loaded."""
-        cache, position = self.caches[tier], request.length - 1
+        cache, position = self.caches[tier], request.prefilled
         match = cache.match(request.keys, request.length)
         tokens = min(request.length, request.goal)
         pages = cache.open(

@@ -1,36 +1,35 @@
-"""A worker's engine process: the step loop and a NIXL agent, behind a pipe to the front."""
+"""One of a worker's engine processes, behind a pipe to the front. The first rank also runs the step loop."""
 
-import logging
 import os
 import signal
 import socket
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
 
 import msgspec
 import torch
-from torch import Tensor
 
-from transom.engine.build import Engine, build_engine
+from transom.engine.build import build_engine
 from transom.engine.loop import EngineLoop
-from transom.errors import SETUP_EXIT_STATUS, SetupError
-from transom.kv.layout import PoolName, Tier
+from transom.errors import SetupError
+from transom.kv.cache import KVCache
 from transom.models.source import fetch_model
-from transom.scheduler.core import Scheduler
+from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.step import Introduce, Work
 from transom.serving.logs import configure_logging
 from transom.serving.pipe import FRONT, EngineStart, pack, unpack
-from transom.transport.agent import Agent
-from transom.transport.store.client import StoreClient
-from transom.transport.store.select import open_store
+from transom.serving.ranks.crew import Crew, follow
+from transom.serving.ranks.line import Ready
+from transom.serving.ranks.meeting import meet
+from transom.serving.ranks.rank import Rank
+from transom.serving.vital import start_vital_thread
 from transom.wire.codec import FrameSplitter, decode, encode
-from transom.wire.messages import Load, Message, Role
+from transom.wire.messages import Load, Message, Role, WorkerInfo
 
-logger = logging.getLogger(__name__)
+MakeScheduler = Callable[[KVCache, SchedulerConfig, Callable[[Work], None]], Scheduler]
 
 
 class EngineProcess:
@@ -39,58 +38,83 @@ class EngineProcess:
         self._pipe = socket.socket(fileno=int(sys.argv[1]))
         self._payloads = self._read_payloads()
         start = msgspec.msgpack.decode(next(self._payloads), type=EngineStart)
-        configure_logging(role, start.service.log_level)
+        self._service, name = start.service, f"{role} rank {start.rank}" if start.rank else role
+        configure_logging(name, start.service.log_level)
 
         torch.set_num_threads(1)  # the CPU kernels have threads of their own, and two pools would fight
-        engine = build_engine(fetch_model(start.model, weights=True), role, start.engine)
-        self._store = open_store(start.engine)
-        config = replace(
-            engine.scheduler_config,
-            queue_seconds=start.service.queue_timeout,
-            lease_seconds=start.service.link_timeout,
-            store=self._store.identity if self._store else "",
-            store_seconds=start.engine.store_timeout,
-        )
-        self.engine: Engine = replace(engine, scheduler_config=config)
-
-        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        self._meeting = meeting = meet(start)
+        folder = fetch_model(start.model, weights=True)
+        self._engine = build_engine(folder, role, meeting.config, meeting.mesh, meeting.least)
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
-        host_pools = {
-            name: pool if role == "decode" else pool[:0] for name, pool in engine.runner.host.pools.items()
-        }
-        self.agent = Agent(start.worker_id, engine.runner.pools, host_pools)
-        configure_logging(role, start.service.log_level)  # importing NIXL closes existing handlers
+        self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank)
+        configure_logging(name, start.service.log_level)  # importing NIXL closes existing handlers
 
-    def make_loop(self, scheduler: Scheduler) -> EngineLoop:
-        runner, timeout = self.engine.runner, scheduler.config.store_seconds
-        loop = EngineLoop(scheduler, runner, self.send, lambda call: client.submit(call))
-        if self._store:
-            pools: dict[Tier, dict[PoolName, Tensor]] = {"device": runner.pools, "host": runner.host.pools}
-            client: StoreClient = StoreClient(self._store, pools, timeout, partial(loop.deliver, ""))
-        return loop
+    def run(self, make_scheduler: MakeScheduler) -> None:
+        meeting, rank = self._meeting, self._rank
+        ready = Ready(rank.memory, self._engine.scheduler_config.kv_format, rank.store_identity)
+        if not meeting.rank:
+            self._lead([ready, *(line.expect(Ready) for line in meeting.lines)], make_scheduler)
+            return
+        [line] = meeting.lines
+        line.send(ready)
+        line.allow_silence(line.expect(int) / 1000)
+        self._pipe.sendall(pack([]))  # its front takes any word as a sign that it is ready
+        follow(rank, line, leads_domain=not meeting.mesh.tensor.rank)
 
-    def run(
-        self, scheduler: Scheduler, turn: Callable[[], None], deliver: Callable[[str, Message], None]
-    ) -> NoReturn:
-        def receive() -> None:
-            for payload in self._payloads:
-                for sender, messages in unpack(payload):
-                    for message in decode(messages):
-                        deliver(sender, message)
+    def _lead(self, ranks: list[Ready], make_scheduler: MakeScheduler) -> None:
+        engine, config, service = self._engine, self._meeting.config, self._service
+        if len(formats := {rank.kv_format for rank in ranks} - {""}) > 1:
+            raise SetupError(f"the worker's machines have different models: {' and '.join(sorted(formats))}")
+        for line in self._meeting.lines:
+            line.allow_silence(service.link_timeout)
+            line.send(round(service.link_timeout * 1000))
 
-        start_vital_thread(receive)
-        info = scheduler.describe(self.engine.spec.config_digest, [self.agent.memory])
-        self.send([(FRONT, info)], scheduler.load())
+        def submit(domain: int, work: Work) -> None:
+            crew.submit(domain, work)
+
+        limits = replace(
+            engine.scheduler_config,
+            queue_seconds=service.queue_timeout,
+            lease_seconds=service.link_timeout,
+            store=_shared_store([rank.store for rank in ranks]),
+            store_seconds=config.store_timeout,
+        )
+        schedulers = [
+            make_scheduler(
+                KVCache(engine.layout, engine.sizes), replace(limits, domain=domain), partial(submit, domain)
+            )
+            for domain in range(config.dp)
+        ]
+        loop = EngineLoop(schedulers, submit, self._send, self._rank.measure_experts)
+        crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
+        start_vital_thread(partial(self._receive, loop, crew))
+        info = schedulers[0].describe(engine.spec.config_digest, [rank.memory for rank in ranks])
+        self._send([(FRONT, info)], [scheduler.load() for scheduler in schedulers])
         while True:
-            turn()
+            loop.turn()
 
-    def send(self, outbox: list[tuple[str, Message]], load: Load) -> None:
-        # The load goes first, so that whoever sees a request end also sees its pages released.
-        by_address: defaultdict[str, list[Message]] = defaultdict(list, {FRONT: [load]})
+    def _receive(self, loop: EngineLoop, crew: Crew) -> None:
+        for payload in self._payloads:
+            for sender, messages in unpack(payload):
+                for message in decode(messages):
+                    if isinstance(message, WorkerInfo) and message.engine:
+                        crew.introduce(Introduce(sender, message.engine.ranks))
+                    else:
+                        loop.deliver(sender, message)
+
+    def _send(self, outbox: list[tuple[str, Message]], loads: list[Load]) -> None:
+        # Loads go first, so that whoever sees a request end also sees its pages released.
+        experts = self._rank.expert_use
+        by_address: defaultdict[str, list[Message]] = defaultdict(list)
+        by_address[FRONT] += [
+            replace(load, experts=experts) if experts and not load.domain else load for load in loads
+        ]
         for address, message in outbox:
             by_address[address].append(message)
-        self._pipe.sendall(pack([(address, encode(messages)) for address, messages in by_address.items()]))
+        self._pipe.sendall(
+            pack([(address, encode(messages)) for address, messages in by_address.items() if messages])
+        )
 
     def _read_payloads(self) -> Iterator[bytes]:
         splitter = FrameSplitter()
@@ -98,22 +122,6 @@ class EngineProcess:
             yield from splitter.feed(data)
 
 
-def start_vital_thread(function: Callable[[], object]) -> None:
-    threading.Thread(target=run_and_exit, args=(function,), daemon=True).start()
-
-
-def run_and_exit(function: Callable[[], object]) -> NoReturn:
-    """End the whole process when `function` does, skipping the teardown in which NIXL crashes."""
-    status = 0
-    try:
-        function()
-    except SetupError as error:
-        logger.error("%s", error)
-        status = SETUP_EXIT_STATUS
-    except (BrokenPipeError, ConnectionResetError):
-        pass  # the front has gone
-    except BaseException:
-        logger.exception("the engine failed")
-        status = 1
-    sys.stderr.flush()
-    os._exit(status)
+def _shared_store(identities: list[str]) -> str:
+    """With a directory on each machine, only a worker that is spread alike finds all of a page's heads."""
+    return "+".join(dict.fromkeys(identities)) if all(identities) else ""

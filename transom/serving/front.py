@@ -1,30 +1,29 @@
-"""A worker's HTTP front. It relays between links and the engine process, and dies with that process."""
+"""A worker's HTTP front. It relays between links and the first rank, and dies with any rank."""
 
 import asyncio
 import logging
 import os
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from transom.engine.config import EngineConfig
-from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.errors import SetupError
 from transom.serving import http
 from transom.serving.link import LINK_PATH
 from transom.serving.outlet import Outlet
-from transom.serving.pipe import FRONT, EngineStart, pack, unpack
-from transom.serving.process import describe_exit, start_module
+from transom.serving.pipe import FRONT, pack, unpack
+from transom.serving.ranks.node import run_node
+from transom.serving.ranks.processes import first_death, kill, start_ranks
 from transom.serving.settings import ServiceSettings
 from transom.serving.worker_metrics import worker_registry
-from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode, encode, frame
+from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode, encode
 from transom.wire.messages import WIRE_VERSION, Command, EngineInfo, LinkLost, Load, Role, WorkerInfo
 
 logger = logging.getLogger(__name__)
@@ -41,41 +40,33 @@ class Front:
             )
         self.settings = settings
         self.info = WorkerInfo(f"{role}-{secrets.token_hex(4)}", role, os.getpid())
-        self._load = Load()
+        self._loads = {0: Load()}
         self._heard_at = 0.0
         self._clients: dict[str, Outlet] = {}
         self._stopping = False
 
     async def run(self, engine_module: str, model: str, config: EngineConfig) -> int:
         """Serve until drained or until the engine's death, and return the exit status."""
+        if config.node_rank:
+            return await run_node(self.info.id, engine_module, model, self.settings, config)
         bound = http.bind(self.settings.host, self.settings.port)
         signalled, stop = http.stop_on_signals(), asyncio.Event()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            engine = await start_module(engine_module, str(theirs.fileno()), pass_fds=[theirs.fileno()])
-        reader, self._pipe = await asyncio.open_connection(sock=ours)
-        self._pipe.write(
-            frame(msgspec.msgpack.encode(EngineStart(self.info.id, model, self.settings, config)))
-        )
+        ranks = await start_ranks(engine_module, self.info.id, model, self.settings, config)
+        self._pipe = ranks[0].writer
 
-        async with asyncio.TaskGroup() as tasks:
-            relay = tasks.create_task(self._relay(reader))
-            relay.add_done_callback(lambda _: stop.set())
-            loading = tasks.create_task(self._beat_while_loading())
-            draining = tasks.create_task(self._drain(signalled))
-            draining.add_done_callback(lambda _: stop.set())
+        async with asyncio.TaskGroup() as group:
+            death, draining = group.create_task(first_death(ranks)), group.create_task(self._drain(signalled))
+            for task in (death, draining):
+                task.add_done_callback(lambda _: stop.set())
+            others = [
+                group.create_task(work) for work in (self._relay(ranks[0].reader), self._beat_while_loading())
+            ]
             await http.serve(self._create_app(), bound, stop, self._end_streams)
-            loading.cancel()
-            draining.cancel()
-            asked_to_stop = not relay.done()
-            if asked_to_stop:
-                with suppress(ProcessLookupError):
-                    engine.kill()
-            status = await engine.wait()
-        if asked_to_stop or status == SETUP_EXIT_STATUS:
-            return 0 if asked_to_stop else status
-        logger.error("the engine %s", describe_exit(status))
-        return 1
+            status = death.result() if death.done() else 0
+            for pending in (death, draining, *others):
+                pending.cancel()
+        await kill(ranks)
+        return status
 
     def to_engine(self, sender: str, payload: bytes) -> None:
         if not self._pipe.is_closing():
@@ -100,17 +91,17 @@ class Front:
     def _note_engine_state(self, payload: bytes) -> None:
         for message in decode(payload):
             if isinstance(message, Load):
-                self._load = message
+                self._loads[message.domain] = message
             elif isinstance(message, EngineInfo):
                 self.info = replace(self.info, engine=message)
                 logger.info("%s is ready", self.info.id)
-                payload = encode([self._load, self.info])
+                payload = encode([*self._loads.values(), self.info])
         self._broadcast(payload)
 
     async def _beat_while_loading(self) -> None:
         """Afterwards the engine's own reports are the heartbeat, so a frozen engine falls silent."""
         while self.info.engine is None:
-            self._broadcast(encode([self._load]))
+            self._broadcast(encode(self._loads.values()))
             await asyncio.sleep(_LOADING_HEARTBEAT_SECONDS)
 
     async def _drain(self, signalled: asyncio.Event) -> None:
@@ -119,7 +110,7 @@ class Front:
         signalled.clear()
         self.info = replace(self.info, draining=True)
         self._broadcast(encode([self.info]))
-        if requests := self._load.running + self._load.waiting:
+        if requests := sum(load.running + load.waiting for load in self._loads.values()):
             logger.info("draining %d requests", requests)
         deadline = time.monotonic() + self.settings.drain_timeout
         while self._has_work() and time.monotonic() < deadline:
@@ -128,8 +119,10 @@ class Front:
                 break
 
     def _has_work(self) -> bool:
-        load = self._load
-        return bool(load.running or load.waiting or (load.store and load.store.unwritten_pages))
+        loads = self._loads.values()
+        return any(
+            load.running or load.waiting or (load.store and load.store.unwritten_pages) for load in loads
+        )
 
     def _broadcast(self, payload: bytes) -> None:
         for outlet in self._clients.values():
@@ -160,7 +153,7 @@ class Front:
 
     async def _stream(self, link: str) -> AsyncIterator[bytes]:
         outlet = self._clients[link] = Outlet()
-        outlet.put(encode([self._load, self.info]))
+        outlet.put(encode([*self._loads.values(), self.info]))
         try:
             async for data in outlet:
                 yield data
@@ -169,7 +162,7 @@ class Front:
             self.to_engine(link, encode([LinkLost("its stream ended")]))
 
     def _create_app(self) -> FastAPI:
-        metrics = worker_registry(self.info.role, lambda: self._load)
+        metrics = worker_registry(self.info.role, self._loads.values())
         app = http.create_app(self.info.id, metrics, unhealthy=self._unhealthy, unready=self._unready)
         path = LINK_PATH.format(version=WIRE_VERSION, link="{link}")
 

@@ -24,6 +24,10 @@ class EngineStart:
     model: str
     service: ServiceSettings
     engine: EngineConfig
+    rank: int
+    rendezvous: tuple[str, int]
+    meeting_secret: str
+    listener: int  # the rendezvous's socket, for the first of several ranks
 
 
 def pack(parcels: list[Parcel]) -> bytes:

@@ -1,64 +1,84 @@
-"""A worker's metrics, read from its latest load report when they are scraped."""
+"""A worker's metrics, summed over its cache domains' latest load reports when they are scraped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from transom.kv.layout import POOLS
-from transom.wire.messages import Load, Role, StoreUse
+from transom.wire.messages import ExpertUse, Load, Role, StoreUse
+
+_Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
+# Each metric's kind, name and meaning, and the fields that it reads.
+_TOTALS = (
+    (_Gauge, "running_requests", "Requests that hold KV pages", "running"),
+    (_Gauge, "waiting_requests", "Requests that wait for KV pages", "waiting"),
+    (_Counter, "steps", "Engine steps", "steps"),
+    (_Counter, "computed_tokens", "Tokens run through the model", "computed_tokens"),
+    (_Counter, "preemptions", "Requests paused for want of full pages", "preemptions"),
+    (_Counter, "drafted_tokens", "MTP drafts that were verified", "drafted_tokens"),
+    (_Counter, "accepted_tokens", "MTP drafts that were right", "accepted_tokens"),
+)
+_STORE = (
+    (_Counter, "bytes", "KV moved", ("read_bytes", "written_bytes")),
+    (_Counter, "failures", "Calls that failed or ran late", ("failed_reads", "failed_writes")),
+    (_Counter, "abandoned_fetches", "Requests that stopped waiting", ("abandoned_fetches",)),
+    (_Counter, "missing_pages", "Expected pages that were gone or damaged", ("missing_pages",)),
+)
 
 
 class _LoadCollector(Collector):
-    def __init__(self, role: Role, load: Callable[[], Load]) -> None:
-        self._role, self._load = role, load
+    def __init__(self, role: Role, loads: Collection[Load]) -> None:
+        self._role, self._loads = role, loads
 
     def collect(self) -> Iterator[Metric]:
-        load = self._load()
-        for kind, name, meaning, value in (
-            (GaugeMetricFamily, "running_requests", "Requests that hold KV pages", load.running),
-            (GaugeMetricFamily, "waiting_requests", "Requests that wait for KV pages", load.waiting),
-            (CounterMetricFamily, "steps", "Engine steps", load.steps),
-            (CounterMetricFamily, "computed_tokens", "Tokens run through the model", load.computed_tokens),
-            (CounterMetricFamily, "preemptions", "Requests paused for want of full pages", load.preemptions),
-        ):
+        loads = list(self._loads)
+        for kind, name, meaning, field in _TOTALS:
             metric = kind(f"transom_{name}", meaning, labels=["role"])
-            metric.add_metric([self._role], value)
+            metric.add_metric([self._role], sum(getattr(load, field) for load in loads))
             yield metric
-        for name, meaning, uses in (
-            ("kv_pages", "KV pages on the device", (load.full, load.window)),
-            ("host_kv_pages", "KV pages in host memory", (load.host_full, load.host_window)),
-        ):
-            pages = GaugeMetricFamily(f"transom_{name}", meaning, labels=["role", "pool", "state"])
-            for pool, use in zip(POOLS, uses, strict=True):
+        for prefix, meaning in (("", "KV pages on the device"), ("host_", "KV pages in host memory")):
+            pages = _Gauge(f"transom_{prefix}kv_pages", meaning, labels=["role", "pool", "state"])
+            for pool in POOLS:
+                uses = [getattr(load, prefix + pool) for load in loads]
                 for state in ("free", "cached", "pinned", "quarantined"):
-                    pages.add_metric([self._role, pool, state], getattr(use, state))
+                    pages.add_metric([self._role, pool, state], sum(getattr(use, state) for use in uses))
             yield pages
-        if load.store:
-            yield from self._collect_store(load.store)
+        if stores := [load.store for load in loads if load.store]:
+            yield from self._collect_store(stores)
+        if experts := loads[0].experts:
+            yield from self._collect_experts(experts)
 
-    def _collect_store(self, store: StoreUse) -> Iterator[Metric]:
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, values in (
-            (
-                gauge,
-                "sick",
-                "Whether calls are held back",
-                (bool(store.read_problem), bool(store.write_problem)),
-            ),
-            (counter, "bytes", "KV moved", (store.read_bytes, store.written_bytes)),
-            (counter, "failures", "Calls that failed or ran late", (store.failed_reads, store.failed_writes)),
-            (counter, "abandoned_fetches", "Requests that stopped waiting", (store.abandoned_fetches,)),
-            (counter, "missing_pages", "Expected pages that were gone or damaged", (store.missing_pages,)),
-        ):
+    def _collect_store(self, stores: list[StoreUse]) -> Iterator[Metric]:
+        sick = _Gauge("transom_store_sick", "Whether calls are held back", labels=["role", "direction"])
+        for direction in ("read", "write"):
+            sick.add_metric(
+                [self._role, direction], any(getattr(use, f"{direction}_problem") for use in stores)
+            )
+        yield sick
+        for kind, name, meaning, fields in _STORE:
             metric = kind(f"transom_store_{name}", meaning, labels=["role", "direction"])
-            for direction, value in zip(("read", "write"), values, strict=False):
-                metric.add_metric([self._role, direction], value)
+            for direction, field in zip(("read", "write"), fields, strict=False):
+                metric.add_metric([self._role, direction], sum(getattr(use, field) for use in stores))
             yield metric
 
+    def _collect_experts(self, experts: ExpertUse) -> Iterator[Metric]:
+        tokens = _Counter(
+            "transom_expert_tokens", "Tokens routed to a rank's experts", labels=["role", "rank"]
+        )
+        for rank, count in enumerate(experts.rank_tokens):
+            tokens.add_metric([self._role, str(rank)], count)
+        balance = _Gauge(
+            "transom_expert_balance", "Mean load over the highest; 1 is even", labels=["role", "over"]
+        )
+        balance.add_metric([self._role, "ranks"], experts.rank_balance)
+        balance.add_metric([self._role, "experts"], experts.expert_balance)
+        yield from (tokens, balance)
 
-def worker_registry(role: Role, load: Callable[[], Load]) -> CollectorRegistry:
+
+def worker_registry(role: Role, loads: Collection[Load]) -> CollectorRegistry:
+    """`loads` is a live view."""
     registry = CollectorRegistry()
-    registry.register(_LoadCollector(role, load))
+    registry.register(_LoadCollector(role, loads))
     return registry

@@ -23,6 +23,7 @@ class TransferError(Exception):
 @dataclass(frozen=True)
 class Peer:
     name: str
+    heads: Mapping[PoolName, range]  # those that it and this rank both hold
     page_lists: Mapping[PoolName, int]
 
 
@@ -30,9 +31,14 @@ class Agent:
     """Once one exists, the interpreter crashes on a normal exit, so its process must end with `os._exit`."""
 
     def __init__(
-        self, name: str, pools: Mapping[PoolName, Tensor], host_pools: Mapping[PoolName, Tensor]
+        self,
+        name: str,
+        pools: Mapping[PoolName, Tensor],
+        host_pools: Mapping[PoolName, Tensor],
+        heads: Mapping[PoolName, range] | None = None,
+        domain: int = 0,
     ) -> None:
-        """Reads may land in `host_pools` too."""
+        """Reads may land in `host_pools` too. `heads` are those that the pools hold; by default, all."""
         from nixl import _bindings as nixl
 
         self._nixl = nixl
@@ -43,17 +49,23 @@ class Agent:
         self._agent = nixl.nixlAgent(name, config)
         self._backends = [self._agent.createBackend("UCX", {})]
 
-        self.memory = self._register(name, pools)
+        heads = heads or {pool: range(pools[pool].shape[1]) for pool in POOLS}
+        self.memory = self._register(name, domain, pools, heads)
         # Registered after the metadata was taken, so peers are not told of it.
-        memories: dict[Tier, RankMemory] = {"device": self.memory, "host": self._register(name, host_pools)}
-        self._own_page_lists = {
-            tier: self._page_lists(nixl.NIXL_INIT_AGENT, memory) for tier, memory in memories.items()
-        }
+        host = self._register(name, domain, host_pools, heads)
+        self._memories: dict[Tier, RankMemory] = {"device": self.memory, "host": host}
+        self._own_page_lists: dict[tuple[Tier, PoolName, range], int] = {}
 
     def connect(self, memory: RankMemory) -> Peer:
+        heads = {}
+        for pool in POOLS:
+            starts, stops = zip(memory.pool(pool).heads, self.memory.pool(pool).heads, strict=True)
+            if memory.pool(pool).pages and (common := range(max(starts), min(stops))):
+                heads[pool] = common
         try:
             self._agent.loadRemoteMD(memory.metadata)
-            return Peer(memory.agent, self._page_lists(memory.agent, memory))
+            lists = {pool: self._page_list(memory.agent, memory, pool, span) for pool, span in heads.items()}
+            return Peer(memory.agent, heads, lists)
         except Exception as error:  # NIXL's errors share no base class
             raise TransferError(f"NIXL cannot connect: {error}", stopped=True) from error
 
@@ -69,7 +81,10 @@ class Agent:
     def start_read(self, peer: Peer, read: Read) -> int:
         """Return a handle for `is_done`. This can block for as long as a local copy takes."""
         local, remote = np.array(read.local_pages, np.int32), np.array(read.remote_pages, np.int32)
-        ours, theirs = self._own_page_lists[read.tier][read.pool], peer.page_lists[read.pool]
+        if (place := (read.tier, read.pool, peer.heads[read.pool])) not in self._own_page_lists:
+            own = self._memories[read.tier]
+            self._own_page_lists[place] = self._page_list(self._nixl.NIXL_INIT_AGENT, own, *place[1:])
+        ours, theirs = self._own_page_lists[place], peer.page_lists[read.pool]
         try:
             handle: int = self._agent.makeXferReq(
                 *(self._nixl.NIXL_READ, ours, local, theirs, remote),
@@ -97,31 +112,33 @@ class Agent:
         except Exception as error:
             raise TransferError(f"NIXL reported {error}", stopped=False) from error
 
-    def _register(self, name: str, pools: Mapping[PoolName, Tensor]) -> RankMemory:
+    def _register(
+        self, name: str, domain: int, pools: Mapping[PoolName, Tensor], heads: Mapping[PoolName, range]
+    ) -> RankMemory:
         gpu = pools["full"].device.index if pools["full"].is_cuda else None
         if regions := [
             (pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes
         ]:
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
-        full, window = (_describe(pools[pool]) for pool in POOLS)
-        return RankMemory(0, name, self._agent.getLocalMD(), gpu, full, window)
+        full, window = (_describe(pools[pool], heads[pool]) for pool in POOLS)
+        return RankMemory(domain, name, self._agent.getLocalMD(), gpu, full, window)
 
     def _segment(self, gpu: int | None) -> object:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
 
-    def _page_lists(self, agent: str, memory: RankMemory) -> dict[PoolName, int]:
-        """One descriptor per page, prepared once, so that a read names pages by number."""
-        lists: dict[PoolName, int] = {}
-        pools: dict[PoolName, PoolMemory] = {"full": memory.full, "window": memory.window}
-        for name, pool in pools.items():
-            if pool.pages:
-                strided = [[pool.address, pool.page_bytes, memory.gpu or 0, pool.page_bytes, pool.pages]]
-                segment = self._segment(memory.gpu)
-                lists[name] = self._agent.prepXferDlist(
-                    agent, segment, np.array(strided, np.uint64), self._backends
-                )
-        return lists
+    def _page_list(self, agent: str, memory: RankMemory, name: PoolName, heads: range) -> int:
+        """A descriptor for each page's `heads`, prepared once, so that a read names pages by number."""
+        pool = memory.pool(name)
+        head_bytes = pool.page_bytes // (pool.heads[1] - pool.heads[0])
+        address = pool.address + (heads.start - pool.heads[0]) * head_bytes
+        strided = np.array(
+            [[address, len(heads) * head_bytes, memory.gpu or 0, pool.page_bytes, pool.pages]], np.uint64
+        )
+        page_list: int = self._agent.prepXferDlist(agent, self._segment(memory.gpu), strided, self._backends)
+        return page_list
 
 
-def _describe(pool: Tensor) -> PoolMemory:
-    return PoolMemory(pool.data_ptr(), len(pool), pool.stride(0) * pool.element_size(), (0, pool.shape[1]))
+def _describe(pool: Tensor, heads: range) -> PoolMemory:
+    return PoolMemory(
+        pool.data_ptr(), len(pool), pool.stride(0) * pool.element_size(), (heads.start, heads.stop)
+    )

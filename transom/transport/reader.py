@@ -1,51 +1,51 @@
-"""Runs a decoder's reads on a thread of their own, and reports how each one ended."""
+"""Runs a decoder rank's reads on a thread of their own, and reports how each one ended."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from transom.scheduler.step import Read, ReadEnded
+from transom.scheduler.outcome import Join, Outcome
+from transom.scheduler.step import Introduce, Read
 from transom.transport.agent import Agent, Peer, TransferError
 from transom.wire.messages import RankMemory
 
-_REMEMBERED_PEERS = 512
+_REMEMBERED_DOMAINS = 512
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0002, 0.05
+
+_Report = Callable[[Outcome], None]
 
 
 class _Transfer(NamedTuple):
-    read: Read
     peer: Peer
     handle: int
     began: float
+    report: _Report
 
 
 class PageReader:
     """A peer is connected once and kept: NIXL leaks a descriptor each time a live peer is added again."""
 
-    def __init__(self, agent: Agent, report: Callable[[ReadEnded], None]) -> None:
-        self._agent, self._report = agent, report
-        self._queue: SimpleQueue[Read | tuple[str, list[RankMemory]]] = SimpleQueue()
-        self._memories: dict[tuple[str, int], RankMemory] = {}  # least recently used first
+    def __init__(self, agent: Agent, rank: int) -> None:
+        self._agent, self._rank = agent, rank
+        self._queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._memories: dict[tuple[str, int], list[RankMemory]] = {}  # least recently used first
         self._peers: dict[str, Peer] = {}
         self._broken: set[str] = set()
         self._transfers: list[_Transfer] = []
 
-    def introduce(self, address: str, ranks: list[RankMemory]) -> None:
-        self._queue.put((address, ranks))
+    def introduce(self, peer: Introduce) -> None:
+        self._queue.put(partial(self._remember, peer))
 
-    def submit(self, read: Read) -> None:
-        self._queue.put(read)
+    def submit(self, read: Read, report: _Report) -> None:
+        self._queue.put(partial(self._start, read, report))
 
     def run(self) -> None:
         while True:
             with suppress(Empty):
-                match self._queue.get(timeout=self._poll_seconds()):
-                    case Read() as read:
-                        self._start(read)
-                    case (address, ranks):
-                        self._remember(address, ranks)
+                self._queue.get(timeout=self._poll_seconds())()
             self._transfers = [transfer for transfer in self._transfers if not self._has_ended(transfer)]
             # Forgetting a broken peer makes the next read shake hands again.
             for name in self._broken - {transfer.peer.name for transfer in self._transfers}:
@@ -59,37 +59,54 @@ class PageReader:
         youngest = time.monotonic() - self._transfers[-1].began
         return min(max(youngest / 10, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
 
-    def _remember(self, address: str, ranks: list[RankMemory]) -> None:
-        self._memories |= {(address, rank.domain): rank for rank in ranks}
-        while len(self._memories) > _REMEMBERED_PEERS:
-            self._broken.add(self._memories.pop(next(iter(self._memories))).agent)
+    def _remember(self, peer: Introduce) -> None:
+        for domain in {rank.domain for rank in peer.ranks}:
+            self._memories[peer.address, domain] = [rank for rank in peer.ranks if rank.domain == domain]
+        while len(self._memories) > _REMEMBERED_DOMAINS:
+            self._broken.update(rank.agent for rank in self._memories.pop(next(iter(self._memories))))
 
-    def _start(self, read: Read) -> None:
-        if (memory := self._memories.pop((read.peer, read.domain), None)) is None:
-            self._report(ReadEnded(read.id, "the peer's memory is unknown"))
+    def _start(self, read: Read, report: _Report) -> None:
+        """Take each of this rank's heads from one rank that has it, spreading readers over the replicas."""
+        if (ranks := self._memories.pop((read.peer, read.domain), None)) is None:
+            report(Outcome(error="the peer's memory is unknown"))
             return
-        self._memories[read.peer, read.domain] = memory
+        self._memories[read.peer, read.domain] = ranks
+        sources = {}
+        for head in range(*self._agent.memory.pool(read.pool).heads):
+            holders = [rank for rank in ranks if head in range(*rank.pool(read.pool).heads)]
+            source = holders[self._rank % len(holders)]
+            sources[source.agent] = source
+        join = Join(len(sources))
+
+        def report_part(part: int, outcome: Outcome) -> None:
+            if whole := join.add(part, outcome):
+                report(whole)
+
+        for part, source in enumerate(sources.values()):
+            self._start_transfer(read, source, partial(report_part, part))
+
+    def _start_transfer(self, read: Read, source: RankMemory, report: _Report) -> None:
         try:
-            if memory.agent not in self._peers:
-                self._peers[memory.agent] = self._agent.connect(memory)
-            peer = self._peers[memory.agent]
+            if source.agent not in self._peers:
+                self._peers[source.agent] = self._agent.connect(source)
+            peer = self._peers[source.agent]
             handle = self._agent.start_read(peer, read)
         except TransferError as error:
-            self._failed(read, memory.agent, error)
+            self._failed(source.agent, error, report)
         else:
-            self._transfers.append(_Transfer(read, peer, handle, time.monotonic()))
+            self._transfers.append(_Transfer(peer, handle, time.monotonic(), report))
 
     def _has_ended(self, transfer: _Transfer) -> bool:
         try:
             if not self._agent.is_done(transfer.handle):
                 return False
         except TransferError as error:
-            self._failed(transfer.read, transfer.peer.name, error)
+            self._failed(transfer.peer.name, error, transfer.report)
         else:
-            self._report(ReadEnded(transfer.read.id))
+            transfer.report(Outcome())
         return True
 
-    def _failed(self, read: Read, agent: str, error: TransferError) -> None:
+    def _failed(self, agent: str, error: TransferError, report: _Report) -> None:
         if error.stopped:
             self._broken.add(agent)
-        self._report(ReadEnded(read.id, str(error), error.stopped))
+        report(Outcome(error=str(error), stopped=error.stopped))

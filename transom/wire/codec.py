@@ -1,38 +1,47 @@
 """Messages as MessagePack, and length-prefixed frames for byte streams."""
 
 from collections.abc import Iterable
-from typing import get_args
+from typing import Generic, TypeVar, get_args
 
 import msgspec
 
 from transom.wire.messages import Message
 
 MAX_FRAME_BYTES = 1 << 28
-_LENGTH_BYTES = 4
+LENGTH_BYTES = 4
 
 _ENVELOPES = msgspec.msgpack.Decoder(list[tuple[str, msgspec.Raw]])
-_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Message)}
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=list)  # for arrays of tokens
+
+Kind = TypeVar("Kind")
 
 
 class WireError(ValueError):
     pass
 
 
-def encode(messages: Iterable[Message]) -> bytes:
-    return msgspec.msgpack.encode([(type(message).__name__, message) for message in messages])
+class Codec(Generic[Kind]):
+    def __init__(self, kinds: Iterable[type]) -> None:
+        self._decoders = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in kinds}
+
+    def encode(self, messages: Iterable[Kind]) -> bytes:
+        return _ENCODER.encode([(type(message).__name__, message) for message in messages])
+
+    def decode(self, payload: bytes) -> list[Kind]:
+        try:
+            return [self._decoders[kind].decode(body) for kind, body in _ENVELOPES.decode(payload)]
+        except KeyError as error:
+            raise WireError(f"unknown message {error}") from error
+        except msgspec.MsgspecError as error:
+            raise WireError(f"malformed message: {error}") from error
 
 
-def decode(payload: bytes) -> list[Message]:
-    try:
-        return [_DECODERS[kind].decode(body) for kind, body in _ENVELOPES.decode(payload)]
-    except KeyError as error:
-        raise WireError(f"unknown message {error}") from error
-    except msgspec.MsgspecError as error:
-        raise WireError(f"malformed message: {error}") from error
+_MESSAGES: Codec[Message] = Codec(get_args(Message))
+encode, decode = _MESSAGES.encode, _MESSAGES.decode
 
 
 def frame(payload: bytes) -> bytes:
-    return len(payload).to_bytes(_LENGTH_BYTES) + payload
+    return len(payload).to_bytes(LENGTH_BYTES) + payload
 
 
 class FrameSplitter:
@@ -43,12 +52,12 @@ class FrameSplitter:
         """Return the payloads that `data` completes."""
         pending, payloads = self._pending, []
         pending += data
-        while len(pending) >= _LENGTH_BYTES:
-            length = int.from_bytes(pending[:_LENGTH_BYTES])
+        while len(pending) >= LENGTH_BYTES:
+            length = int.from_bytes(pending[:LENGTH_BYTES])
             if length > MAX_FRAME_BYTES:
                 raise WireError(f"a frame of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
-            if len(pending) < (end := _LENGTH_BYTES + length):
+            if len(pending) < (end := LENGTH_BYTES + length):
                 break
-            payloads.append(bytes(pending[_LENGTH_BYTES:end]))
+            payloads.append(bytes(pending[LENGTH_BYTES:end]))
             del pending[:end]
         return payloads

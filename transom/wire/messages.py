@@ -80,7 +80,7 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Decoder to prefiller: compute all but the last token, and lease the pages."""
+    """Decoder to prefiller: compute all but the prompt's tail, and lease the pages."""
 
     ticket: Ticket
     tokens: bytes
@@ -249,6 +249,15 @@ class StoreUse:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertUse:
+    """Balance is the mean load over the highest, lately, averaged over layers."""
+
+    rank_tokens: list[int]  # routed to each rank's experts so far
+    rank_balance: float
+    expert_balance: float
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """Also the heartbeat."""
 
@@ -263,6 +272,9 @@ class Load:
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0
+    experts: ExpertUse | None = None  # the whole worker's, in its first domain's report
     decoding: int = 0
     decoding_keys: int = 0  # their contexts, summed
     turnover: float = 0.0  # how many times the full pool was refilled in the last few minutes
@@ -287,6 +299,9 @@ class RankMemory:
     gpu: int | None
     full: PoolMemory
     window: PoolMemory
+
+    def pool(self, name: PoolName) -> PoolMemory:
+        return self.full if name == "full" else self.window
 
 
 @dataclass(frozen=True, slots=True)

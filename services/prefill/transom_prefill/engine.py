@@ -1,17 +1,14 @@
-"""The prefill worker's engine process. Its NIXL agent is passive: decoders do the reading."""
+"""A prefill worker's engine process. Its NIXL agent is passive: decoders do the reading."""
 
 import time
 
 from transom.scheduler.prefill import PrefillScheduler
-from transom.serving.engine_process import EngineProcess, run_and_exit
+from transom.serving.engine_process import EngineProcess
+from transom.serving.vital import run_and_exit
 
 
 def main() -> None:
-    process = EngineProcess("prefill")
-    engine = process.engine
-    scheduler = PrefillScheduler(engine.cache, engine.scheduler_config, time.monotonic)
-    loop = process.make_loop(scheduler)
-    process.run(scheduler, loop.turn, loop.deliver)
+    EngineProcess("prefill").run(lambda cache, config, _: PrefillScheduler(cache, config, time.monotonic))
 
 
 if __name__ == "__main__":

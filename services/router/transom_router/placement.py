@@ -79,7 +79,7 @@ class Placer:
         """One for each decoder. The workers given all share a KV format."""
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, need.salt)
-        keys = page_keys(root, need.tokens, layout.page_size)[: (length - 1) // layout.page_size]
+        keys = page_keys(root, need.tokens, layout.page_size)[: layout.reusable_pages(length)]
         matches = self._fleet.index.match(keys, layout.window_pages)
 
         remote = None
@@ -101,7 +101,9 @@ class Placer:
         ):
             own, limit = matches[decoder.member], decoder.engine.local_prefill_tokens
             at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates)  # without the store
-            if remote is None or prefills_locally(length, at_hand.start * layout.page_size, limit):
+            if remote is None or prefills_locally(
+                layout.prefilled(length), at_hand.start * layout.page_size, limit
+            ):
                 resume = _expect(decoder, own, length)
                 quote, reading = self._quote(decoder, rates[decoder], keys, length, resume), 0.0
             else:
@@ -116,7 +118,7 @@ class Placer:
         page_size, jobs = domain.engine.layout.page_size, domain.jobs.values()
         alone = rates.prompt_seconds(resume.start * page_size, length)
         due = self._fleet.clock() + domain.engine.queue_patience * alone
-        leader, pages = find_leader(keys, resume.pages, jobs, page_size)
+        leader, pages = find_leader(keys, resume.pages, jobs, domain.engine.layout)
         pages = pages if leader else resume.start
         computing = rates.prompt_seconds(pages * page_size, length)
         wait, delayed = 0.0, 0

@@ -97,5 +97,16 @@ class Worker:
             "waiting": sum(load.waiting for load in loads),
             "pools": pools(""),
             "host_pools": pools("host_"),
-            "store": next((asdict(load.store) for load in loads if load.store), None),
+            "store": _sum_stores([asdict(load.store) for load in loads if load.store]),
         }
+
+
+def _sum_stores(uses: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Counts add up over a worker's domains, and any one's problem is the worker's."""
+    if not uses:
+        return None
+    lines = {name: [use[name] for use in uses] for name in uses[0]}
+    return {
+        name: next(filter(None, line), None) if "problem" in name else sum(line)
+        for name, line in lines.items()
+    }

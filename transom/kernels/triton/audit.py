@@ -47,9 +47,9 @@ LAYERS = {
     "llama-128-by-1": LayerKind(AttentionShape(2, 32, 32, 128, 128), 128),
     "llama-128-by-4": LayerKind(AttentionShape(2, 32, 8, 128, 128), 128),
     "llama-128-by-8": LayerKind(AttentionShape(2, 64, 8, 128, 128), 128),
-    "gemma-full": LayerKind(AttentionShape(2, 4, 1, 256, 256), 256),
+    "gemma-full": LayerKind(AttentionShape(2, 8, 4, 256, 256), 256),
     "gemma-window": LayerKind(AttentionShape(2, 4, 1, 256, 256, 512), 256),
-    "gemma-4b-long-reach": LayerKind(AttentionShape(2, 8, 4, 256, 256, 1024), 256),
+    "gemma-1024": LayerKind(AttentionShape(2, 8, 4, 256, 256, 1024), 256),
     "neo-full": LayerKind(AttentionShape(2, 12, 12, 64, 64), 0),
     "neo-window": LayerKind(AttentionShape(2, 12, 12, 64, 64, 256), 0),
 }
@@ -153,11 +153,15 @@ def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_coun
         experts(x, *route(x, None), x)
 
 
-def audit(capability: int, layer: str, dtype: str, page_size: int) -> Iterator[Report]:
+def audit(
+    capability: int, layer: str, dtype: str, page_size: int, tokens: list[int] | None
+) -> Iterator[Report]:
     """Run steps of every kind through the launch code, and describe each variant that they compile."""
     kernels = CompilingKernels(capability)
     if layer in LAYERS:
         run_attention(kernels, LAYERS[layer], dtype, page_size)
+    elif tokens:
+        run_products(kernels, PRODUCTS[layer], dtype, tokens)
     else:
         run_products(kernels, PRODUCTS[layer], dtype, WARM_UP_TOKENS)
         warmed = len(kernels.compiled)
@@ -202,6 +206,7 @@ def main() -> None:
     )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])
+    parser.add_argument("--tokens", nargs="+", type=int, help="compile products for these steps only")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     options = parser.parse_args()
     if triton.knobs.runtime.interpret:
@@ -209,7 +214,7 @@ def main() -> None:
     if not options.json:
         print(*(f"{field:>14}" for field in Report._fields))
     for variant in product(options.capabilities, options.layers, options.dtypes, options.page_sizes):
-        for report in audit(*variant):
+        for report in audit(*variant, options.tokens):
             cells = " ".join(f"{value!s:>14}" for value in report)
             print(json.dumps(report._asdict()) if options.json else cells, flush=True)
 

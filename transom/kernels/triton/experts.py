@@ -11,7 +11,7 @@ from torch import Tensor
 from transom.kernels.triton.fp8 import allocate_quantised, quantise, quantise_rows
 from transom.kernels.triton.launcher import Launcher, contiguous, launch_options
 from transom.kernels.triton.pointwise import tile_shape
-from transom.kernels.triton.product import Matrix, Product, multiply, store_tile
+from transom.kernels.triton.product import Matrix, Product, first_rows, multiply, store_tile
 from transom.kernels.triton.sort import Blocks, sort_choices
 from transom.kernels.triton.tuning import MAX_EXPERT_TOKENS, choose_expert_tilings
 
@@ -59,8 +59,7 @@ def grouped_kernel(
         scales = weight_scales
         if weight_scales is not None:
             scales += expert * ((g.outputs + g.scale_rows - 1) // g.scale_rows * g.scale_blocks)
-        left = column * (g.tile_outputs if g.gated else 2 * g.tile_outputs)
-        right = left + (g.outputs // 2 if g.gated else g.tile_outputs)
+        left, right = first_rows(column, g)
         rows, real = choices // choices_per_row, choices >= 0
         first, second = multiply(x, x_scales, rows, real, weight, scales, left, right, 0, g.steps, g)
         if g.gated:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transom.kernels.triton.fp8 import quantise
 from transom.kernels.triton.launcher import Launcher, contiguous, launch_options
-from transom.kernels.triton.product import Matrix, Product, multiply, store_tile
+from transom.kernels.triton.product import Matrix, Product, first_rows, multiply, store_tile
 from transom.kernels.triton.tuning import choose_linear_tiling, fills
 
 # Programs that run together cover this many tiles of tokens, so both operands stay in the L2 cache.
@@ -55,8 +55,7 @@ def linear_kernel(
     band_size = tl.minimum(tl.num_programs(0) // g.columns - band * BAND, BAND)
     rows = (band * BAND + in_band % band_size) * g.tile_tokens + tl.arange(0, g.tile_tokens)
     real = rows < tokens
-    left = in_band // band_size * (2 * g.tile_outputs)
-    right = left + g.tile_outputs
+    left, right = first_rows(in_band // band_size, g)
     split, splits = tl.program_id(1), tl.num_programs(1)
     start, stop = g.steps * split // splits, g.steps * (split + 1) // splits
     first, second = multiply(x, x_scales, rows, real, weight, scales, left, right, start, stop, g)

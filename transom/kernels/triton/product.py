@@ -48,6 +48,7 @@ class Product:
     tile_outputs: int  # of each of the two tiles
     tile_inputs: int
     columns: int  # programs that share a tile of tokens
+    overlap: int  # outputs that the last of them repeats, so that it needs no masks, which cost registers
     steps: int
     scale_blocks: int
     tile_scales: int  # scales that cover a tile of the weight, or 0 if each row looks up its own
@@ -67,6 +68,10 @@ def _configure(
     tile_scales = -(-tiling.outputs // scale_rows) if scale_rows else 0
     if tile_scales > 2 or (tile_scales and gated and outputs // 2 % min(scale_rows, tiling.outputs)):
         tile_scales = 0
+    span = 2 * tiling.outputs
+    may_overlap = (
+        not gated and outputs > span and 0 < scale_rows <= tiling.outputs and not outputs % scale_rows
+    )
     return Product(
         outputs=outputs,
         inputs=inputs,
@@ -76,7 +81,8 @@ def _configure(
         tile_tokens=tiling.tokens,
         tile_outputs=tiling.outputs,
         tile_inputs=tile_inputs,
-        columns=-(-outputs // (2 * tiling.outputs)),
+        columns=-(-outputs // span),
+        overlap=-outputs % span if may_overlap else 0,
         steps=-(-inputs // tile_inputs),
         scale_blocks=-(-inputs // SCALE_BLOCK),
         tile_scales=tile_scales,
@@ -84,6 +90,16 @@ def _configure(
         quantises=fp8_cores and few,
         takes_fp8=fp8_cores and not few,
     )
+
+
+@triton.jit
+def first_rows(column: tl.tensor, g: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where in the weight a program's two tiles start."""
+    if g.gated:
+        left = column * g.tile_outputs
+    else:
+        left = column * (2 * g.tile_outputs) - (column == g.columns - 1).to(tl.int32) * g.overlap
+    return left, left + (g.outputs // 2 if g.gated else g.tile_outputs)
 
 
 @triton.jit
@@ -114,7 +130,7 @@ def _add_product(
 ) -> tl.tensor:
     rows = tl.arange(0, g.tile_outputs)
     real = tl.full([g.tile_outputs], True, tl.int1)
-    if g.outputs % (2 * g.tile_outputs) != 0:
+    if (g.outputs + g.overlap) % (2 * g.tile_outputs) != 0:
         real = first_row + rows < g.outputs
     # A scalar origin plus fixed offsets takes fewer registers than a pointer for every load.
     origin = weight + (tl.cast(first_row, tl.int64) * g.inputs + first_input)

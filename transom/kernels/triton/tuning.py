@@ -139,7 +139,7 @@ _AMPERE_PRODUCTS = ProductTable(
     few=ProductTiling(tokens=16, outputs=64, warps=4, stages=4, resident=2),
     some=ProductTiling(tokens=64, outputs=64, warps=4, stages=4, resident=2),
     some_gated=ProductTiling(tokens=64, outputs=64, warps=4, stages=4, resident=2),
-    many=ProductTiling(tokens=128, outputs=128, warps=8, stages=3, resident=1),
+    many=ProductTiling(tokens=128, outputs=64, warps=8, stages=4, resident=1),
 )
 _COMPACT_PRODUCTS = ProductTable(
     few=ProductTiling(tokens=16, outputs=64, warps=4, stages=3, resident=2),

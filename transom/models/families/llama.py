@@ -1,6 +1,7 @@
 """Llama and its kin, such as SmolLM2: full attention only."""
 
-from transom.models.layers import Attention, Block, Decoder, embeddings_and_head, gated_mlp, qkv_projection
+from transom.models.layers import Attention, Block, Decoder
+from transom.models.parts import attention_output, embedding_and_head, gated_mlp, split_qkv
 from transom.models.rope import Rope
 from transom.models.weights import Weights
 from transom.spec import ModelSpec
@@ -16,8 +17,8 @@ def build(spec: ModelSpec, weights: Weights) -> Decoder:
     def block(name: str) -> Block:
         attention = Attention(
             weights.kernels,
-            qkv=qkv_projection(weights, f"{name}.self_attn", hidden, shape),
-            out=weights.linear(shape.query_heads * shape.value_dim, {f"{name}.self_attn.o_proj": hidden}),
+            qkv=split_qkv(weights, f"{name}.self_attn", hidden, shape),
+            out=attention_output(weights, f"{name}.self_attn.o_proj", hidden, shape),
             scale=shape.key_dim**-0.5,
             rope=rope,
         )
@@ -29,5 +30,5 @@ def build(spec: ModelSpec, weights: Weights) -> Decoder:
         )
 
     blocks = [block(f"model.layers.{layer}") for layer in range(len(spec.windowed_layers))]
-    embeddings, head = embeddings_and_head(spec, weights, "model.embed_tokens", tied=False)
-    return Decoder(weights.dtype, embeddings, blocks, weights.rms_norm("model.norm", hidden, eps), head)
+    embedding, head = embedding_and_head(spec, weights, "model.embed_tokens", tied=False)
+    return Decoder(embedding, blocks, weights.rms_norm("model.norm", hidden, eps), head)

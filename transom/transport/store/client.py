@@ -14,8 +14,10 @@ from torch import Tensor
 
 from transom.engine.device import side_stream, use_in_this_thread
 from transom.kv.layout import PoolName, Tier
+from transom.models.parallel import Heads
 from transom.scheduler.fetcher import MOST_LOOKUPS, MOST_READS
-from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES, StoreCall, StoreEnded
+from transom.scheduler.outcome import Outcome
+from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES, StoreCall
 from transom.transport.store.backend import Backend, Bytes, TransferAbandoned
 from transom.transport.store.objects import HEADER_BYTES, object_header, object_name
 
@@ -23,10 +25,13 @@ logger = logging.getLogger(__name__)
 
 _LOG_SECONDS = 60
 
+_Object = tuple[PoolName, bytes, int]  # a page's pool and key, and one of its heads
+
 
 @dataclass
 class _Job:
     call: StoreCall
+    report: Callable[[Outcome], None]
     deadline: float
     overdue: bool = False
     reporting: threading.Lock = field(default_factory=threading.Lock)
@@ -43,14 +48,14 @@ class StoreClient:
         self,
         backend: Backend,
         pools: Mapping[Tier, Mapping[PoolName, Tensor]],
+        heads: Mapping[PoolName, Heads],
         timeout: float,
-        report: Callable[[StoreEnded], None],
     ) -> None:
-        self._backend, self._timeout, self._report = backend, timeout, report
+        self._backend, self._heads, self._timeout = backend, heads, timeout
         self._pages = {(tier, name): _as_bytes(pool) for tier in pools for name, pool in pools[tier].items()}
         for pages in self._pages.values():
             if _is_addressable(pages):
-                backend.register(pages.numpy())
+                backend.register(pages.flatten(1).numpy())
         self._threads = ThreadPoolExecutor(
             MOST_LOOKUPS + MOST_READS + 1, "store", use_in_this_thread, (pools["device"]["full"].device,)
         )
@@ -59,8 +64,8 @@ class StoreClient:
         self._logged_at = -float("inf")
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def submit(self, call: StoreCall) -> None:
-        job = _Job(call, time.monotonic() + self._timeout)
+    def submit(self, call: StoreCall, report: Callable[[Outcome], None]) -> None:
+        job = _Job(call, report, time.monotonic() + self._timeout)
         self._watched.put((job, self._threads.submit(self._run, job)))
 
     def _watch(self) -> None:
@@ -70,18 +75,19 @@ class StoreClient:
             with job.reporting:
                 if not job.reported:
                     job.overdue = True
-                    self._fail(
-                        StoreEnded(job.call, (), f"no answer within {self._timeout:g} s", stopped=False)
-                    )
+                    self._fail(job, Outcome(error=f"no answer within {self._timeout:g} s", stopped=False))
 
     def _run(self, job: _Job) -> None:
         call, found, problem, tainted = job.call, [], None, False
-        names = [object_name(call.pool, key) for key in call.keys]
+        heads = self._heads[call.pool]
+        objects = [(call.pool, key, head) for key in call.keys for head in heads.kv]
         try:
             if call.op == "touch":
-                found = self._backend.touch(names)
+                found = self._backend.touch([object_name(*each) for each in objects])
+            elif call.op == "get":
+                found = self._get(job, objects)
             else:
-                found = self._get(job, names) if call.op == "get" else self._put(job, names)
+                found = [True] * len(objects) if heads.is_replica else self._put(job, objects)
         except Exception as error:  # whatever goes wrong with a cache costs only misses
             problem = str(error) or repr(error)
             if tainted := isinstance(error, TransferAbandoned):
@@ -89,27 +95,28 @@ class StoreClient:
         with job.reporting:
             job.reported = True
             if problem:
-                self._fail(StoreEnded(call, (), problem, tainted=tainted))
+                self._fail(job, Outcome(error=problem, tainted=tainted))
             else:
-                self._report(StoreEnded(call, found))
+                job.report(Outcome(found=np.reshape(found, (-1, len(heads.kv))).all(axis=1).tolist()))
 
-    def _fail(self, ended: StoreEnded) -> None:
+    def _fail(self, job: _Job, outcome: Outcome) -> None:
         if time.monotonic() - self._logged_at > _LOG_SECONDS:
             self._logged_at = time.monotonic()
-            logger.warning("backing off from the store, whose %s failed: %s", ended.call.op, ended.error)
-        self._report(ended)
+            logger.warning("backing off from the store, whose %s failed: %s", job.call.op, outcome.error)
+        job.report(outcome)
 
-    def _get(self, job: _Job, names: list[str]) -> list[bool]:
-        call = job.call
-        pool, parts = self._pages[call.tier, call.pool], self._parts(call, buffered=call.tier == "device")
+    def _get(self, job: _Job, objects: list[_Object]) -> list[bool]:
+        call, names = job.call, [object_name(*each) for each in objects]
+        pool, pages = self._pages[call.tier, call.pool], self._staging(call, buffered=call.tier == "device")
+        parts = self._parts(pages)
         sized = self._backend.get(names, parts)
         found = [
-            bool(whole) and header.tobytes() == object_header(call.pool, key, page)
-            for whole, key, (header, page) in zip(sized, call.keys, parts, strict=True)
+            bool(whole) and header.tobytes() == object_header(*each, content)
+            for whole, each, (header, content) in zip(sized, objects, parts, strict=True)
         ]
         if call.tier == "device":
             with job.reporting, side_stream(pool.device):
-                for number, (_, page) in zip(call.pages, parts, strict=True) if not job.overdue else ():
+                for number, page in zip(call.pages, pages, strict=True) if not job.overdue else ():
                     pool[number].copy_(torch.from_numpy(page))
         damaged = [
             name for name, whole, ok in zip(names, sized, found, strict=True) if whole is not None and not ok
@@ -118,30 +125,35 @@ class StoreClient:
             self._backend.remove(damaged)
         return found
 
-    def _put(self, job: _Job, names: list[str]) -> list[bool]:
-        call, found = job.call, self._backend.touch(names)
-        pool, parts = self._pages[call.tier, call.pool], self._parts(call, buffered=False)
+    def _put(self, job: _Job, objects: list[_Object]) -> list[bool]:
+        call, names = job.call, [object_name(*each) for each in objects]
+        pool, pages = self._pages[call.tier, call.pool], self._staging(call, buffered=False)
+        found, parts = self._backend.touch(names), self._parts(pages)
         missing = [index for index, there in enumerate(found) if not there]
+        with side_stream(pool.device):
+            for index in () if _is_addressable(pool) else {index // pool.shape[1] for index in missing}:
+                torch.from_numpy(pages[index]).copy_(pool[call.pages[index]])
         for index in missing:
-            header, page = parts[index]
-            if not _is_addressable(pool):
-                with side_stream(pool.device):
-                    torch.from_numpy(page).copy_(pool[call.pages[index]])
-            header[:] = np.frombuffer(object_header(call.pool, call.keys[index], page), np.uint8)
+            header, content = parts[index]
+            header[:] = np.frombuffer(object_header(*objects[index], content), np.uint8)
         # Once overdue, the pages may hold other KV, which must not get a valid checksum.
         if missing and not job.overdue:
             self._backend.put([names[index] for index in missing], [parts[index] for index in missing])
         return found
 
-    def _parts(self, call: StoreCall, *, buffered: bool) -> Sequence[tuple[Bytes, Bytes]]:
+    def _staging(self, call: StoreCall, *, buffered: bool) -> list[Bytes]:
+        """Where the store reads or writes each page, as [heads, bytes]."""
         pool = self._pages[call.tier, call.pool]
-        headers = self._buffer("headers", MOST_BATCH_PAGES * HEADER_BYTES).reshape(-1, HEADER_BYTES)
         if _is_addressable(pool) and not buffered:
             pages = pool.numpy()
-            return [(header, pages[number]) for header, number in zip(headers, call.pages, strict=False)]
-        size = pool.shape[1]
-        bounce = self._buffer("pages", max(STORE_BATCH_BYTES, *(p.shape[1] for p in self._pages.values())))
-        return [(headers[i], bounce[i * size : (i + 1) * size]) for i in range(len(call.pages))]
+            return [pages[number] for number in call.pages]
+        bounce = self._buffer("pages", max(STORE_BATCH_BYTES, *(p.stride(0) for p in self._pages.values())))
+        return list(bounce[: len(call.pages) * pool.stride(0)].reshape(-1, *pool.shape[1:]))
+
+    def _parts(self, pages: Sequence[Bytes]) -> list[tuple[Bytes, Bytes]]:
+        most = MOST_BATCH_PAGES * max(len(heads.kv) for heads in self._heads.values())
+        headers = self._buffer("headers", most * HEADER_BYTES).reshape(-1, HEADER_BYTES)
+        return list(zip(headers, (head for page in pages for head in page), strict=False))
 
     def _buffer(self, name: str, size: int) -> Bytes:
         """This thread's own, registered once."""
@@ -152,7 +164,7 @@ class StoreClient:
 
 
 def _as_bytes(pool: Tensor) -> Tensor:
-    return pool.flatten(1).view(torch.uint8) if pool.numel() else torch.empty(0, 0, dtype=torch.uint8)
+    return pool.flatten(2).view(torch.uint8) if pool.numel() else torch.empty(0, 0, 0, dtype=torch.uint8)
 
 
 def _is_addressable(pool: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The stored format. An object is one page of one pool, behind a header.
+"""The stored format. An object is one KV head of one page, behind a header, so ranks of any number share it.
 
 Its name and its checksum both cover the page's key, whose chain begins with the weights, the dtype, the page
 size and the salt.
@@ -11,18 +11,18 @@ from xxhash import xxh3_128
 from transom.kv.layout import POOLS, PoolName
 from transom.transport.store.backend import Bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"TRKV"
-_FIELDS = struct.Struct("<4sHH16sQ16x")  # magic, version, pool, key, the page's size; the checksum follows
+_FIELDS = struct.Struct("<4sHH16sQH14x")  # magic, version, pool, key, size, head; the checksum follows
 HEADER_BYTES = _FIELDS.size + 16
 
 
-def object_name(pool: PoolName, key: bytes) -> str:
-    return f"{key.hex()}.{pool}.v{FORMAT_VERSION}"
+def object_name(pool: PoolName, key: bytes, head: int) -> str:
+    return f"{key.hex()}.{pool}.{head}.v{FORMAT_VERSION}"
 
 
-def object_header(pool: PoolName, key: bytes, page: Bytes) -> bytes:
-    fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, POOLS.index(pool), key, page.nbytes)
+def object_header(pool: PoolName, key: bytes, head: int, content: Bytes) -> bytes:
+    fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, POOLS.index(pool), key, content.nbytes, head)
     checksum = xxh3_128(fields)
-    checksum.update(page.data)
+    checksum.update(content.data)
     return fields + checksum.digest()

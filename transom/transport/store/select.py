@@ -16,11 +16,12 @@ logger = logging.getLogger(__name__)
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def open_store(config: StoreConfig) -> Backend | None:
+def open_store(config: StoreConfig, ranks: int = 1) -> Backend | None:
     if (place := config.place()) is None:
         return None
     size = config.size_bytes()
     if isinstance(place, MooncakeAddress):
+        size //= ranks  # each is a client of its own
         logger.info("store: Mooncake at %s, with %.3g GiB lent to it", place.master, size / 2**30)
         return MooncakeStore(place, size, config.store_timeout)
     folder = Path(place).expanduser().absolute() if place else cache_folder("store")

@@ -1,0 +1,135 @@
+"""Whether one worker's weights and KV fit, judged from the model's config alone."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from transom.engine.config import GPU_MEMORY_SHARE, EngineConfig
+from transom.engine.device import choose_dtype
+from transom.engine.sizing import wanted_context
+from transom.errors import SetupError
+from transom.kv.layout import KVLayout
+from transom.models.load import weight_bytes
+from transom.models.parallel import Group
+from transom.scheduler.drafting import MOST_DRAFTS
+from transom.spec import AttentionShape, ModelSpec
+from transom_cli.doctor.finding import Finding, format_size
+
+_USEFUL_CONTEXT = 8192  # what must fit when --max-context is not given
+_POWERS_OF_TWO = [1 << power for power in range(8)]
+
+
+class Memory(NamedTuple):
+    size: int  # of one GPU, or of the host
+    gpus: int  # on this machine; 0 when serving from the host
+
+
+class _Fit(NamedTuple):
+    weights: int
+    tokens: int  # of one request's KV
+
+
+@dataclass(frozen=True)
+class _Sizer:
+    spec: ModelSpec
+    engine: EngineConfig
+    memory: Memory
+
+    @property
+    def budget(self) -> int:
+        """What one rank may fill."""
+        if not self.memory.gpus:
+            return self.memory.size // self.engine.local_ranks
+        # A given --kv-memory is taken as it is, with nothing kept back.
+        share = 1 if self.engine.kv_memory else GPU_MEMORY_SHARE * self.engine.gpu_share
+        return int(self.memory.size * share)
+
+    def fit(self, tp: int, dp: int) -> _Fit:
+        spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
+        dtype = choose_dtype(engine.dtype, torch.device("cuda" if on_gpu else "cpu"))
+        held_as = torch.bfloat16 if not on_gpu and _is_plain_bfloat16(spec) else dtype
+        weights = weight_bytes(spec, held_as, tp, dp, on_gpu=on_gpu)
+        room = self.budget - weights
+        # The flags count all of a worker's ranks.
+        kv, window = (None if size is None else size // (tp * dp) for size in engine.memory_bytes())
+        if kv is not None:
+            room = kv if kv <= room else 0
+        share = replace(spec, full=_most_heads(spec.full, tp), windowed=_most_heads(spec.windowed, tp))
+        layout = KVLayout.of(share, engine.page_size, 1 if engine.kv_dtype == "fp8" else dtype.itemsize)
+        if not layout.full_page_bytes:
+            raise SetupError("the model has no full-attention layer, and Transom needs at least one")
+        window = window or (layout.window_pages + 1) * layout.window_page_bytes
+        return _Fit(weights, max(0, (room - window) // layout.full_page_bytes) * layout.page_size)
+
+    def layouts(self) -> Iterator[tuple[int, int]]:
+        """Fewest ranks first, and then the most --tp that holds no KV head twice."""
+        least_ranks = self.fit(1, 1).weights / self.budget
+        for ranks in (count for count in _POWERS_OF_TWO if count >= least_ranks):
+            sizes = [tp for tp in _POWERS_OF_TWO if tp <= ranks]
+            for tp in sorted(sizes, key=lambda tp: (max(tp, self.spec.full.kv_heads), -tp)):
+                yield tp, ranks // tp
+
+
+def check_fit(spec: ModelSpec, engine: EngineConfig, memory: Memory) -> Finding:
+    sizer = _Sizer(_as_served(spec, engine), engine, memory)
+    try:
+        context = wanted_context(spec, engine)
+        fit = sizer.fit(engine.tp, engine.dp)
+    except SetupError as error:
+        return Finding("failed", str(error), "Change that setting, or choose another model.")
+    wanted = engine.max_context or min(context, _USEFUL_CONTEXT)
+    place = "GPU" if memory.gpus else "host"
+    usage = (
+        f"a rank's weights take {format_size(fit.weights)} of {format_size(sizer.budget)} of {place} memory"
+    )
+    if fit.tokens >= wanted:
+        return Finding("ok", f"{usage}, with room for {fit.tokens:,} tokens of KV")
+    if fit.tokens:
+        detail = f"{usage}, with room for {fit.tokens:,} tokens of KV, short of {wanted:,}"
+        return Finding("warning", detail, _remedy(sizer, fit, wanted))
+    kv = f"--kv-memory {engine.kv_memory} cannot work" if engine.kv_memory else "there is no room for KV"
+    return Finding("failed", f"{usage}, so {kv}", _remedy(sizer, fit, wanted))
+
+
+def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
+    engine, gpus = sizer.engine, sizer.memory.gpus
+    if engine.kv_memory:
+        # More ranks would only split the same --kv-memory.
+        sizer = replace(sizer, engine=replace(engine, kv_memory=None))
+        if sizer.fit(engine.tp, engine.dp).tokens >= wanted:
+            most = (sizer.budget - fit.weights) * engine.ranks
+            return f"Set --kv-memory to {most >> 20}MiB, or somewhat less."
+    if not gpus:
+        return "Use GPUs, more memory, a smaller model or a shorter --max-context."
+    for tp, dp in sizer.layouts():
+        with suppress(SetupError):  # the model cannot be cut that way
+            if sizer.fit(tp, dp).tokens >= wanted:
+                nodes = next(count for count in _POWERS_OF_TWO if count * gpus >= tp * dp)
+                flags = f"--tp {tp} --dp {dp}" + (f" --nodes {nodes}" if nodes > 1 else "")
+                flags += ", without --kv-memory" if engine.kv_memory else ""
+                return f"The smallest layout that fits {wanted:,} tokens is {flags}."
+    return "No layout fits. Use larger GPUs, a smaller model or a shorter --max-context."
+
+
+def _as_served(spec: ModelSpec, engine: EngineConfig) -> ModelSpec:
+    """No config lists draft layers, so MiMo is taken to have all that are published."""
+    if engine.window_keys and spec.windowed.window:
+        spec = replace(spec, windowed=replace(spec.windowed, window=engine.window_keys))
+    if spec.family != "mimo_v2":
+        return spec
+    return spec.with_drafts(MOST_DRAFTS if engine.mtp is None else engine.mtp)
+
+
+def _most_heads(shape: AttentionShape, tp: int) -> AttentionShape:
+    if not shape.layers:
+        return shape
+    return replace(shape, kv_heads=max(len(Group(rank, tp).heads(shape).kv) for rank in range(tp)))
+
+
+def _is_plain_bfloat16(spec: ModelSpec) -> bool:
+    """The CPU kernels keep such weights narrow, whatever --dtype is."""
+    stored = spec.config.get("dtype") or spec.config.get("torch_dtype")
+    return stored == "bfloat16" and not spec.is_quantised

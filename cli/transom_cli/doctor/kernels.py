@@ -1,0 +1,41 @@
+"""Compares the back end that would serve with the reference."""
+
+from functools import partial
+
+import torch
+
+from transom.engine.config import EngineConfig
+from transom.engine.device import choose_device, choose_dtype, use_in_this_thread
+from transom.engine.readiness import check_kernels
+from transom.kernels.reference import Kernels
+from transom.kernels.select import select_kernels
+from transom.spec import ModelSpec, parse_spec
+from transom_cli.doctor.finding import Finding
+from transom_cli.doctor.isolation import ProbeError, run_isolated
+
+_SECONDS = 600  # everything is compiled afresh
+_WITHOUT_A_MODEL = parse_spec(
+    {"vocab_size": 1, "max_position_embeddings": 2048, "hidden_size": 512, "num_attention_heads": 8}
+    | {"num_key_value_heads": 2, "num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 128}
+)
+
+
+def check_back_end(spec: ModelSpec | None, engine: EngineConfig, *, on_gpu: bool) -> Finding:
+    try:
+        name, setting = run_isolated(partial(_compare, spec or _WITHOUT_A_MODEL, engine), _SECONDS)
+    except ProbeError as error:
+        remedy = "Check that Triton matches PyTorch and has a C compiler." if on_gpu else "Try another $CC."
+        return Finding("failed", str(error), f"{remedy} If results are wrong, report this output as a bug.")
+    if name == Kernels.name:
+        remedy = "Install gcc, or run 'pip install ziglang'."
+        return Finding("warning", "no C compiler, so the slow reference kernels would serve", remedy)
+    return Finding("ok", f"the {name} kernels match the reference in {setting}")
+
+
+def _compare(spec: ModelSpec, engine: EngineConfig) -> tuple[str, str]:
+    device = choose_device(engine.device)
+    dtype = choose_dtype(engine.dtype, device)
+    use_in_this_thread(device)
+    kernels = select_kernels(engine.kernels, device, dtype, engine.threads or torch.get_num_threads())
+    check_kernels(kernels, spec, engine, dtype, device)
+    return kernels.name, f"{str(dtype).removeprefix('torch.')} on {device}"

@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from tests.control.simulation import VOCAB, Simulation
+from transom.kv.layout import KVLayout, PoolSizes
+from transom.scheduler.drafting import DraftPolicy
+from transom.scheduler.step import Row, Step
+from transom.wire.messages import Sampling
+
+
+def drafting_share(policy, batch, acceptance, cost, steps=1024):
+    """`cost` is a drafting step's time over a plain one's."""
+    rng, drafts, drafted = random.Random(0), 0, 0
+    for _ in range(steps):
+        rows = [Row(0, 0, [0], (0, []), (0, []), 0, 0, Sampling(9), 1, None, drafts=drafts)] * batch
+        accepted = [next((k for k in range(drafts) if rng.random() > acceptance), drafts) for _ in rows]
+        drafts = policy.choose(rows)
+        stall = 20 if rng.random() < 0.02 else 1
+        seconds = (cost if drafts else 1) * rng.uniform(0.9, 1.1) * stall
+        policy.count_step(Step(rows, drafting=drafts > 0), [[0] * (1 + n) for n in accepted], seconds)
+        drafted += drafts > 0
+    return drafted / steps
+
+
+def test_drafting_stops_while_it_does_not_pay_and_resumes_when_it_does():
+    policy = DraftPolicy("auto", 3)
+    assert drafting_share(policy, 4, acceptance=0.8, cost=1.5) > 0.95
+    assert drafting_share(policy, 4, acceptance=0.05, cost=1.5) < 0.1
+    assert drafting_share(policy, 4, acceptance=0.8, cost=1.5) > 0.7
+    assert drafting_share(policy, 64, acceptance=0.8, cost=4.0) < 0.1
+    assert drafting_share(policy, 4, acceptance=0.8, cost=1.5) > 0.95
+    assert drafting_share(DraftPolicy("always", 3), 4, acceptance=0, cost=9, steps=300) == 1
+
+
+@pytest.mark.parametrize("prefiller", ["prefill", None])
+def test_a_conversation_reuses_as_much_with_drafts_as_without(prefiller):
+    def hits(draft_layers):
+        layout, sizes = KVLayout(4, 6, 1, 1, 0, draft_layers), PoolSizes(200, 60)
+        world, rng, tokens, cached = Simulation(layout, sizes, sizes), random.Random(0), [], []
+        for turn in range(16):
+            tokens += rng.choices(range(VOCAB), k=1 + turn % 7)
+            for _ in ("new", "repeated"):
+                started = world.complete(tokens, Sampling(3 + turn % 5), prefiller=prefiller)
+                cached.append(started.hit.device_tokens)
+            tokens += world.outputs[started.ticket]
+        return cached
+
+    plain, drafting = hits(0), hits(3)
+    assert plain[-1] > 100 and all(0 <= a - b <= 4 for a, b in zip(plain, drafting, strict=True))

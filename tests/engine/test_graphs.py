@@ -1,0 +1,56 @@
+"""Steps over fixed, padded buffers: CUDA graphs on a GPU, and the same functions uncaptured on a CPU."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.engine.local import LocalEngine
+from tests.oracle import assert_greedy, random_tokens
+from transom.engine import build, runner
+from transom.engine.graphs import Graphs
+from transom.kernels.triton.backend import TritonKernels
+from transom.kernels.triton.tuning import Card
+from transom.scheduler.step import FED_BACK, Row, Step
+from transom.wire.messages import Sampling
+
+
+@pytest.mark.parametrize("mtp", [0, 3])
+def test_output_is_exact_as_the_batch_passes_through_the_buckets(drafter, drafter_folder, mtp):
+    engine = LocalEngine(drafter_folder, graphs="on", mtp=mtp, max_running=11, kv_memory="16MiB")
+    prompts, lengths = [random_tokens(3 + 4 * seed, seed) for seed in range(11)], range(9, 42, 3)
+    shapes, choose = set(), Graphs.choose
+
+    def spy(self, outlines):
+        graph = choose(self, outlines)
+        shapes.update([graph.batch.shape] if graph else [])
+        return graph
+
+    with patch.object(Graphs, "choose", spy):
+        outputs = engine.generate(prompts, [Sampling(length) for length in lengths])
+    for tokens, output, length in zip(prompts, outputs, lengths, strict=True):
+        assert_greedy(drafter, tokens, output, length)
+    assert {shape.rows for shape in shapes} == {1, 2, 4, 8, 11}
+    assert {shape.decode_query_len for shape in shapes} == {1, 1 + mtp}
+
+
+@pytest.mark.parametrize("graphs", ["off", "on"])
+def test_launching_a_step_never_reads_from_the_device(drafter_folder, monkeypatch, graphs):
+    """Meta tensors have no values, so any read, and any shape that depends on one, raises."""
+    kernels = TritonKernels(Card(90, 132))
+    monkeypatch.setattr(kernels, "launch", lambda *arguments, **options: None)
+    monkeypatch.setattr(build, "choose_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(build, "select_kernels", lambda *_: kernels)
+    monkeypatch.setitem(build.DEFAULT_CHUNK_SIZES, "meta", 48)
+    downloads = []
+    monkeypatch.setattr(runner, "download", lambda tensor: downloads.append(tensor.shape))
+    engine = LocalEngine(drafter_folder, graphs=graphs, max_running=2)
+
+    options = {"top_p": 0.9, "frequency_penalty": 1.0, "min_tokens": 5, "stop_token_ids": (1,)}
+    sampling, pages = Sampling(9, temperature=1.0, **options), (0, [0, 1])
+    first = Row(0, 0, [1] * 6, pages, pages, 0, 0, sampling, 6, [1] * 6)
+    chunk = Row(1, 0, [1] * 9, pages, pages, 0, 0, None, 12, None, lookahead=[1, 1, 1])
+    verify = Row(0, 6, [FED_BACK], pages, pages, 0, 0, sampling, 6, None, drafts=3)
+    for rows in ([first, chunk], [verify]):
+        engine.runner.launch(Step(rows, drafting=True))
+    assert downloads == [(1, 1), (1, 4)]

@@ -1,0 +1,87 @@
+"""A checkpoint's tensors, set against those that its config implies."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from transom.errors import SetupError
+from transom.kernels.operands import FP8
+
+_PLAIN_TYPES, _FP8_TYPE = ("F32", "BF16", "F16"), "F8_E4M3"
+_MOST_NAMED = 5
+
+
+class Expected(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # as published; any plain float type will do for another
+
+
+class Checkpoint:
+    """Files are mapped, so only the slices that are asked for are read."""
+
+    def __init__(self, paths: Iterable[Path] | None) -> None:
+        """With no paths it stands for a checkpoint in the family's published layout, and cannot be read."""
+        self.expected: dict[str, Expected] = {}
+        self._is_real = paths is not None
+        self._files: dict[str, safe_open] = {}
+        self._ignored = [r".*\.rotary_emb\.inv_freq"]
+        for path in paths or ():
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"cannot read the safetensors file {path}: {error}") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._files.keys()
+
+    def has(self, name: str, *, usually: bool = False) -> bool:
+        return name in self._files if self._is_real else usually
+
+    def rows(self, name: str) -> int | None:
+        return next(iter(self._files[name].get_slice(name).get_shape()), 0) if name in self._files else None
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self._files and self._files[name].get_slice(name).get_dtype() == _FP8_TYPE
+
+    def ignore(self, pattern: str) -> None:
+        """Tensors of such names may be there without being used."""
+        self._ignored.append(pattern)
+
+    def read(self, name: str, *spans: range) -> Tensor:
+        """`spans` cut the leading dimensions."""
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+
+    def verify(self) -> None:
+        """Name what is wrong, before any time is spent on reading."""
+        missing = [name for name in self.expected if name not in self._files]
+        ignored = re.compile("|".join(self._ignored))
+        extra = [name for name in self._files if name not in self.expected and not ignored.fullmatch(name)]
+        unfit = [problem for name in self.expected if name in self._files and (problem := self._misfit(name))]
+        problems = [
+            *([f"it lacks the tensor {_some(missing, ', ')}"] if missing else []),
+            *([_some(unfit, "; ")] if unfit else []),
+            *([f"it has the unexpected tensor {_some(extra, ', ')}"] if extra else []),
+        ]
+        if problems:
+            raise SetupError(f"the checkpoint does not fit its config.json: {'; '.join(problems)}")
+
+    def _misfit(self, name: str) -> str | None:
+        stored, (shape, dtype) = self._files[name].get_slice(name), self.expected[name]
+        if (kind := stored.get_dtype()) not in (supported := (_FP8_TYPE,) if dtype == FP8 else _PLAIN_TYPES):
+            return f"{name} is {kind}, and only {' or '.join(supported)} is supported there"
+        if tuple(stored.get_shape()) != shape:
+            return f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}"
+        return None
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = f" (and {len(items) - _MOST_NAMED} more)" if len(items) > _MOST_NAMED else ""
+    return separator.join(items[:_MOST_NAMED]) + more

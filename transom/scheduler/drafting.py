@@ -1,0 +1,62 @@
+"""Decides whether a step drafts, by timing steps both ways."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Literal
+
+from transom.scheduler.step import Row, Step, StepResult
+
+Drafting = Literal["auto", "always", "never"]
+MOST_DRAFTS = 3
+
+# A few steps of each period go the way that seems slower, so that its time and acceptance stay known.
+_PERIOD_STEPS, _TRIAL_STEPS = 256, range(12, 18)
+_TIMED_STEPS = 5
+_REMEMBERED_STEPS = 16
+
+
+@dataclass(slots=True)
+class _BatchSize:
+    """Sizes within a factor of two count as one."""
+
+    steps: int = 0
+    plain: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
+    drafting: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
+
+
+class DraftPolicy:
+    """Drafting pays when it multiplies a step's tokens by more than its time."""
+
+    def __init__(self, mode: Drafting, layers: int) -> None:
+        self.drafted = self.accepted = 0
+        self._mode, self._layers = mode, layers
+        self._sizes: defaultdict[int, _BatchSize] = defaultdict(_BatchSize)
+        self._yields: deque[float] = deque(maxlen=_REMEMBERED_STEPS)  # tokens a row, in steps that verified
+
+    def choose(self, rows: Sequence[Row]) -> int:
+        """How many tokens to draft for each of these rows that samples."""
+        if not self._layers or self._mode == "never" or not any(row.sampling for row in rows):
+            return 0
+        size = self._sizes[len(rows).bit_length()]
+        size.steps += 1
+        on_trial = size.steps % _PERIOD_STEPS in _TRIAL_STEPS
+        return self._layers if self._mode == "always" or self._pays(size) != on_trial else 0
+
+    def count_step(self, step: Step, result: StepResult, seconds: float) -> None:
+        if not self._layers:
+            return
+        verified = [len(tokens) for row, tokens in zip(step.rows, result, strict=True) if row.drafts]
+        self.drafted += sum(row.drafts for row in step.rows)
+        self.accepted += sum(verified) - len(verified)
+        if verified:
+            self._yields.append(sum(verified) / len(verified))
+        if step.drafting == bool(verified) and step.outline().only_decodes:
+            size = self._sizes[len(step.rows).bit_length()]
+            (size.drafting if verified else size.plain).append(seconds)
+
+    def _pays(self, size: _BatchSize) -> bool:
+        if not (size.plain and size.drafting):
+            return True
+        return median(size.plain) * sum(self._yields) / len(self._yields) >= median(size.drafting)

@@ -1,0 +1,49 @@
+"""How a piece of work ended, and how the ends of its parts make one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transom.scheduler.step import Copy, Ended, Read, ReadEnded, SaveEnded, StoreCall, StoreEnded
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    tokens: Sequence[Sequence[int]] = ()  # of a step
+    found: Sequence[bool] = ()  # of a store call
+    seconds: float = 0.0  # of a save
+    error: str | None = None
+    stopped: bool = True  # otherwise bytes may still move, and another outcome follows if they stop
+    tainted: bool = False
+
+    def of(self, work: Copy | Read | StoreCall) -> Ended:
+        if isinstance(work, Copy):
+            return SaveEnded(work, self.seconds)
+        if isinstance(work, Read):
+            return ReadEnded(work.id, self.error, self.stopped)
+        return StoreEnded(work, self.found, self.error, self.stopped, self.tainted)
+
+
+class Join:
+    """Nothing is said until every part has been heard, since the others may be writing to the same pages."""
+
+    def __init__(self, parts: int) -> None:
+        self._parts = parts
+        self._outcomes: dict[int, Outcome] = {}
+        self._error: str | None = None
+
+    def add(self, part: int, outcome: Outcome) -> Outcome | None:
+        """Return the whole's outcome when it is first known, and again once all parts have stopped."""
+        repeated = len(self._outcomes) == self._parts
+        self._outcomes[part], self._error = outcome, self._error or outcome.error
+        outcomes = self._outcomes.values()
+        stopped = all(each.stopped for each in outcomes)
+        if len(outcomes) < self._parts or (repeated and not stopped):
+            return None
+        return Outcome(
+            tokens=next((each.tokens for each in outcomes if each.tokens), ()),
+            found=() if self._error else [*map(all, zip(*(each.found for each in outcomes), strict=True))],
+            seconds=max(each.seconds for each in outcomes),
+            error=self._error,
+            stopped=stopped,
+            tainted=any(each.tainted for each in outcomes),
+        )

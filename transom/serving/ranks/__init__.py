@@ -1,0 +1,1 @@
+"""The processes of one worker: how they meet, share out work and die together."""

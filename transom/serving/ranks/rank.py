@@ -1,0 +1,72 @@
+"""One rank's work: running steps and moving its own heads' KV, each on a thread of its own."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from transom.engine.balance import ExpertMeter
+from transom.engine.build import Engine
+from transom.engine.config import EngineConfig
+from transom.engine.device import use_in_this_thread
+from transom.kv.layout import PoolName, Tier
+from transom.scheduler.outcome import Outcome
+from transom.scheduler.step import Copy, Introduce, Launch, Read, StoreCall, Work
+from transom.serving.vital import start_vital_queue, start_vital_thread
+from transom.transport.agent import Agent
+from transom.transport.reader import PageReader
+from transom.transport.store.client import StoreClient
+from transom.transport.store.select import open_store
+from transom.wire.messages import ExpertUse, Role
+
+Report = Callable[[Outcome], None]
+
+
+class Rank:
+    def __init__(self, engine: Engine, role: Role, config: EngineConfig, worker_id: str, number: int) -> None:
+        self._runner = runner = engine.runner
+        pools: dict[Tier, dict[PoolName, Tensor]] = {"device": runner.pools, "host": runner.host.pools}
+        store = open_store(config, config.ranks)
+        self.store_identity = store.identity if store else ""
+        self._store = StoreClient(store, pools, engine.heads, config.store_timeout) if store else None
+
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        readable = {name: pool if role == "decode" else pool[:0] for name, pool in pools["host"].items()}
+        heads = {name: heads.kv for name, heads in engine.heads.items()}
+        agent = Agent(f"{worker_id}-{number}", runner.pools, readable, heads, number // config.tp)
+        self.memory, self._reader = agent.memory, PageReader(agent, number)
+        start_vital_thread(self._reader.run)
+
+        self._launch, self._wait, self._save = (
+            start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(3)
+        )
+        self._experts = ExpertMeter(runner.model.mixtures) if runner.model.mixtures else None
+        self._has_stepped = False
+
+    def submit(self, work: Work | Introduce, report: Report) -> None:
+        match work:
+            case Launch():
+                self._has_stepped = True
+                self._launch(partial(self._run_step, work, report))
+            case Copy():
+                self._save(lambda: report(Outcome(seconds=self._runner.host.save(work).seconds)))
+            case Read():
+                self._reader.submit(work, report)
+            case StoreCall() if self._store:
+                self._store.submit(work, report)
+            case Introduce():
+                self._reader.introduce(work)
+
+    @property
+    def expert_use(self) -> ExpertUse | None:
+        return self._experts.use if self._experts else None
+
+    def measure_experts(self) -> None:
+        if (meter := self._experts) and self._has_stepped:
+            self._has_stepped = False
+            self._launch(lambda: self._wait(meter.measure()))
+
+    def _run_step(self, launch: Launch, report: Report) -> None:
+        result = self._runner.launch(launch.step, launch.outlines)
+        self._wait(lambda: report(Outcome(tokens=result())))
