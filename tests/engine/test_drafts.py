@@ -30,7 +30,9 @@ def assert_drafts_follow_the_formulas(engine, model, tokens, length, *, before_n
         drafts, verified = guessed.argmax(dim=-1).tolist(), DRAFTS
 
 
-@pytest.mark.parametrize(("length", "page_size", "chunk_size"), [(1, 4, 7), (3, 4, 2), (22, 4, 7), (41, 8, 8)])
+@pytest.mark.parametrize(
+    ("length", "page_size", "chunk_size"), [(1, 4, 7), (3, 4, 2), (22, 4, 7), (41, 8, 8)]
+)
 def test_rejected_drafts_leave_no_trace_in_later_ones(drafter, drafter_folder, length, page_size, chunk_size):
     engine = LocalEngine(drafter_folder, page_size=page_size, chunk_size=chunk_size, drafting="always")
     assert_drafts_follow_the_formulas(engine, drafter, random_tokens(length, seed=length), 14)
@@ -38,7 +40,7 @@ def test_rejected_drafts_leave_no_trace_in_later_ones(drafter, drafter_folder, l
 
 @pytest.mark.parametrize("graphs", ["off", "on"])
 def test_drafts_follow_the_formulas_when_some_are_accepted(tmp_path, graphs):
-    model = drafting_mimo.train(steps=12)
+    model = drafting_mimo.train(steps=24)
     engine = LocalEngine(drafting_mimo.save(model, tmp_path), drafting="always", graphs=graphs, max_running=2)
     assert_drafts_follow_the_formulas(engine, model, prompt(150, seed=0), 40)
     load = engine.scheduler.load()
@@ -53,6 +55,17 @@ def test_drafts_after_a_cache_hit_and_after_a_rebuilt_window_are_the_same(drafte
             engine.evict("device", "window")
         torch.testing.assert_close(engine.draft_logits(tokens), expected, atol=2e-4, rtol=2e-4)
     assert [(hit.device_tokens, hit.rebuilt_tokens) for hit in engine.hits] == [(0, 0), (200, 0), (136, 64)]
+
+
+@pytest.mark.parametrize("length", range(60, 68))
+def test_drafts_cost_a_conversation_at_most_a_page_of_its_hit(drafter_folder, length):
+    tokens, hits = random_tokens(length, seed=0), []
+    for mtp in (0, DRAFTS):
+        engine = LocalEngine(drafter_folder, mtp=mtp)
+        [answer] = engine.generate([tokens], [Sampling(9)])
+        engine.generate([[*tokens, *answer, 1]], [Sampling(1)])
+        hits.append(engine.hits[-1].device_tokens)
+    assert hits[0] - 8 <= hits[1] <= hits[0] > length
 
 
 def test_the_state_before_the_final_norm_is_a_setting(drafter, drafter_folder):
@@ -77,7 +90,9 @@ def test_seeded_output_is_the_same_with_and_without_drafts(trained_folder):
         Sampling(62, temperature=1.0, seed=1),
         Sampling(63, temperature=2.5, seed=2),
         Sampling(64, temperature=2.5, top_k=5, top_p=0.9, min_p=0.01, seed=3),
-        Sampling(64, temperature=1.0, seed=4, presence_penalty=2.0, frequency_penalty=2.0, repetition_penalty=2.0),
+        Sampling(
+            64, temperature=1.0, seed=4, presence_penalty=2.0, frequency_penalty=2.0, repetition_penalty=2.0
+        ),
         Sampling(64, frequency_penalty=30.0),
         Sampling(64, stop_token_ids=stops[6]),
         Sampling(64, stop_token_ids=stops[7], min_tokens=6),

@@ -9,6 +9,7 @@ from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
 from transom.engine import build, runner
 from transom.engine.graphs import Graphs
+from transom.kernels.triton import router
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.tuning import Card
 from transom.scheduler.step import FED_BACK, Row, Step
@@ -42,6 +43,7 @@ def test_launching_a_step_never_reads_from_the_device(drafter_folder, monkeypatc
     monkeypatch.setattr(build, "choose_device", lambda *_: torch.device("meta"))
     monkeypatch.setattr(build, "select_kernels", lambda *_: kernels)
     monkeypatch.setitem(build.DEFAULT_CHUNK_SIZES, "meta", 48)
+    monkeypatch.setattr(router, "bfloat16_terms", torch.Tensor.bfloat16)  # it reads weights, at loading
     downloads = []
     monkeypatch.setattr(runner, "download", lambda tensor: downloads.append(tensor.shape))
     engine = LocalEngine(drafter_folder, graphs=graphs, max_running=2)

@@ -52,8 +52,11 @@ class Server(Stack):
             process.terminate()
             process.wait(60)
 
+    def metrics_text(self, url=None):
+        return httpx.get(f"{url or self.url}/metrics", trust_env=False).text
+
     def metric(self, name, url=None, **labels):
-        text = httpx.get(f"{url or self.url}/metrics", trust_env=False).text
+        text = self.metrics_text(url)
         samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
         [value] = [
             s.value for s in samples if s.name == f"transom_{name}" and labels.items() <= s.labels.items()
@@ -79,8 +82,12 @@ def run(*arguments):
 
 
 def engine_of(worker):
-    [engine] = psutil.Process(worker["pid"]).children()
+    [engine] = ranks_of(worker)
     return engine
+
+
+def ranks_of(worker):
+    return sorted(psutil.Process(worker["pid"]).children(), key=lambda rank: (rank.create_time(), rank.pid))
 
 
 @contextmanager

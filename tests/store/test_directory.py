@@ -85,7 +85,14 @@ def test_any_damage_is_a_miss_and_makes_way_for_a_good_copy(tmp_path):
     path, good = path_of(tmp_path, KEYS[0]), path_of(tmp_path, KEYS[0]).read_bytes()
     other_head = path.with_name(path.name.replace(".1.", ".0.")).read_bytes()
     flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good))]
-    for damaged in [*flipped, b"", good[:-1], good + b"x", path_of(tmp_path, KEYS[1]).read_bytes(), other_head]:
+    for damaged in [
+        *flipped,
+        b"",
+        good[:-1],
+        good + b"x",
+        path_of(tmp_path, KEYS[1]).read_bytes(),
+        other_head,
+    ]:
         path.write_bytes(damaged)
         assert pool.call("get", KEYS[:2], [4, 5]).found == [False, True]
         assert pool.call("put", KEYS[:1], [0]).found == [False] and path.read_bytes() == good

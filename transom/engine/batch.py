@@ -86,4 +86,4 @@ class Batch:
     def live(self) -> Tensor:
         """Which of the tokens that the experts see are real."""
         span = torch.arange(self.shape.domain_span, device=self.offsets.device)
-        return (span < self._domain_tokens[:, None]).flatten()
+        return span.lt(self._domain_tokens[:, None]).flatten()

@@ -61,8 +61,14 @@ class Drafter:
             max=(batch.counts > 0).sum()
         )
         asking = PagedBatch(
-            *(line.int() for line in (queries_so_far, lengths, batch.first_window_positions, batch.slots)),
-            *(slots.page_tables[WINDOW], write_slots, len(rows), 1),
+            query_starts=queries_so_far.int(),
+            lengths=lengths.int(),
+            first_positions=batch.first_window_positions.int(),
+            table_rows=batch.slots.int(),
+            page_table=slots.page_tables[WINDOW],
+            write_slots=write_slots,
+            decode_requests=len(rows),
+            decode_query_len=1,
         )
         upcoming = slots.upcoming[batch.slots]
         for k, (layer, kv) in enumerate(zip(model.draft_layers, self._kv, strict=True)):

@@ -102,7 +102,7 @@ class ModelRunner:
         if not rows:
             if batch.shape.domain_span:
                 self.model.serve_experts(batch.live())
-            return batch.tokens
+            return torch.empty(0)
         views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
         if self._domains > 1:  # the other domains need this rank's experts in every layer
             return self.model(StepInputs(*views, batch.live()), layers)

@@ -22,7 +22,9 @@ class WireError(ValueError):
 
 class Codec(Generic[Kind]):
     def __init__(self, kinds: Iterable[type]) -> None:
-        self._decoders = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in kinds}
+        self._decoders: dict[str, msgspec.msgpack.Decoder[Kind]] = {
+            kind.__name__: msgspec.msgpack.Decoder(kind) for kind in kinds
+        }
 
     def encode(self, messages: Iterable[Kind]) -> bytes:
         return _ENCODER.encode([(type(message).__name__, message) for message in messages])

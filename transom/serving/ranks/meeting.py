@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from transom.engine.config import EngineConfig
 from transom.engine.device import choose_device, use_in_this_thread
@@ -63,15 +64,13 @@ def _plan(config: EngineConfig) -> str:
     return f"--tp {config.tp} --dp {config.dp} --nodes {config.nodes}, wire version {WIRE_VERSION}"
 
 
-def _lead(start: EngineStart) -> tuple[Meeting, dist.Store]:
+def _lead(start: EngineStart) -> tuple[Meeting, Store]:
     config, listener = start.engine, socket.socket(fileno=start.listener)
     host = listener.getsockname()[0]
     # Given no socket, the store would listen on every address.
     with socket.create_server((host, 0), family=listener.family) as bound:
         port = bound.getsockname()[1]
-        store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=bound.detach()
-        )
+        store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=bound.detach())
     lines: dict[int, Line] = {}
     deadline = time.monotonic() + _MEETING_SECONDS
     while missing := sorted(set(range(1, config.ranks)) - lines.keys()):
@@ -104,7 +103,7 @@ def _objection(hello: Hello, start: EngineStart, missing: list[int]) -> str | No
     return None if hello.rank in missing else f"rank {hello.rank} has joined already; check --node-rank"
 
 
-def _follow(start: EngineStart) -> tuple[Meeting, dist.Store]:
+def _follow(start: EngineStart) -> tuple[Meeting, Store]:
     own, (host, port) = start.engine, start.rendezvous
     deadline = time.monotonic() + _MEETING_SECONDS
     while time.monotonic() < deadline:
@@ -121,7 +120,7 @@ def _follow(start: EngineStart) -> tuple[Meeting, dist.Store]:
         raise RankLost(f"no worker answered at {host}:{port} within {_MEETING_SECONDS} s")
     config = replace(answer.config, device=own.device, threads=own.threads, node_rank=own.node_rank)
     meeting = Meeting(start.rank, answer.worker_id, config, lines=[Line(connection, 0)])
-    return meeting, dist.TCPStore(host, answer.store_port, timeout=timedelta(seconds=_MEETING_SECONDS))
+    return meeting, TCPStore(host, answer.store_port, timeout=timedelta(seconds=_MEETING_SECONDS))
 
 
 def _read_greeting(connection: socket.socket, seconds: float) -> object:
@@ -140,7 +139,7 @@ def _read_greeting(connection: socket.socket, seconds: float) -> object:
     return next(iter(CODEC.decode(read(int.from_bytes(read(LENGTH_BYTES))))), None)
 
 
-def _form_mesh(meeting: Meeting, store: dist.Store) -> Mesh:
+def _form_mesh(meeting: Meeting, store: Store) -> Mesh:
     config, rank, timeout = meeting.config, meeting.rank, timedelta(seconds=_COLLECTIVE_SECONDS)
     device = choose_device(config.device, rank % config.local_ranks)
     use_in_this_thread(device)

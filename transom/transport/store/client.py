@@ -97,7 +97,7 @@ class StoreClient:
             if problem:
                 self._fail(job, Outcome(error=problem, tainted=tainted))
             else:
-                job.report(Outcome(found=np.reshape(found, (-1, len(heads.kv))).all(axis=1).tolist()))
+                job.report(Outcome(found=[all(page) for page in np.reshape(found, (-1, len(heads.kv)))]))
 
     def _fail(self, job: _Job, outcome: Outcome) -> None:
         if time.monotonic() - self._logged_at > _LOG_SECONDS:

@@ -1,0 +1,35 @@
+"""Settings that change what a page holds."""
+
+import pytest
+import torch
+
+from tests import small_mimo
+from tests.engine.local import LocalEngine
+from tests.oracle import assert_greedy, random_tokens
+from transom.engine.device import require_fp8
+from transom.errors import SetupError
+
+PROMPT = random_tokens(90, seed=0)
+
+
+def test_fp8_kv_holds_more_and_changes_the_logits_a_little(mimo_folder):
+    exact, narrow = LocalEngine(mimo_folder), LocalEngine(mimo_folder, kv_dtype="fp8")
+    assert narrow.cache.full.total > 3.9 * exact.cache.full.total
+    assert narrow.scheduler.config.kv_format != exact.scheduler.config.kv_format
+    expected = exact.logits(PROMPT)
+    errors = (narrow.logits(PROMPT) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert 0 < errors.median() < 0.15
+    assert narrow.generate([PROMPT]) == narrow.generate([PROMPT]) and narrow.hits[-1].device_tokens == 88
+
+
+def test_the_window_can_be_one_key_shorter_as_in_other_servers(mimo_folder):
+    engine = LocalEngine(mimo_folder, window_keys=small_mimo.WINDOW - 1)
+    assert_greedy(small_mimo.build_model(small_mimo.WINDOW - 1), PROMPT, *engine.generate([PROMPT]))
+    assert engine.scheduler.config.kv_format != LocalEngine(mimo_folder).scheduler.config.kv_format
+
+
+def test_a_card_without_fp8_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
+    with pytest.raises(SetupError, match=r"an FP8 checkpoint needs a GPU of sm_90 .* NVIDIA A100 is sm_80"):
+        require_fp8(torch.device("cuda"), "an FP8 checkpoint")

@@ -1,0 +1,114 @@
+"""Workers of several ranks, over gloo and NIXL, give the output of one rank and of transformers."""
+
+import psutil
+import pytest
+
+from benchmarks.stack import free_port, wait_for
+from tests import published_mimo
+from tests.engine.local import LocalEngine
+from tests.oracle import assert_greedy, random_tokens
+from tests.services.server import SMALL, Server, cached, frozen, ids, ranks_of
+from transom.wire.messages import Sampling
+
+TOKENS = 20
+FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4", "--threads=1")
+long = pytest.mark.long
+
+
+def assert_single_rank_output(server, folder, model):
+    """One request leaves every other cache domain idle. The crowd fills them unevenly."""
+    alone = random_tokens(150, seed=0)
+    crowd = [alone[:100] + random_tokens(1 + 9 * seed, seed) for seed in range(1, 6)]
+    single = LocalEngine(folder, mtp=0, kv_memory="256MiB")
+    expected = single.generate([alone, *crowd], [Sampling(TOKENS)] * 6)
+    assert_greedy(model, alone, expected[0], TOKENS)
+
+    cold = server.complete(alone, TOKENS)
+    assert cold.kv_report["prefill_worker"] and cold.kv_report["transferred_bytes"]
+    assert [ids(cold), *map(ids, server.complete_all(crowd, max_tokens=TOKENS))] == expected
+    [sampled] = single.generate([alone], [Sampling(TOKENS, temperature=2.0, top_p=0.9, seed=7)])
+    warm = server.complete(alone, TOKENS, temperature=2.0, top_p=0.9, seed=7)
+    assert ids(warm) == sampled != expected[0] and cached(warm) >= 96
+    server.wait_until_idle()
+    assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes"),
+    [
+        ("v2.5", "--prefill-tp=2"),
+        pytest.param("flash", "--decode-tp=2", marks=long),
+        pytest.param("v2.5", "--tp=4", marks=long),
+        pytest.param("pro", "--prefill-tp=4 --decode-tp=2 --graphs=on", marks=long),
+        pytest.param("flash", "--prefill-dp=2 --decode-tp=2 --decode-dp=2", marks=long),
+    ],
+)
+def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
+    folder, model = published_mimo.build(layout, tmp_path)
+    with Server(folder, *FLAGS, *sizes.split()) as server:
+        assert_single_rank_output(server, folder, model)
+
+
+def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafter, drafter_folder):
+    with Server(drafter_folder, *FLAGS, "--decode-dp=2", "--graphs=on") as server:
+        url = server.workers("decode")[0]["url"]
+        assert_single_rank_output(server, drafter_folder, drafter)
+        wait_for(lambda: "transom_expert_balance" in server.metrics_text(url))
+        assert all(server.metric("expert_tokens_total", url, rank=rank) > 0 for rank in "01")
+        balances = [server.metric("expert_balance", url, over=over) for over in ("experts", "ranks")]
+        assert 0 < balances[0] <= balances[1] <= 1
+
+
+@long
+def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_path):
+    prompt = random_tokens(203, seed=0)
+    for tp, stored in [(4, 0), (1, 200), (2, 200)]:
+        with Server(drafter_folder, *FLAGS, f"--store={tmp_path}", f"--prefill-tp={tp}") as server:
+            response = server.complete(prompt, TOKENS)
+            assert_greedy(drafter, prompt, ids(response), TOKENS)
+            assert (response.kv_report["store_tokens"], response.kv_report["rebuilt_tokens"]) == (stored, 0)
+            server.wait_until_idle()
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=long)])
+def test_a_lost_rank_takes_its_worker_down_and_the_stream_goes_on(drafter, drafter_folder, fault):
+    prompt = random_tokens(50, seed=0)
+    with Server(drafter_folder, *FLAGS, "--decode-tp=2", "--link-timeout=4") as server:
+        decoder = server.workers("decode")[0]
+        ranks, front = ranks_of(decoder), psutil.Process(decoder["pid"])
+        stream = server.complete(prompt, 300, stream=True)
+        output = [token for _ in range(5) for token in ids(next(stream))]
+        with frozen(ranks[1]):
+            if fault == "killed":
+                ranks[1].kill()
+            wait_for(lambda: all(map(has_ended, [front, *ranks])))
+        assert_greedy(drafter, prompt, output + [token for chunk in stream for token in ids(chunk)], 300)
+        assert server.workers("decode")[0]["id"] != decoder["id"]
+        assert ("rank 1 was silent for 4 s" if fault == "frozen" else "rank 1") in server.log()
+
+
+@long
+def test_a_worker_spans_two_machines(drafter, drafter_folder):
+    prompt, decoder_port = random_tokens(100, seed=0), free_port()
+    spread = (*FLAGS, "--tp=2", "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
+    with (
+        Server(drafter_folder, *FLAGS) as server,
+        server.service("decode", *spread, "--node-rank=1") as (second, second_http),
+        server.service("decode", *spread, port=decoder_port) as (first, _),
+        server.service(
+            "router",
+            f"--prefill-url={server.workers('prefill')[0]['url']}",
+            f"--decode-url=http://127.0.0.1:{decoder_port}",
+        ) as (_, router),
+    ):
+        wait_for(lambda: router.get("/ready").is_success and second_http.get("/ready").is_success)
+        body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "return_token_ids": True}
+        answer = router.post("/v1/completions", json=body | {"ignore_eos": True}).json()
+        assert_greedy(drafter, prompt, answer["choices"][0]["token_ids"], TOKENS)
+        assert answer["kv_report"]["transferred_bytes"]
+        second.kill()
+        assert first.wait(60) == 1
