@@ -42,7 +42,7 @@ def mimo_suite() -> Suite:
         linears={"qkv": (14848, 4096, 64), "qkv TP 8": (1856, 4096, 64), "down": (4096, 16384, 128)},
         experts=256,
         choices=8,
-        shards={"TP 8": (256, 256), "EP 8": (32, 2048), "EP 32": (8, 2048)},
+        shards={"EP 4": (64, 2048), "EP 8": (32, 2048), "EP 32": (8, 2048)},
         token_counts=(1, 16, 64, 256, 1024, 8192),
         attention=[Workload(full, *size) for size in [(16, 1, 32768), (16, 4, 32768), (1, 2048, 32768)]],
         peak_size=8192,

@@ -1,4 +1,4 @@
-"""Compiles MiMo-V2.5's bfloat16 kernels for real cards, with no GPU. The whole matrix has its own file."""
+"""Compiles MiMo-V2.5's attention kernels for real cards, with no GPU. The whole matrix has its own file."""
 
 import json
 import os
@@ -50,43 +50,12 @@ def assert_fit_their_card(reports):
                 assert report.products == "wgmma", report
 
 
-def assert_products_fit_their_card(reports):
-    assert {r.kernel for r in reports} >= {
-        "norm",
-        "gate",
-        "linear",
-        "choose",
-        "sort",
-        "gated",
-        "grouped",
-        "combine",
-    }
-    for report in reports:
-        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
-        assert report.stack_bytes == 0, report
-        if report.kernel in ("linear", "gated", "grouped"):
-            assert report.async_loads, report
-            assert report.products == {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[report.capability], (
-                report
-            )
-        if report.kernel in ("gated", "grouped"):
-            assert report.fp8_products == (report.dtype == "fp8"), report
-    # A router's product is bfloat16 whatever the weights are, so only some linear variants are FP8.
-    for layer, rows in {(r.layer, r.rows) for r in reports if (r.kernel, r.dtype) == ("linear", "fp8")}:
-        assert any(r.fp8_products for r in reports if (r.layer, r.kernel, r.rows) == (layer, "linear", rows))
-
-
 CAPABILITIES = [100, 90, 80, 86]
 
 
 @pytest.fixture(scope="module")
 def audits():
-    jobs = {card: (card, MIMO, ["bfloat16"], [64]) for card in CAPABILITIES}
-    yield from run_audits({"products": (90, ["pro-tp8"], ["fp8"], [64], "--tokens", 8192), **jobs})
-
-
-def test_pro_s_largest_fp8_tilings_fit_a_hopper(audits):
-    assert_products_fit_their_card(audits["products"].result())
+    yield from run_audits({card: (card, MIMO, ["bfloat16"], [64]) for card in CAPABILITIES})
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

@@ -2,19 +2,17 @@
 
 import pytest
 
-from tests.kernels.test_triton_compile import (
-    MIMO,
-    assert_fit_their_card,
-    assert_products_fit_their_card,
-    run_audits,
-)
-from transom.kernels.triton.audit import LAYERS, PRODUCTS
+from tests.kernels.test_triton_compile import MIMO, SHARED_KIB, assert_fit_their_card, run_audits
+from transom.kernels.triton.audit import LAYERS, POINTWISE, PRODUCTS
 
 DTYPES = ["bfloat16", "float32"]
 GEMMA = [layer for layer in LAYERS if "gemma" in layer]
 NARROW = [layer for layer in LAYERS if layer not in GEMMA]
-JOBS = {f"sm_{card}-{dtype}": (card, NARROW, [dtype], [64]) for dtype in DTYPES for card in (100, 90, 80)}
-# MiMo's heads are the widest of those, so they stand for the rest on other page sizes and on the smaller cards.
+JOBS = {f"sm_{card}-bfloat16": (card, NARROW, ["bfloat16"], [64]) for card in (100, 90, 80)}
+JOBS["sm_90-float32"] = (90, NARROW, ["float32"], [64])
+# MiMo's heads are the widest of those, so they stand for the rest on other page sizes and smaller cards.
+# So they do in float32, which has one tiling for every card.
+JOBS |= {f"sm_{card}-float32": (card, MIMO, ["float32"], [64]) for card in (100, 80)}
 JOBS["sm_90-pages"] = (90, MIMO, DTYPES, [4, 16, 32, 256])
 JOBS |= {f"sm_{card}-pages": (card, MIMO, ["bfloat16"], [4, 256]) for card in (100, 80, 86)}
 JOBS |= {f"sm_{card}": (card, MIMO, DTYPES, [64]) for card in (86, 89, 120)}
@@ -27,11 +25,29 @@ PRODUCT_JOBS = {
     "sm_100-products": (100, ["mimo-tp1", "pro-tp8"], ["fp8"], [64]),
     "sm_80-products": (80, ["mimo-tp8", "pro-tp1"], ["bfloat16"], [64]),
 }
+POINTWISE_JOBS = {f"sm_{card}-gemma-pointwise": (card, POINTWISE, ["bfloat16"], [64]) for card in (90, 86)}
+PRODUCT_KERNELS = {"norm", "gate", "linear", "choose", "sort", "gated", "grouped", "combine"}
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+
+
+def assert_products_fit_their_card(reports):
+    assert {r.kernel for r in reports} >= PRODUCT_KERNELS
+    for report in reports:
+        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
+        assert report.stack_bytes == 0, report
+        if report.kernel in ("linear", "gated", "grouped"):
+            assert report.async_loads, report
+            assert report.products == TENSOR_CORES[report.capability], report
+        if report.kernel in ("gated", "grouped"):
+            assert report.fp8_products == (report.dtype == "fp8"), report
+    # A router's product is bfloat16 whatever the weights are, so only some linear variants are FP8.
+    for layer, rows in {(r.layer, r.rows) for r in reports if (r.kernel, r.dtype) == ("linear", "fp8")}:
+        assert any(r.fp8_products for r in reports if (r.layer, r.kernel, r.rows) == (layer, "linear", rows))
 
 
 @pytest.fixture(scope="module")
 def audits():
-    yield from run_audits(PRODUCT_JOBS | JOBS)
+    yield from run_audits(PRODUCT_JOBS | POINTWISE_JOBS | JOBS)
 
 
 @pytest.mark.parametrize("job", PRODUCT_JOBS)
@@ -39,6 +55,12 @@ def test_every_product_fits(audits, job):
     reports = audits[job].result()
     assert {r.layer for r in reports} == set(PRODUCT_JOBS[job][1])
     assert_products_fit_their_card(reports)
+
+
+@pytest.mark.parametrize("job", POINTWISE_JOBS)
+def test_gemma_s_norms_and_gate_compile_once_and_do_not_spill(audits, job):
+    variants = [(r.layer, r.kernel, r.stack_bytes) for r in audits[job].result()]
+    assert variants == [(layer, kernel, 0) for layer in POINTWISE for kernel in ("norm", "norm", "gate")]
 
 
 @pytest.mark.parametrize("job", JOBS)

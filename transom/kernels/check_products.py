@@ -32,7 +32,7 @@ class Operands:
         """FP8 if `scale_rows` is given, with scales that differ enough for a wrong one to show."""
         *experts, outputs, inputs = size
         if scale_rows is None:
-            return (self.normal(*size) * inputs**-0.5).to(self.dtype)
+            return self.normal(*size).mul(inputs**-0.5).to(self.dtype)
         values = (64 * self.normal(*size)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
         exponents = self.normal(*experts, -(-outputs // scale_rows), -(-inputs // SCALE_BLOCK))
         return Fp8Weight(values, exponents.tanh().exp2() * inputs**-0.5 / 64, scale_rows)

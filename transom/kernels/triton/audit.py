@@ -56,7 +56,7 @@ LAYERS = {
 
 
 class ProductShapes(NamedTuple):
-    """One rank's share of a model."""
+    """One rank's share of a model. Experts are spread over the ranks whole."""
 
     hidden: int
     qkv_rows: int
@@ -67,10 +67,13 @@ class ProductShapes(NamedTuple):
 
 PRODUCTS = {
     "mimo-tp1": ProductShapes(4096, 14848, 16384, 256, 2048),
-    "mimo-tp8": ProductShapes(4096, 1856, 2048, 256, 256),
+    "mimo-tp4": ProductShapes(4096, 3712, 4096, 256, 2048),
+    "mimo-tp8": ProductShapes(4096, 1856, 2048, 256, 2048),
     "pro-tp1": ProductShapes(6144, 27136, 16384, 384, 2048),
-    "pro-tp8": ProductShapes(6144, 3392, 2048, 384, 256),
+    "pro-tp8": ProductShapes(6144, 3392, 2048, 384, 2048),
 }
+# Gemma's hidden size and MLP width. Its products are cuBLAS's, which leaves the norms and the gate.
+POINTWISE = {"gemma-1b": (1152, 6912), "gemma-4b": (2560, 10240), "gemma-27b": (5376, 21504)}
 LATER_TOKENS = (2, 16, 64, 129, 256, 500, 1024, 1025, 2048, 4096, 8193)
 # The activations, and what weights or KV are stored in.
 DTYPES = {
@@ -153,6 +156,15 @@ def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_coun
         experts(x, *route(x, None), x)
 
 
+def run_pointwise(kernels: Kernels, hidden: int, width: int, dtype: str) -> None:
+    empty = partial(torch.empty, device="meta", dtype=DTYPES[dtype][0])
+    gains = empty(hidden, dtype=torch.float32)
+    for tokens in (*WARM_UP_TOKENS, *LATER_TOKENS):
+        x = kernels.rms_norm(empty(tokens, hidden), gains, 1e-6)
+        kernels.rms_norm(x, gains, 1e-6, residual=x)
+        kernels.gelu_gate(empty(tokens, 2 * width))
+
+
 def audit(
     capability: int, layer: str, dtype: str, page_size: int, tokens: list[int] | None
 ) -> Iterator[Report]:
@@ -160,6 +172,8 @@ def audit(
     kernels = CompilingKernels(capability)
     if layer in LAYERS:
         run_attention(kernels, LAYERS[layer], dtype, page_size)
+    elif layer in POINTWISE:
+        run_pointwise(kernels, *POINTWISE[layer], dtype)
     elif tokens:
         run_products(kernels, PRODUCTS[layer], dtype, tokens)
     else:
@@ -202,7 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, default=[90])
     parser.add_argument(
-        "--layers", nargs="+", choices=[*LAYERS, *PRODUCTS], default=["mimo-full", "mimo-window"]
+        "--layers", nargs="+", choices=[*LAYERS, *PRODUCTS, *POINTWISE], default=["mimo-full", "mimo-window"]
     )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])

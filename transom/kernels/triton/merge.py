@@ -17,12 +17,14 @@ def merge_kernel(partials: Partials, out: tl.tensor, g: tl.constexpr) -> None:
     step_row, row_count = tl.load(description), tl.load(description + 1)
     first_slot, splits = tl.load(description + 2), tl.load(description + 3)
     columns = tl.arange(0, g.value_width)
+    # Wider values would spill registers.
+    at_once: tl.constexpr = SPLITS_AT_ONCE // 2 if g.value_width > 128 else SPLITS_AT_ONCE
     for row in range(tl.program_id(2), row_count, tl.num_programs(2)):
         peak = tl.full([], NO_PEAK, tl.float32)
         total = tl.full([], 0.0, tl.float32)
         weighted = tl.full([g.value_width], 0.0, tl.float32)
-        for start in range(0, splits, SPLITS_AT_ONCE):
-            each = start + tl.arange(0, SPLITS_AT_ONCE)
+        for start in range(0, splits, at_once):
+            each = start + tl.arange(0, at_once)
             slots = ((first_slot + each) * g.kv_heads + kv_head) * g.rows + row
             log_totals = tl.load(partials.log_totals + slots, each < splits, other=-float("inf"))
             pointers = partials.outputs + slots[:, None] * g.value_width + columns[None, :]

@@ -98,7 +98,9 @@ def first_rows(column: tl.tensor, g: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     if g.gated:
         left = column * g.tile_outputs
     else:
-        left = column * (2 * g.tile_outputs) - (column == g.columns - 1).to(tl.int32) * g.overlap
+        left = column * (2 * g.tile_outputs)
+        if g.overlap:
+            left = tl.minimum(left, g.outputs - 2 * g.tile_outputs)
     return left, left + (g.outputs // 2 if g.gated else g.tile_outputs)
 
 
