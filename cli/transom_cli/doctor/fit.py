@@ -103,6 +103,8 @@ def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
             most = (sizer.budget - fit.weights) * engine.ranks
             return f"Set --kv-memory to {most >> 20}MiB, or somewhat less."
     if not gpus:
+        if fit.weights >= sizer.budget:
+            return "Use GPUs, more memory or a smaller model."
         return "Use GPUs, more memory, a smaller model or a shorter --max-context."
     for tp, dp in sizer.layouts():
         with suppress(SetupError):  # the model cannot be cut that way
