@@ -3,10 +3,14 @@ import random
 import pytest
 
 from tests.control.simulation import VOCAB, Simulation
+from transom.engine.loop import EngineLoop
+from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout, PoolSizes
+from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.step import Row, Step
-from transom.wire.messages import Sampling
+from transom.wire.messages import Generate, Sampling, Ticket, pack_tokens
 
 
 def drafting_share(policy, batch, acceptance, cost, steps=1024):
@@ -31,6 +35,18 @@ def test_drafting_stops_while_it_does_not_pay_and_resumes_when_it_does():
     assert drafting_share(policy, 64, acceptance=0.8, cost=4.0) < 0.1
     assert drafting_share(policy, 4, acceptance=0.8, cost=1.5) > 0.95
     assert drafting_share(DraftPolicy("always", 3), 4, acceptance=0, cost=9, steps=300) == 1
+
+
+@pytest.mark.parametrize(("modes", "drafting"), [(("always", "auto"), True), (("never", "always"), False)])
+def test_domains_that_step_together_draft_together(modes, drafting):
+    layout, launches = KVLayout(4, 6, 1, 1, 0, 3), []
+    configs = [SchedulerConfig("", VOCAB, 64, 2, 16, domain=d, drafting=mode) for d, mode in enumerate(modes)]
+    schedulers = [DecodeScheduler(KVCache(layout, PoolSizes(20, 20)), c, lambda: 0.0, None) for c in configs]
+    loop = EngineLoop(schedulers, lambda _, work: launches.append(work), lambda *_: None, lambda: None)
+    for domain in (0, 1):
+        loop.deliver("", Generate(Ticket("", domain), pack_tokens([1]), Sampling(30), domain=domain))
+    loop.turn()
+    assert [launch.step.drafting for launch in launches] == [drafting] * 4
 
 
 @pytest.mark.parametrize("prefiller", ["prefill", None])

@@ -1,13 +1,16 @@
-"""Settings that change what a page holds."""
+"""Settings that change what a page holds, and GPUs that cannot serve them."""
 
 import pytest
 import torch
 
-from tests import small_mimo
+from tests import published_mimo, small_mimo
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
+from transom.engine.build import _require_room
+from transom.engine.config import EngineConfig
 from transom.engine.device import require_fp8
 from transom.errors import SetupError
+from transom.spec import parse_spec
 
 PROMPT = random_tokens(90, seed=0)
 
@@ -26,6 +29,13 @@ def test_the_window_can_be_one_key_shorter_as_in_other_servers(mimo_folder):
     engine = LocalEngine(mimo_folder, window_keys=small_mimo.WINDOW - 1)
     assert_greedy(small_mimo.build_model(small_mimo.WINDOW - 1), PROMPT, *engine.generate([PROMPT]))
     assert engine.scheduler.config.kv_format != LocalEngine(mimo_folder).scheduler.config.kv_format
+
+
+def test_weights_that_leave_no_room_are_refused_before_loading():
+    spec, h200 = parse_spec(published_mimo.REAL_CONFIGS["pro"]).with_drafts(3), 141 * 10**9
+    with pytest.raises(SetupError, match=r"weights take 120\.9 GiB, and it may fill 85% .* set --kv-memory"):
+        _require_room(spec, EngineConfig(tp=8), torch.bfloat16, h200)
+    _require_room(spec, EngineConfig(tp=8, kv_memory="40GiB"), torch.bfloat16, h200)
 
 
 def test_a_card_without_fp8_is_refused_by_name(monkeypatch):

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import openai
@@ -79,6 +79,12 @@ class Server(Stack):
 
 def run(*arguments):
     return subprocess.run([*TRANSOM, *map(str, arguments)], capture_output=True, text=True, timeout=240)
+
+
+def is_ready(http):
+    with suppress(httpx.TransportError):
+        return http.get("/ready").is_success
+    return False
 
 
 def engine_of(worker):

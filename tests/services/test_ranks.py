@@ -7,7 +7,8 @@ from benchmarks.stack import free_port, wait_for
 from tests import published_mimo
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
-from tests.services.server import SMALL, Server, cached, frozen, ids, ranks_of
+from tests.services.server import SMALL, Server, cached, frozen, ids, is_ready, ranks_of
+from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling
 
 TOKENS = 20
@@ -61,7 +62,7 @@ def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafte
 
 @long
 def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_path):
-    prompt = random_tokens(203, seed=0)
+    prompt = random_tokens(205, seed=0)
     for tp, stored in [(4, 0), (1, 200), (2, 200)]:
         with Server(drafter_folder, *FLAGS, f"--store={tmp_path}", f"--prefill-tp={tp}") as server:
             response = server.complete(prompt, TOKENS)
@@ -105,10 +106,18 @@ def test_a_worker_spans_two_machines(drafter, drafter_folder):
             f"--decode-url=http://127.0.0.1:{decoder_port}",
         ) as (_, router),
     ):
-        wait_for(lambda: router.get("/ready").is_success and second_http.get("/ready").is_success)
+        wait_for(lambda: is_ready(router) and is_ready(second_http))
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "return_token_ids": True}
         answer = router.post("/v1/completions", json=body | {"ignore_eos": True}).json()
         assert_greedy(drafter, prompt, answer["choices"][0]["token_ids"], TOKENS)
         assert answer["kv_report"]["transferred_bytes"]
         second.kill()
         assert first.wait(60) == 1
+
+
+@long
+def test_a_machine_of_another_role_is_refused(drafter_folder):
+    server = Server(drafter_folder)
+    spread = (*FLAGS, "--tp=2", "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
+    with server.service("decode", *spread), server.service("prefill", *spread, "--node-rank=1") as (other, _):
+        assert other.wait(120) == SETUP_EXIT_STATUS

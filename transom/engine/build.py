@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, GPU_MEMORY_SHARE, EngineConfig
 from transom.engine.device import (
     choose_device,
     choose_dtype,
@@ -26,7 +26,7 @@ from transom.errors import SetupError
 from transom.kernels.select import select_kernels
 from transom.kv.layout import KVLayout, PoolName, PoolSizes
 from transom.models.checkpoint import Checkpoint
-from transom.models.load import count_draft_layers, load_model
+from transom.models.load import count_draft_layers, load_model, weight_bytes
 from transom.models.parallel import Group, Heads, Mesh
 from transom.models.source import weight_files, weights_digest
 from transom.scheduler.core import SchedulerConfig
@@ -74,6 +74,7 @@ def build_engine(
     own = _share(spec, mesh.tensor)
     try:
         if device.type == "cuda":
+            _require_room(spec, config, dtype, torch.cuda.mem_get_info(device)[1])
             check_kernels(kernels, own, config, dtype, device)
         model = load_model(checkpoint, spec, kernels, dtype, device, mesh)
         sizes, limits = _size_pools(spec, role, config, value_bytes, device, least)
@@ -113,11 +114,24 @@ def _apply_options(spec: ModelSpec, config: EngineConfig, stored_drafts: int) ->
             raise SetupError("--window-keys is set, but the model has no window layers")
         spec = replace(spec, windowed=replace(spec.windowed, window=config.window_keys))
     drafts = min(stored_drafts, MOST_DRAFTS) if config.mtp is None else config.mtp
+    if spec.family == "mimo_v2" and config.mtp is None and not drafts:
+        logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
     if drafts > stored_drafts:
         raise SetupError(f"--mtp {drafts} is more than the checkpoint's {stored_drafts} MTP layers")
     if drafts and (spec.windowed.window or 0) <= drafts:
         raise SetupError(f"{drafts} MTP layers need a window of more than {drafts} keys; set --mtp 0")
     return spec.with_drafts(drafts)
+
+
+def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu_bytes: int) -> None:
+    """Loading takes minutes, so what cannot fit is refused first."""
+    share = 1 if config.kv_memory else GPU_MEMORY_SHARE * config.gpu_share
+    if (weights := weight_bytes(spec, dtype, config.tp, config.dp, on_gpu=True)) >= share * gpu_bytes:
+        remedy = "use more ranks" if config.kv_memory else "use more ranks, or set --kv-memory"
+        raise SetupError(
+            f"a rank's weights take {weights / 2**30:.1f} GiB, and it may fill {share:.0%} of a GPU of "
+            f"{gpu_bytes / 2**30:.1f} GiB; {remedy} ('transom doctor' suggests sizes)"
+        )
 
 
 def _share(spec: ModelSpec, group: Group) -> ModelSpec:
@@ -157,7 +171,7 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
     words = ["config={} weights={} dtype={} page-size={} layout={}".format(*identity)]
     if config.kv_dtype != "auto":
         words.append(f"kv-dtype={config.kv_dtype}")
-    if config.window_keys:
+    if config.window_keys and spec.windowed.window != read_spec(folder).windowed.window:
         words.append(f"window-keys={config.window_keys}")
     if spec.draft_layers:
         words.append(f"mtp={spec.draft_layers} mtp-state={config.mtp_state} prefill-mtp={config.prefill_mtp}")

@@ -75,7 +75,12 @@ class EngineLoop:
             scheduler.handle(sender, message)
 
     def _launch(self) -> bool:
-        planned = [scheduler.plan() for scheduler in self._schedulers]
+        planned: list[Step | None] = []
+        drafting = None  # a step is as slow as its slowest domain, so the first that samples chooses for all
+        for scheduler in self._schedulers:
+            planned.append(step := scheduler.plan(drafting))
+            if drafting is None and step and any(row.sampling for row in step.rows):
+                drafting = step.drafting
         if not any(planned):
             return False
         steps = [step or Step([]) for step in planned]

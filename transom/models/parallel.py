@@ -9,6 +9,10 @@ from torch import Tensor
 from transom.errors import SetupError
 from transom.spec import AttentionShape
 
+# PyTorch 2.13 renames these.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 class Heads(NamedTuple):
     queries: range
@@ -58,13 +62,13 @@ class Group:
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's lines, in order."""
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather_into_tensor(out, x.contiguous(), group=self.handle)
+        _all_gather(out, x.contiguous(), group=self.handle)
         return out
 
     def scatter_sum(self, x: Tensor) -> Tensor:
         """This rank's lines of the sum."""
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        dist.reduce_scatter_tensor(out, x, group=self.handle)
+        _reduce_scatter(out, x, group=self.handle)
         return out
 
 

@@ -187,7 +187,8 @@ class Scheduler(ABC):
             rates=self._meter.rates,
         )
 
-    def plan(self) -> Step | None:
+    def plan(self, drafting: bool | None = None) -> Step | None:
+        """`drafting` is another cache domain's choice for the step that they share."""
         planned: list[_Planned] = []
         for request in list(self._running):
             # An older one may just have preempted it.
@@ -200,7 +201,7 @@ class Scheduler(ABC):
         if not self._in_flight:
             self._step_began = self.clock()
         rows = [row for _, row in planned]
-        drafts = self._drafts.choose(rows)
+        drafts = self._drafts.choose(rows, drafting)
         for request, row in planned:
             if request.seat:
                 request.seat.drafts = drafts if row.sampling else 0

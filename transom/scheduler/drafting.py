@@ -35,10 +35,12 @@ class DraftPolicy:
         self._sizes: defaultdict[int, _BatchSize] = defaultdict(_BatchSize)
         self._yields: deque[float] = deque(maxlen=_REMEMBERED_STEPS)  # tokens a row, in steps that verified
 
-    def choose(self, rows: Sequence[Row]) -> int:
+    def choose(self, rows: Sequence[Row], decided: bool | None = None) -> int:
         """How many tokens to draft for each of these rows that samples."""
         if not self._layers or self._mode == "never" or not any(row.sampling for row in rows):
             return 0
+        if decided is not None:
+            return self._layers if decided else 0
         size = self._sizes[len(rows).bit_length()]
         size.steps += 1
         on_trial = size.steps % _PERIOD_STEPS in _TRIAL_STEPS

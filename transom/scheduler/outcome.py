@@ -39,6 +39,8 @@ class Join:
         stopped = all(each.stopped for each in outcomes)
         if len(outcomes) < self._parts or (repeated and not stopped):
             return None
+        if repeated:  # the lateness is known, and what the parts found in the end is still news
+            self._error = next((each.error for each in outcomes if each.error), None)
         return Outcome(
             tokens=next((each.tokens for each in outcomes if each.tokens), ()),
             found=() if self._error else [*map(all, zip(*(each.found for each in outcomes), strict=True))],

@@ -42,7 +42,7 @@ class EngineProcess:
         configure_logging(name, start.service.log_level)
 
         torch.set_num_threads(1)  # the CPU kernels have threads of their own, and two pools would fight
-        self._meeting = meeting = meet(start)
+        self._meeting = meeting = meet(start, role)
         folder = fetch_model(start.model, weights=True)
         self._engine = build_engine(folder, role, meeting.config, meeting.mesh, meeting.least)
         if start.service.on_loopback:

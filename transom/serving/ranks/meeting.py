@@ -17,11 +17,13 @@ from transom.engine.config import EngineConfig
 from transom.engine.device import choose_device, use_in_this_thread
 from transom.errors import SetupError
 from transom.models.parallel import Group, Mesh
+from transom.models.source import fetch_config
 from transom.serving.pipe import EngineStart
 from transom.serving.ranks.line import CODEC, Hello, Line, Refused, Welcome
 from transom.serving.vital import RankLost
+from transom.spec import parse_spec, read_json
 from transom.wire.codec import LENGTH_BYTES, WireError, frame
-from transom.wire.messages import WIRE_VERSION
+from transom.wire.messages import WIRE_VERSION, Role
 
 logger = logging.getLogger(__name__)
 
@@ -50,21 +52,25 @@ class Meeting:
         return value
 
 
-def meet(start: EngineStart) -> Meeting:
+def meet(start: EngineStart, role: Role) -> Meeting:
     if start.engine.ranks == 1:
         return Meeting(0, start.worker_id, start.engine)
     if start.engine.nodes == 1 or start.service.on_loopback:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
-    meeting, store = _follow(start) if start.rank else _lead(start)
+    plan = _plan(start, role)
+    meeting, store = _follow(start, plan) if start.rank else _lead(start, plan)
+    meeting.least(0)  # torch.distributed would not wait as long for the last machine
     return replace(meeting, mesh=_form_mesh(meeting, store))
 
 
-def _plan(config: EngineConfig) -> str:
-    return f"--tp {config.tp} --dp {config.dp} --nodes {config.nodes}, wire version {WIRE_VERSION}"
+def _plan(start: EngineStart, role: Role) -> str:
+    config, model = start.engine, parse_spec(read_json(fetch_config(start.model))).config_digest
+    sizes = f"--tp {config.tp} --dp {config.dp} --nodes {config.nodes}"
+    return f"{role} {sizes}, config {model}, wire version {WIRE_VERSION}"
 
 
-def _lead(start: EngineStart) -> tuple[Meeting, Store]:
+def _lead(start: EngineStart, plan: str) -> tuple[Meeting, Store]:
     config, listener = start.engine, socket.socket(fileno=start.listener)
     host = listener.getsockname()[0]
     # Given no socket, the store would listen on every address.
@@ -83,7 +89,7 @@ def _lead(start: EngineStart) -> tuple[Meeting, Store]:
             hello = _read_greeting(connection, _GREETING_SECONDS)
             if not isinstance(hello, Hello):
                 raise WireError("it is not a rank")
-            if reason := _objection(hello, start, missing):
+            if reason := _objection(hello, start, plan, missing):
                 connection.sendall(frame(CODEC.encode([Refused(reason)])))
                 raise WireError(reason)
             connection.sendall(frame(CODEC.encode([Welcome(start.worker_id, config, port)])))
@@ -95,21 +101,21 @@ def _lead(start: EngineStart) -> tuple[Meeting, Store]:
     return Meeting(0, start.worker_id, config, lines=[lines[rank] for rank in sorted(lines)]), store
 
 
-def _objection(hello: Hello, start: EngineStart, missing: list[int]) -> str | None:
+def _objection(hello: Hello, start: EngineStart, plan: str, missing: list[int]) -> str | None:
     if not hmac.compare_digest(hello.secret.encode(), start.meeting_secret.encode()):
         return "the internal secret differs"
-    if hello.plan != _plan(start.engine):
-        return f"machine 0 has {_plan(start.engine)}, and the other {hello.plan}"
+    if hello.plan != plan:
+        return f"machine 0 has {plan}, and the other {hello.plan}"
     return None if hello.rank in missing else f"rank {hello.rank} has joined already; check --node-rank"
 
 
-def _follow(start: EngineStart) -> tuple[Meeting, Store]:
+def _follow(start: EngineStart, plan: str) -> tuple[Meeting, Store]:
     own, (host, port) = start.engine, start.rendezvous
     deadline = time.monotonic() + _MEETING_SECONDS
     while time.monotonic() < deadline:
         with suppress(OSError, WireError):
             connection = socket.create_connection((host, port), _GREETING_SECONDS)
-            connection.sendall(frame(CODEC.encode([Hello(start.rank, start.meeting_secret, _plan(own))])))
+            connection.sendall(frame(CODEC.encode([Hello(start.rank, start.meeting_secret, plan)])))
             answer = _read_greeting(connection, _MEETING_SECONDS)
             if isinstance(answer, Refused):
                 raise SetupError(f"the worker at {host}:{port} refused this machine: {answer.reason}")
