@@ -1,0 +1,1 @@
+"""The encoder: fetches, decodes and encodes media, and leases the embeddings to workers."""
