@@ -1,0 +1,102 @@
+"""An index of a video track's packets, from which any of them can be read again by any thread.
+
+Seeking in a container is only as good as its own index, which may be absent or wrong. This one is exact.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.packet import PacketSideData, PktSideDataT
+from av.video.stream import VideoStream
+
+from transom.errors import MediaError
+from transom_encoder.files.blob import Blob
+from transom_encoder.files.container import Clock, read_packets
+from transom_encoder.files.limits import FileLimits
+from transom_encoder.files.refusals import check_duration
+
+_MOST_FRAMES_PER_SECOND = 240  # over the longest duration allowed; it bounds the index
+_MOST_EXPANSION = 8  # a container can compress packets, or list the same bytes many times
+_MOST_HEADER_BYTES = 16  # between a packet's position and its data
+_LASTING: tuple[PktSideDataT, ...] = ("palette", "new_extradata")  # these hold for all later packets
+
+
+class Packets:
+    """Packets are numbered in decoding order."""
+
+    def __init__(
+        self, blob: Blob, container: InputContainer, stream: VideoStream, limits: FileLimits
+    ) -> None:
+        self._blob = blob
+        self._copies = Blob()  # of packets that do not lie in one piece in the file, as in MPEG-TS
+        self._offsets, self._sizes = array("q"), array("i")  # an offset into the copies is inverted
+        self._settings: dict[PktSideDataT, list[tuple[int, PacketSideData]]] = {kind: [] for kind in _LASTING}
+        times, keys, hidden = array("d"), array("q"), array("q")
+        clock, tick = Clock(container), float(stream.time_base or 0)
+        usual = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        first, latest, self.last_duration = np.inf, -np.inf, 0.0
+        shift, room = 0.0, _MOST_EXPANSION * blob.size + 2**20
+        for number, packet in enumerate(read_packets(container, stream)):
+            pts, dts, duration = packet.pts, packet.dts, max(0, packet.duration or 0) * tick
+            if dts is not None:
+                shift = clock.shift(dts * tick, duration)
+            if pts is not None:
+                time = pts * tick + shift
+            elif latest > -np.inf:
+                time = latest + (self.last_duration or usual)
+            else:
+                time = (dts or 0) * tick + shift
+            times.append(time)
+            if packet.is_keyframe:
+                keys.append(number)
+            if packet.is_discard:
+                hidden.append(number)
+            elif not first <= time <= latest:
+                if time > latest:
+                    latest, self.last_duration = time, duration
+                first = min(first, time)
+                check_duration(latest - first, limits)
+            room -= packet.size
+            if room < 0 or number > _MOST_FRAMES_PER_SECOND * max(limits.max_duration, 60):
+                raise MediaError("the video has too many frames for its size or its duration")
+            self._keep(number, packet)
+        self.times = np.array(times)  # of presentation, in seconds
+        self.keys = np.array(keys or [0])  # where decoding can begin
+        self.hidden = np.array(hidden)  # an edit list cuts these out, but others may refer to them
+
+    def _keep(self, number: int, packet: "av.Packet[Any]") -> None:
+        data, position, found = bytes(packet), packet.pos, -1
+        if position is not None and 0 <= position < self._blob.size:
+            window = bytearray(len(data) + _MOST_HEADER_BYTES)
+            found = window.find(data, 0, self._blob.read_into(window, position))
+        if position is not None and found >= 0:
+            self._offsets.append(position + found)
+        else:
+            self._offsets.append(~self._copies.size)
+            self._copies.append(data)
+        self._sizes.append(len(data))
+        for kind, changes in self._settings.items():
+            if packet.has_sidedata(kind):
+                changes.append((number, packet.get_sidedata(kind)))
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def read(self, start: int, stop: int) -> Iterator["av.Packet[Any]"]:
+        """Packets for a new decoder. Each has its number as its `pts`, which its frame will inherit."""
+        for number in range(start, stop):
+            packet, offset = av.Packet(self._sizes[number]), self._offsets[number]
+            source, offset = (self._blob, offset) if offset >= 0 else (self._copies, ~offset)
+            source.read_into(memoryview(packet), offset)
+            packet.pts = number
+            for changes in self._settings.values():
+                if changes and (count := bisect_right(changes, number, key=lambda change: change[0])):
+                    since, setting = changes[count - 1]
+                    if number in (start, since):
+                        packet.set_sidedata(setting)
+            yield packet

@@ -1,0 +1,29 @@
+"""Turns a limit that is passed, or a library's failure on a file, into a MediaError."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transom.errors import MediaError
+from transom_encoder.files.limits import FileLimits
+
+
+@contextmanager
+def refusing(cause: str) -> Iterator[None]:
+    """Parsers raise nearly every type of exception on bad bytes, so no list of types would be complete."""
+    try:
+        yield
+    except MediaError:
+        raise
+    except Exception as error:
+        detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise MediaError(f"{cause} ({detail.strip()[:200]})") from error
+
+
+def check_pixels(width: int, height: int, limits: FileLimits) -> None:
+    if width * height > limits.max_pixels:
+        raise MediaError(f"{width}x{height} is more than the limit of {limits.max_pixels:,} pixels")
+
+
+def check_duration(seconds: float, limits: FileLimits) -> None:
+    if seconds > limits.max_duration + 0.1:  # encoders pad the end, and clocks round
+        raise MediaError(f"it is longer than the limit of {limits.max_duration:g} seconds")
