@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transom.errors import SetupError
+from transom.wire.media import MediaKind
 
 _FAMILY_ALIASES = {"mimo_v2_flash": "mimo_v2", "gemma3_text": "gemma3"}
 # Gemma's published configs leave out whatever equals transformers' default.
@@ -65,6 +66,14 @@ class ModelSpec:
     def is_quantised(self) -> bool:
         return bool(self.config.get("quantization_config"))
 
+    @property
+    def media_kinds(self) -> frozenset[MediaKind]:
+        """What the model takes beside text."""
+        has = self.config.get
+        if self.family == "mimo_v2" and has("processor_config") and has("vision_config"):
+            return frozenset(("image", "video", "audio") if has("audio_config") else ("image", "video"))
+        return frozenset(("image", "video") if self.family == "smolvlm" else ())
+
     def with_drafts(self, layers: int) -> "ModelSpec":
         windowed = replace(self.windowed, layers=self.windowed_layers.count(True) + layers)
         return replace(self, windowed=windowed, draft_layers=layers)
@@ -99,6 +108,8 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = _FAMILY_ALIASES.get(model_type, model_type)
     if family == "gemma3":
         config = {**_GEMMA_DEFAULTS, **config, **(config.get("text_config") or {})}
+    if family == "smolvlm":
+        config = _smolvlm_text(config)
     windowed_layers = _windowed_layers(config)
     hidden_size = _size(config, "hidden_size")
     heads = _size(config, "num_attention_heads", "num_heads")
@@ -124,6 +135,14 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
         ),
         config=config,
     )
+
+
+def _smolvlm_text(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config") or {}
+    if (kind := text.get("model_type", "llama")) != "llama":
+        raise SetupError(f"config.json: text_config's model_type {kind!r} is not supported, only 'llama'")
+    # A nested config may leave out what equals transformers' default.
+    return {"num_attention_heads": 32, **config, **text}
 
 
 def _size(config: Mapping[str, Any], *keys: str, default: int | None = None) -> int:

@@ -13,6 +13,7 @@ from tests.oracle import random_tokens
 from tests.published_mimo import LAYOUTS, REAL_CONFIGS
 from transom.errors import SetupError
 from transom.models.load import expected_tensors
+from transom.models.towers import load as towers
 from transom.spec import parse_spec
 from transom.wire.messages import Sampling
 from transom_cli.checkpoint.config import model_config
@@ -36,7 +37,7 @@ def written(tmp_path_factory):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -44,13 +45,14 @@ def test_the_files_hold_exactly_the_expected_tensors_where_the_index_says(writte
     folder = written(layout, "fp8")
     config = json.loads((folder / "config.json").read_text())
     places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    spec = parse_spec(config).with_drafts(3)
     assert {
         name: (file.name, tuple(tensor.shape), tensor.dtype)
         for file in folder.glob("*.safetensors")
         for name, tensor in load_file(file).items()
     } == {
         name: (places[name], tensor.shape, tensor.dtype)
-        for name, tensor in expected_tensors(parse_spec(config).with_drafts(3)).items()
+        for name, tensor in (expected_tensors(spec) | towers.expected_tensors(spec)).items()
     }
 
 

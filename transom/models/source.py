@@ -22,6 +22,12 @@ _TEXT_FILES = (
 BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 _WEIGHT_INDEX, _SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 _MTP_FILE = "model_mtp.safetensors"  # an index need not list it
+AUDIO_TOKENIZER_FILES = ("audio_tokenizer/config.json", "audio_tokenizer/model.safetensors")
+_TOWER_FILES = ("preprocessor_config.json", "processor_config.json", *AUDIO_TOKENIZER_FILES)
+_TOWER_TENSORS = {
+    "mimo_v2": r"(visual|audio_encoder|speech_embeddings)\..*",
+    "smolvlm": r"model\.(vision_model|connector)\..*",
+}
 _FP8_SETTINGS = {
     "quant_method": "fp8",
     "store_dtype": "fp8",
@@ -39,17 +45,37 @@ def fetch_model(model: str, *, weights: bool) -> Path:
             _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
     folder = _download_config(model).parent
-    check_supported(read_spec(folder))  # before fetching gigabytes
-    listed = _list_files(model)
+    check_supported(spec := read_spec(folder))  # before fetching gigabytes
+    listed = _list_files(model, ("tokenizer.json", *BPE_FILES))
     if weights:
         _refuse_pickle(model, listed)
     names = [*_TEXT_FILES, *([] if "tokenizer.json" in listed else BPE_FILES)]
-    for name in [*names, *([_WEIGHT_INDEX, _MTP_FILE] if weights else [])]:
+    if weights:
+        names += [_WEIGHT_INDEX, _MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())]
+    for name in names:
         if name in listed:
             _download(model, name)
     if weights:
         for path in weight_files(folder):
             _download(model, str(path.relative_to(folder)))
+    return folder
+
+
+def fetch_towers(model: str) -> Path:
+    """As `fetch_model`, but of the weights only the files that hold the towers, and no tokenizer."""
+    if Path(model).expanduser().is_dir():
+        return fetch_model(model, weights=True)
+    folder = _download_config(model).parent
+    check_supported(spec := read_spec(folder))
+    if not spec.media_kinds:
+        return folder
+    listed = _list_files(model, _TOWER_FILES)
+    _refuse_pickle(model, listed)
+    for name in (_WEIGHT_INDEX, *_TOWER_FILES):
+        if name in listed:
+            _download(model, name)
+    for path in tower_files(folder, spec):
+        _download(model, str(path.relative_to(folder)))
     return folder
 
 
@@ -78,15 +104,16 @@ def _download(model: str, name: str) -> Path:
         ) from error
 
 
-def _list_files(model: str) -> set[str]:
+def _list_files(model: str, one_of: tuple[str, ...]) -> set[str]:
+    """Without the hub, the cache must hold `one_of` those files."""
     from huggingface_hub import model_info, try_to_load_from_cache
 
     try:
         return {file.rfilename for file in model_info(model, timeout=30).siblings or []}
     except Exception as error:  # perhaps offline, so what is cached must do
-        names = (*_TEXT_FILES, *BPE_FILES, _WEIGHT_INDEX)
+        names = (*_TEXT_FILES, *BPE_FILES, *_TOWER_FILES, _WEIGHT_INDEX)
         cached = {name for name in names if isinstance(try_to_load_from_cache(model, name), str)}
-        if cached.isdisjoint(("tokenizer.json", *BPE_FILES)):
+        if cached.isdisjoint(one_of):
             raise SetupError(
                 f"cannot list the files of {model!r} on the Hugging Face hub: {error}"
             ) from error
@@ -122,10 +149,24 @@ def check_supported(spec: ModelSpec) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    listed = {_SINGLE_WEIGHT_FILE}
+    paths = set(_files_holding(folder, ".*"))
+    return sorted(paths | {folder / _MTP_FILE} if (folder / _MTP_FILE).exists() else paths)
+
+
+def tower_pattern(spec: ModelSpec) -> str:
+    """Matches the names of the towers' tensors."""
+    return _TOWER_TENSORS[spec.family]
+
+
+def tower_files(folder: Path, spec: ModelSpec) -> list[Path]:
+    return _files_holding(folder, tower_pattern(spec))
+
+
+def _files_holding(folder: Path, pattern: str) -> list[Path]:
+    names = [_SINGLE_WEIGHT_FILE]
     if (folder / _WEIGHT_INDEX).exists() and not (folder / _SINGLE_WEIGHT_FILE).exists():
-        listed = set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values())
-    names = sorted(listed | {_MTP_FILE} if (folder / _MTP_FILE).exists() else listed)
+        places, wanted = read_json(folder / _WEIGHT_INDEX).get("weight_map", {}), re.compile(pattern)
+        names = sorted({file for tensor, file in places.items() if wanted.fullmatch(tensor)})
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise SetupError(f"{_WEIGHT_INDEX} names {outside[0]!r}, which is outside the model's folder")
     return [folder / name for name in names]

@@ -4,6 +4,7 @@ from typing import Any
 
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.tokenizer import END_OF_TURN, VOCAB_SIZE
+from transom_cli.checkpoint.tower_config import tower_config
 
 Config = dict[str, Any]
 BLOCK = 128
@@ -73,6 +74,8 @@ def model_config(settings: CheckpointSettings) -> Config:
     config["num_hidden_layers"] = len(layers)
     config["hybrid_layer_pattern"] = [int(layer not in full) for layer in layers]
     config["moe_layer_freq"] = [int(layer > 0) for layer in layers]
+    if settings.layout == "v2.5":
+        config |= tower_config(config["hidden_size"])
     if settings.weights == "fp8":
         config["quantization_config"] = _quantisation(settings.layout, layers)
     return config

@@ -9,7 +9,7 @@ from transom.engine.quantities import require_at_least
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
     layout: Literal["flash", "v2.5", "pro"] = "v2.5"
-    """The release whose config keys, tensors and files to imitate."""
+    """The release whose config keys, tensors and files to imitate. v2.5 takes images, video and audio."""
     size: Literal["tiny", "100m"] = "tiny"
     """tiny has 3 layers. 100m has the release's own 48 or 70, and roughly 100 million parameters."""
     weights: Literal["fp8", "bfloat16"] = "fp8"

@@ -25,6 +25,12 @@ def seeded_tensors(config: Config, seed: int) -> dict[str, Tensor]:
     return maker.tensors
 
 
+def noise(seed: int, name: str, *shape: int) -> Tensor:
+    """Seeded by name, so a weight is the same in every layout and precision that has its shape."""
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
+
+
 def _quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """FP8 values and a scale per block. The last row of blocks may be short."""
     rows, columns = matrix.shape
@@ -133,6 +139,4 @@ class _Maker:
         return self._noise(name, outputs, inputs) * gains[:, None] / math.sqrt(inputs)
 
     def _noise(self, name: str, *shape: int) -> Tensor:
-        """Seeded by name, so a weight is the same in every layout and precision that has its shape."""
-        generator = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
-        return torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
+        return noise(self._seed, name, *shape)

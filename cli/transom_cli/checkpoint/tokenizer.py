@@ -8,6 +8,18 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 END_OF_TEXT = 256 + SPECIAL_TOKENS.index("<|endoftext|>")
 END_OF_TURN = 256 + SPECIAL_TOKENS.index("<|im_end|>")
+_MEDIA_TOKENS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+    "audio": "<|audio_pad|>",
+    "video_start": "<|mimo_video_start|>",
+    "video_end": "<|mimo_video_end|>",
+    "audio_start": "<|mimo_audio_start|>",
+    "audio_end": "<|mimo_audio_end|>",
+}
+MEDIA_IDS = {role: token for token, role in enumerate(_MEDIA_TOKENS, start=VOCAB_SIZE)}
 # What the model is made to prefer, so that its nonsense holds no control codes or broken UTF-8.
 READABLE_TOKENS = [*range(ord(" "), ord("~") + 1), END_OF_TURN]
 
@@ -17,11 +29,11 @@ _TEMPLATE = (
 )
 
 
-def tokenizer_files() -> dict[str, str]:
+def tokenizer_files(*, media: bool) -> dict[str, str]:
     tokenizer = Tokenizer(models.BPE(_byte_symbols(), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens([*SPECIAL_TOKENS, *(_MEDIA_TOKENS.values() if media else ())])
     names = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     # top_k cuts off the unreadable tokens, whose logits are zero.
     generation = {"eos_token_id": [END_OF_TEXT, END_OF_TURN], "do_sample": True, "top_k": 32}

@@ -10,10 +10,13 @@ from pathlib import Path
 from safetensors.torch import save
 
 from transom.errors import SetupError
+from transom.models.source import AUDIO_TOKENIZER_FILES
 from transom_cli.checkpoint.config import model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.tensors import seeded_tensors
 from transom_cli.checkpoint.tokenizer import tokenizer_files
+from transom_cli.checkpoint.tower_config import AUDIO_TOKENIZER, PREPROCESSOR
+from transom_cli.checkpoint.towers import audio_tokenizer_tensors, tower_tensors
 
 _SHARDS = 2
 
@@ -30,6 +33,9 @@ def write_checkpoint(folder: Path, settings: CheckpointSettings) -> None:
                 missing.mkdir()
                 undo.callback(missing.rmdir)
             for name, content in _files(settings):
+                if not (inner := (folder / name).parent).exists():
+                    inner.mkdir()
+                    undo.callback(inner.rmdir)
                 undo.callback((folder / name).unlink, missing_ok=True)
                 (folder / name).write_bytes(content)
             undo.pop_all()
@@ -39,14 +45,19 @@ def write_checkpoint(folder: Path, settings: CheckpointSettings) -> None:
 
 def _files(settings: CheckpointSettings) -> Iterator[tuple[str, bytes]]:
     config = model_config(settings)
-    tensors = seeded_tensors(config, settings.seed)
+    tensors = seeded_tensors(config, settings.seed) | tower_tensors(config, settings.seed)
+    if media := "processor_config" in config:
+        config_file, weight_file = AUDIO_TOKENIZER_FILES
+        yield config_file, json.dumps(AUDIO_TOKENIZER, indent=2).encode()
+        yield weight_file, save(audio_tokenizer_tensors(settings.seed), {"format": "pt"})
+        yield "preprocessor_config.json", json.dumps(PREPROCESSOR, indent=2).encode()
     places = {name: _file_of(name, settings.layout) for name in sorted(tensors)}
     for file in sorted(set(places.values())):
         yield file, save({name: tensors[name] for name in places if places[name] == file}, {"format": "pt"})
     total_size = sum(tensor.nbytes for tensor in tensors.values())
     index = {"metadata": {"total_size": total_size}, "weight_map": places}
     yield "model.safetensors.index.json", json.dumps(index, indent=2).encode()
-    for file, text in tokenizer_files().items():
+    for file, text in tokenizer_files(media=media).items():
         yield file, text.encode()
     # Last, so that what a killed process leaves is not taken for a model.
     yield "config.json", json.dumps(config, indent=2, sort_keys=True).encode()

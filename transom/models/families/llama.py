@@ -7,7 +7,7 @@ from transom.models.weights import Weights
 from transom.spec import ModelSpec
 
 
-def build(spec: ModelSpec, weights: Weights) -> Decoder:
+def build(spec: ModelSpec, weights: Weights, stem: str = "model") -> Decoder:
     spec.require("hidden_act", "silu")
     config, hidden, shape = spec.config, spec.hidden_size, spec.full
     eps = config.get("rms_norm_eps", 1e-6)
@@ -29,6 +29,6 @@ def build(spec: ModelSpec, weights: Weights) -> Decoder:
             gated_mlp(weights, f"{name}.mlp", hidden, config["intermediate_size"]),
         )
 
-    blocks = [block(f"model.layers.{layer}") for layer in range(len(spec.windowed_layers))]
-    embedding, head = embedding_and_head(spec, weights, "model.embed_tokens", tied=False)
-    return Decoder(embedding, blocks, weights.rms_norm("model.norm", hidden, eps), head)
+    blocks = [block(f"{stem}.layers.{layer}") for layer in range(len(spec.windowed_layers))]
+    embedding, head = embedding_and_head(spec, weights, f"{stem}.embed_tokens", tied=False)
+    return Decoder(embedding, blocks, weights.rms_norm(f"{stem}.norm", hidden, eps), head)

@@ -1,0 +1,12 @@
+"""SmolVLM's text model, which is a Llama."""
+
+from transom.models.families import llama
+from transom.models.layers import Decoder
+from transom.models.source import tower_pattern
+from transom.models.weights import Weights
+from transom.spec import ModelSpec
+
+
+def build(spec: ModelSpec, weights: Weights) -> Decoder:
+    weights.checkpoint.ignore(tower_pattern(spec))
+    return llama.build(spec, weights, stem="model.text_model")
