@@ -19,7 +19,7 @@ SOUND_FORMATS = {
     "opus": ("ogg", "libopus"),
     "ogg": ("ogg", "vorbis"),
     "webm": ("webm", "libopus"),
-    "m4a": ("ipod", "aac"),
+    "m4a": ("mp4", "aac"),
     "aac": ("adts", "aac"),
 }
 
@@ -70,7 +70,8 @@ def video_file(
     first = next(frames)
     with av.open(file, "w", format, container_options=muxer or {}) as container:
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options or {})
-        stream.height, stream.width = first.shape[:2]
+        is_array = isinstance(first, np.ndarray)
+        stream.height, stream.width = first.shape[:2] if is_array else (first.height, first.width)
         stream.pix_fmt = pix_fmt or ("yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p")
         stream.codec_context.thread_count = 1  # the same bytes on any machine
         if times is not None:
@@ -80,7 +81,7 @@ def video_file(
         packets = [] if sound is None else _encode_sound(container, sound, rate, sound_codec, sound_times)
         for index, pixels in enumerate(chain([first], frames)):
             frame = pixels
-            if isinstance(pixels, np.ndarray):
+            if is_array:
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = index if times is None else round(times[index] * 1000)
             container.mux(stream.encode(frame))

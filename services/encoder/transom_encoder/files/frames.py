@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.packets import Packets
 
+_MOST_REORDERING = 16  # places between a frame and its packet
 # What a decoder learns from the container and may not find in the packets.
 _PARAMETERS = (
     *("extradata", "width", "height", "pix_fmt", "bits_per_coded_sample", "codec_tag"),
@@ -98,9 +99,8 @@ class Frames:
         """The ranges of packets to decode. Everything between them is passed over."""
         groups, stops = self.groups(places), self.numbers[places] + 1
         if self._counted:
-            # The group before is needed to count the frames that lead a keyframe. Frames are at most 16
-            # places from their packets.
-            groups, stops = np.maximum(groups - 1, 0), np.minimum(stops + 16, len(self._packets))
+            groups = (self.groups((places - _MOST_REORDERING).clip(0)) - 1).clip(0)
+            stops = np.minimum(stops + _MOST_REORDERING, len(self._packets))
         stretches: list[tuple[int, int]] = []
         for start, stop in zip(self._packets.keys[groups].tolist(), stops.tolist(), strict=True):
             if stretches and start <= stretches[-1][1]:
@@ -113,6 +113,8 @@ class Frames:
         self, start: int, stop: int, wanted: Container[int] | None
     ) -> Iterator[tuple[int, av.VideoFrame]]:
         place, recent = start - 1, list[int]()
+        # A decoder drops the frames that lead its first keyframe, so a count is sure only from the second.
+        sure = not self._counted or start == self._packets.keys[0]
         for frame in self._output(start, stop, wanted):
             number = frame.pts
             if number is None or not start <= number < stop:
@@ -121,10 +123,11 @@ class Frames:
                 place = int(self.places[number])
             elif self._is_key[number]:
                 place = number + sum(other > number for other in recent)
+                sure = sure or number > start
             else:
                 place += 1
-            recent = [*recent[-16:], number]
-            if self._accept_concealed or not frame.is_corrupt:
+            recent = [*recent[-_MOST_REORDERING:], number]
+            if sure and (self._accept_concealed or not frame.is_corrupt):
                 yield place, frame
 
     def _output(self, start: int, stop: int, wanted: Container[int] | None) -> Iterator[av.VideoFrame]:

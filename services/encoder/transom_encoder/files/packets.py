@@ -3,16 +3,18 @@
 Seeking in a container is only as good as its own index, which may be absent or wrong. This one is exact.
 """
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
-from av.container import InputContainer
+from av.container import Flags, InputContainer
 from av.packet import PacketSideData, PktSideDataT
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
 from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
@@ -36,36 +38,20 @@ class Packets:
         self._copies = Blob()  # of packets that do not lie in one piece in the file, as in MPEG-TS
         self._offsets, self._sizes = array("q"), array("i")  # an offset into the copies is inverted
         self._settings: dict[PktSideDataT, list[tuple[int, PacketSideData]]] = {kind: [] for kind in _LASTING}
-        times, keys, hidden = array("d"), array("q"), array("q")
-        clock, tick = Clock(container), float(stream.time_base or 0)
-        usual = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-        first, latest, self.last_duration = np.inf, -np.inf, 0.0
-        shift, room = 0.0, _MOST_EXPANSION * blob.size + 2**20
+        keys, hidden, room = array("q"), array("q"), _MOST_EXPANSION * blob.size + 2**20
+        most = _MOST_FRAMES_PER_SECOND * max(limits.max_duration, 60)
+        timeline = _Timeline(container, stream, limits)
         for number, packet in enumerate(read_packets(container, stream)):
-            pts, dts, duration = packet.pts, packet.dts, max(0, packet.duration or 0) * tick
-            if dts is not None:
-                shift = clock.shift(dts * tick, duration)
-            if pts is not None:
-                time = pts * tick + shift
-            elif latest > -np.inf:
-                time = latest + (self.last_duration or usual)
-            else:
-                time = (dts or 0) * tick + shift
-            times.append(time)
+            timeline.add(packet)
             if packet.is_keyframe:
                 keys.append(number)
             if packet.is_discard:
                 hidden.append(number)
-            elif not first <= time <= latest:
-                if time > latest:
-                    latest, self.last_duration = time, duration
-                first = min(first, time)
-                check_duration(latest - first, limits)
             room -= packet.size
-            if room < 0 or number > _MOST_FRAMES_PER_SECOND * max(limits.max_duration, 60):
+            if room < 0 or number > most:
                 raise MediaError("the video has too many frames for its size or its duration")
             self._keep(number, packet)
-        self.times = np.array(times)  # of presentation, in seconds
+        self.times, self.last_duration = timeline.times(), timeline.last_duration
         self.keys = np.array(keys or [0])  # where decoding can begin
         self.hidden = np.array(hidden)  # an edit list cuts these out, but others may refer to them
 
@@ -100,3 +86,38 @@ class Packets:
                     if number in (start, since):
                         packet.set_sidedata(setting)
             yield packet
+
+
+class _Timeline:
+    """Each packet's time in seconds. It refuses a video as soon as it proves too long."""
+
+    def __init__(self, container: InputContainer, stream: VideoStream, limits: FileLimits) -> None:
+        container.flags &= ~cast(int, Flags.gen_pts.value)  # its guesses are wrong for most codecs
+        self._clock, self._tick, self._limits = Clock(container), float(stream.time_base or 0), limits
+        self._usual = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        self._shown, self._decoded = array("d"), array("d")
+        self._first, self._latest, self._next, self._shift = math.inf, -math.inf, 0.0, 0.0
+        self.last_duration = 0.0
+
+    def add(self, packet: "av.Packet[Any]") -> None:
+        pts, dts, duration = packet.pts, packet.dts, max(0, packet.duration or 0) * self._tick
+        decoded = self._next
+        if dts is not None:
+            self._shift = self._clock.shift(dts * self._tick, duration)
+            decoded = dts * self._tick + self._shift
+        self._next = decoded + (duration or self._usual)
+        time = decoded if pts is None else pts * self._tick + self._shift
+        self._decoded.append(decoded)
+        self._shown.append(math.nan if pts is None else time)
+        if not packet.is_discard and not self._first <= time <= self._latest:
+            if time > self._latest:
+                self._latest, self.last_duration = time, duration
+            self._first = min(self._first, time)
+            check_duration(self._latest - self._first, self._limits)
+
+    def times(self) -> NDArray[np.float64]:
+        """Of presentation. AVI and MPEG-PS leave many out, and then decoding times stand in for all."""
+        shown, decoded = np.array(self._shown), np.array(self._decoded)
+        if not np.isnan(shown).any():
+            return shown
+        return np.maximum.accumulate(decoded) + float(np.nan_to_num(shown[0] - decoded[0]))
