@@ -17,23 +17,18 @@ _UNIT_ROWS = 1024
 _MOST_UNIT_BYTES = 256 << 20
 
 
-def frame_rate(times: NDArray[np.float64]) -> float | None:
-    """None if it varies."""
-    even = np.linspace(0, times[-1], len(times))
-    if times[-1] <= 0 or np.abs(times - even).max() > _JITTER:
-        return None
-    return (len(times) - 1) / float(times[-1])
+def shown_at(times: NDArray[np.float64], moments: NDArray[np.float64]) -> NDArray[np.int64]:
+    return np.searchsorted(times, moments + _ROUNDING, side="right") - 1
 
 
 def spread_frames(times: NDArray[np.float64], count: int, first: int = 0, last: int = -1) -> list[int]:
     """The frames on show at evenly spaced times from frame `first` to frame `last`, without repeats."""
     last %= len(times)
-    if frame_rate(times):
-        # Counting frames, so that a time's rounding cannot pick a neighbour of the references' choice.
+    if np.abs(times - np.linspace(0, times[-1], len(times))).max() <= _JITTER:
+        # At a constant rate frames are counted, or rounding could pick a neighbour of the references' choice.
         shown = np.linspace(first, last, count).astype(np.int64)
     else:
-        moments = np.linspace(times[first], times[last], count)
-        shown = np.searchsorted(times, moments + _ROUNDING, side="right") - 1
+        shown = shown_at(times, np.linspace(times[first], times[last], count))
     return [int(frame) for frame in np.unique(shown)]
 
 

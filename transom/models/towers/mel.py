@@ -21,8 +21,10 @@ def _half_width(rate: int, new_rate: int) -> int:
 def _sinc_taps(rate: int, new_rate: int, device: torch.device) -> Tensor:
     """[phases, taps]: only the band of the polyphase kernel, which for 44,101 Hz has 10^9 entries in all."""
     half, cutoff = _half_width(rate, new_rate), min(rate, new_rate) * _ROLLOFF / rate
-    phases = torch.arange(new_rate // math.gcd(rate, new_rate))
-    fractions = (phases * rate % new_rate).double() / new_rate
+    common = math.gcd(rate, new_rate)
+    phases = torch.arange(new_rate // common)
+    # torchaudio rounds this quotient to float32. Bands that upsampling leaves empty hold little else.
+    fractions = (phases / len(phases)).double() * (rate // common) - phases * rate // new_rate
     t = ((torch.arange(-half, half + 1) - fractions[:, None]) * cutoff).clamp(
         -_ZERO_CROSSINGS, _ZERO_CROSSINGS
     )
@@ -86,7 +88,7 @@ class Mel:
         mirrored = sound[torch.minimum(places, 2 * last - places) - needed.start]
         window = torch.hann_window(self.window, device=sound.device)
         spectrum = mirrored.stft(self.fft, self.hop, self.window, window, center=False, return_complex=True)
-        return (self._filters(sound.device) @ spectrum.abs()).clamp(min=1e-7).log()
+        return torch.log((self._filters(sound.device) @ spectrum.abs()).clamp(min=1e-7))
 
     def _resampled_length(self, rate: int, samples: int) -> int:
         return -(-samples * self.rate // rate)

@@ -96,7 +96,7 @@ class VisionTower:
     def _patches(self, clip: Tensor) -> Tensor:
         """Listed by pair, cell and place in the cell. Each holds channel, time, y, x."""
         axis = (-1, self._merge, self._patch)
-        split = clip.unflatten(3, axis).unflatten(2, axis).unflatten(0, (-1, self._depth))
+        split: Tensor = clip.unflatten(3, axis).unflatten(2, axis).unflatten(0, (-1, self._depth))
         return split.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3 * self._depth * self._patch**2)
 
     def _places(self, grids: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
