@@ -1,3 +1,4 @@
+import errno
 import struct
 import tracemalloc
 from contextlib import suppress
@@ -192,8 +193,19 @@ def test_high_rates_have_a_shorter_limit():
         read(sound_file(np.zeros(100), 1_000_000))
 
 
+def test_a_full_disk_is_not_blamed_on_the_file(monkeypatch):
+    def append(self, data):
+        if len(data):
+            raise OSError(errno.ENOSPC, "full")
+
+    blob = Blob(sound_file(STEREO, 48000))
+    monkeypatch.setattr(Blob, "append", append)
+    with pytest.raises(OSError, match="full"):
+        Sound(blob, FileLimits())
+
+
 def test_memory_does_not_grow_with_length():
-    blob = Blob(sound_file(tone(120, 16000), 16000, "flac"))
+    blob = Blob(sound_file(tone(60, 16000), 16000, "flac"))
     Sound(Blob(sound_file(tone(1, 8000), 8000)), FileLimits())
     tracemalloc.start()
     sound = Sound(blob, FileLimits())

@@ -234,6 +234,15 @@ def test_a_broken_frame_is_replaced_by_its_nearest_good_neighbour():
         assert np.array_equal(video.decode([index])[0], expected[index])
 
 
+def test_a_neighbour_is_found_across_many_groups_that_give_no_frame(monkeypatch):
+    video, expected, decode = load(sample("mp4")), sequential(sample("mp4")), frames_module.decode_packet
+    monkeypatch.setattr(
+        frames_module, "decode_packet", lambda *given: [f for f in decode(*given) if not 0 < f.pts < 48]
+    )
+    assert np.array_equal(video.decode([5, 20, 40]), expected[[0, 0, 48]])
+    assert np.array_equal(video.decode([40]), expected[[48]])
+
+
 def test_a_broken_keyframe_spoils_only_its_group():
     video, expected = load(wiped(sample("mp4"), [24])), sequential(sample("mp4"))
     intact = [*range(24), *range(36, 60)]

@@ -147,7 +147,7 @@ class Frames:
         groups = self.groups(np.array(places, np.intp)).tolist()
         done, reach = 0, 1
         while done < len(places):
-            group = max(0, groups[done] - reach)
+            group, began = max(0, groups[done] - reach), done
             before: tuple[int, av.VideoFrame] | None = None
             for after in self._run(int(self._packets.keys[group]), len(self._packets), None):
                 if before is None and group and after[0] > places[done]:
@@ -156,11 +156,13 @@ class Frames:
                     yield place, (before if before and place - before[0] <= after[0] - place else after)[1]
                     done += 1
                 before = after
-                if done == len(places) or self._key_places[max(0, groups[done] - reach)] > after[0]:
-                    break
+                if done == len(places):
+                    return
+                if done > began and self._key_places[max(0, groups[done] - 1)] > after[0]:
+                    break  # the next one is far ahead
             else:
                 if before:  # the file's last good frame
                     yield from ((place, before[1]) for place in places[done:])
                 if before or not group:
                     return
-            reach = 1 if before else reach * 4
+            reach = 1 if done > began else reach * 4

@@ -1,10 +1,13 @@
 """Turns a limit that is passed, or a library's failure on a file, into a MediaError."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from transom.errors import MediaError
 from transom_encoder.files.limits import FileLimits
+
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE)  # the server's trouble, and no fault of the file
 
 
 @contextmanager
@@ -15,6 +18,8 @@ def refusing(cause: str) -> Iterator[None]:
     except MediaError:
         raise
     except Exception as error:
+        if type(error) is OSError and error.errno in _EXHAUSTED:
+            raise
         detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise MediaError(f"{cause} ({detail.strip()[:200]})") from error
 
