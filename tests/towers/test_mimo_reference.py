@@ -79,7 +79,8 @@ def test_a_sound(towers, rate, count):
     segments = mels(towers, plan, samples)
     magnitudes = twelve(torch.cat(segments, dim=1).T).exp()  # an empty band's logarithm magnifies rounding
     torch.testing.assert_close(magnitudes, REFERENCE[f"{name} mel"].exp(), atol=5e-5, rtol=1e-3)
-    assert_matches(twelve(towers.tokenizer.features(segments)), f"{name} features", 1e-3)
+    tolerance = 1e-2 if rate < 24_000 else 1e-3  # upsampling leaves such bands
+    assert_matches(twelve(towers.tokenizer.features(segments)), f"{name} features", tolerance)
     assert_matches(towers.audio([REFERENCE[f"{name} codes"].long()]), f"{name} rows")
     assert_heard(torch.cat(towers.embed(batch(plan, samples=samples))), f"{name} rows")
 
