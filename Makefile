@@ -18,7 +18,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(BIN)/pytest -q -m long tests/services $(ARGS)
+	$(BIN)/pytest -q -m long tests/services tests/towers $(ARGS)
 
 test-compile: $(INSTALLED)
 	$(BIN)/pytest -q $(COMPILE_TESTS)

@@ -24,7 +24,7 @@ from transom.kv.cache import KVCache
 from transom.kv.keys import page_keys, root_key
 from transom.kv.layout import PoolSizes
 from transom.models.source import fetch_model
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.spec import read_json
 from transom.wire.messages import Role, Ticket, pack_tokens
 from transom_cli.main import DEFAULT_MODEL

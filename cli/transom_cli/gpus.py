@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import DeviceConfig, EngineConfig
 
 
 def spread_over_gpus(configs: list[EngineConfig]) -> list[EngineConfig]:
@@ -29,6 +29,15 @@ def spread_over_gpus(configs: list[EngineConfig]) -> list[EngineConfig]:
         )
         for config, run in zip(configs, runs, strict=True)
     ]
+
+
+def place_encoders(count: int, asked: EngineConfig, workers: list[EngineConfig]) -> list[DeviceConfig]:
+    """They take the GPUs after the workers', and then fit into the memory that workers leave unused."""
+    config = asked.device_config()
+    if not count or config.device not in ("auto", "cuda") or not (gpus := _count_gpus()):
+        return [config] * count
+    first = sum(worker.ranks for worker in workers)
+    return [replace(config, device=f"cuda:{(first + index) % gpus}") for index in range(count)]
 
 
 def _count_gpus() -> int:

@@ -11,7 +11,7 @@ import uvloop
 from cyclopts import App, Parameter
 from cyclopts.config import Env
 
-from transom.engine.config import EngineConfig, SchedulingConfig
+from transom.engine.config import DeviceConfig, EngineConfig, SchedulingConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
@@ -19,6 +19,7 @@ from transom.wire.messages import Role
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
+from transom_encoder.settings import MediaSettings
 from transom_router.settings import RouterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +36,8 @@ Model = Annotated[str, Parameter(help="A Hugging Face name or a folder.")]
 Service = Annotated[ServiceSettings, Parameter(name="*", group="Service")]
 Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Router = Annotated[RouterSettings, Parameter(name="*", group="Router")]
+Media = Annotated[MediaSettings, Parameter(name="*", group="Media")]
+_MEDIA, _DEVICE = MediaSettings(), DeviceConfig()
 _SERVICE, _ENGINE, _ROUTER = ServiceSettings(), EngineConfig(), RouterSettings()
 
 Trace = Annotated[
@@ -53,6 +56,7 @@ def serve(
     *,
     prefill: int = 1,
     decode: int = 1,
+    encoder: int | None = None,
     buckets: str | None = None,
     prefill_tp: int | None = None,
     decode_tp: int | None = None,
@@ -61,6 +65,7 @@ def serve(
     service: Service = _SERVICE,
     engine: Engine = _ENGINE,
     router: Router = _ROUTER,
+    media: Media = _MEDIA,
 ) -> int:
     """Run a router and its workers as local processes, and restart any that die.
 
@@ -70,6 +75,8 @@ def serve(
         Prefill workers.
     decode
         Decode workers.
+    encoder
+        Encoders. By default, one if the model takes images, video or audio.
     buckets
         Prompt lengths at which to split the prefill workers into groups, such as 64K,256K.
     prefill_tp
@@ -92,7 +99,9 @@ def serve(
         role: replace(engine, tp=engine.tp if tp is None else tp, dp=engine.dp if dp is None else dp)
         for role, (tp, dp) in sizes.items()
     }
-    return supervise(model, {"prefill": prefill, "decode": decode}, service, engines, router, buckets)
+    return supervise(
+        model, {"prefill": prefill, "decode": decode}, service, engines, router, buckets, encoder, media
+    )
 
 
 @app.command
@@ -101,6 +110,7 @@ def router(
     *,
     prefill_url: list[str] | None = None,
     decode_url: list[str] | None = None,
+    encoder_url: list[str] | None = None,
     workers_file: Path | None = None,
     service: Service = _SERVICE,
     router: Router = _ROUTER,
@@ -113,13 +123,20 @@ def router(
         A prefill worker's URL, as both the router and the decoders reach it. Repeat it for more.
     decode_url
         A decode worker's URL. Repeat it for more.
+    encoder_url
+        An encoder's URL, as the router and all workers reach it. Repeat it for more.
     workers_file
-        A file of more workers, with 'prefill URL' or 'decode URL' on each line. Changes take effect at once.
+        A file of more workers, with a role and a URL on each line. Changes take effect at once.
     """
     from transom_router.service import run
 
     configure_logging("router", service.log_level)
-    return uvloop.run(run(model, service, router, prefill_url or [], decode_url or [], workers_file))
+    urls: dict[Role, list[str]] = {
+        "prefill": prefill_url or [],
+        "decode": decode_url or [],
+        "encoder": encoder_url or [],
+    }
+    return uvloop.run(run(model, service, router, urls, workers_file))
 
 
 @app.command
@@ -138,6 +155,22 @@ def decode(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine:
 
     configure_logging("decode", service.log_level)
     return uvloop.run(run(model, service, engine))
+
+
+@app.command
+def encoder(
+    model: Model,
+    *,
+    service: Service = _SERVICE,
+    device: Annotated[DeviceConfig, Parameter(name="*", group="Device")] = _DEVICE,
+    media: Media = _MEDIA,
+) -> None:
+    """Run an encoder of images, video and audio."""
+    from transom.serving.vital import run_and_exit
+    from transom_encoder.service import Encoder
+
+    configure_logging("encoder", service.log_level)
+    run_and_exit(lambda: uvloop.run(Encoder(service, media).run(model, device)))
 
 
 @app.command

@@ -8,6 +8,7 @@ import secrets
 import shlex
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -22,8 +23,10 @@ from transom.models.source import fetch_model
 from transom.serving import http
 from transom.serving.process import describe_exit, start_module
 from transom.serving.settings import ServiceSettings
+from transom.spec import read_spec
 from transom.wire.messages import Role
-from transom_cli.gpus import spread_over_gpus
+from transom_cli.gpus import place_encoders, spread_over_gpus
+from transom_encoder.settings import MediaSettings
 from transom_router.settings import RouterSettings
 from transom_router.template import template_source
 
@@ -81,7 +84,9 @@ def supervise(
     service: ServiceSettings,
     engines: Mapping[Role, EngineConfig],
     router: RouterSettings,
-    buckets: str | None = None,
+    buckets: str | None,
+    encoders: int | None,
+    media: MediaSettings,
 ) -> int:
     for role, count in counts.items():
         if count < (least := int(role == "decode" or not engines["decode"].local_prefill_tokens)):
@@ -90,6 +95,8 @@ def supervise(
         raise SetupError(
             "serve runs on one machine; for --nodes, start 'transom prefill' or 'decode' on each"
         )
+    if encoders is not None and encoders < 0:
+        raise SetupError(f"--encoder must be at least 0, not {encoders}")
     ranges = deal_buckets(buckets)
     with ExitStack() as reserved_ports:
 
@@ -102,14 +109,28 @@ def supervise(
         logger.info("fetching %s", model)
         folder = fetch_model(model, weights=True).absolute()
 
-        roles = [role for role, count in counts.items() for _ in range(count)]
-        children, urls = [], {f"{role}_url": list[str]() for role in counts}
-        for role, config in zip(roles, spread_over_gpus([engines[role] for role in roles]), strict=True):
+        takes_media = bool(read_spec(folder).media_kinds)
+        if encoders and not takes_media:
+            raise SetupError(f"--encoder is set, but {model} takes no images, video or audio")
+
+        children, urls = list[_Child](), defaultdict[str, list[str]](list)
+
+        def add(role: Role, settings: dict[str, object]) -> None:
             worker = replace(service, host="127.0.0.1", port=reserve("127.0.0.1", 0))
-            if buckets and role == "prefill":
-                config = replace(config, bucket=next(ranges))
             urls[f"{role}_url"].append(f"http://{worker.host}:{worker.port}")
-            children.append(_Child(role, folder, asdict(worker) | asdict(config)))
+            children.append(_Child(role, folder, asdict(worker) | settings))
+
+        roles = [role for role, count in counts.items() for _ in range(count)]
+        configs = spread_over_gpus([engines[role] for role in roles])
+        for role, config in zip(roles, configs, strict=True):
+            add(
+                role,
+                asdict(replace(config, bucket=next(ranges)) if buckets and role == "prefill" else config),
+            )
+        for device in place_encoders(
+            takes_media if encoders is None else encoders, engines["decode"], configs
+        ):
+            add("encoder", asdict(device) | asdict(media))
         children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))
         return asyncio.run(_Supervisor(children, service, router, folder).run())
 

@@ -8,13 +8,25 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate, product
 
 from transom.kv.layout import POOLS
-from transom.scheduler.step import FED_BACK, Copy, SaveEnded, StoreEnded
+from transom.scheduler.step import FED_BACK, Copy, Read, SaveEnded, StoreEnded
+from transom.wire.media import PAGE_ROWS
 
 VOCAB = 50
 
 
 def extend(digest, token):
     return hash((digest, token))
+
+
+def as_seen(tokens, media):
+    """Each pad token is replaced by a value that names its item and its row."""
+    tokens = list(tokens)
+    for item in media:
+        positions = [at for start, length in item.runs for at in range(start, start + length)]
+        for row, at in enumerate(positions):
+            if at < len(tokens):
+                tokens[at] = int.from_bytes(item.key), row
+    return tokens
 
 
 def guesses(digest, drafts):
@@ -35,6 +47,7 @@ class Worker:
         self.histories, self.upcoming = {}, {}
         self.planned, self.executed = deque(), deque()
         self.transfers, self.overdue = [], set()
+        self.embedding_reads, self.embedding_rows = [], {}
         self._layers = self.cache.layout.window_layers or 1
 
     def plan(self):
@@ -96,7 +109,10 @@ class Worker:
 
     def check(self):
         """Each page has exactly one state, each pin has an owner, and no inexact window is published."""
-        self.transfers += self.scheduler.take_transfers()
+        for transfer in self.scheduler.take_transfers():
+            (self.embedding_reads if isinstance(transfer, Read) else self.transfers).append(transfer)
+        for page in self.scheduler.embeddings.free:
+            self.embedding_rows.pop(page, None)
         layout, seats = self.cache.layout, [request.seat for request in self.seated()]
         tables = {"device": [seat.pages for seat in seats]}
         tables["host"] = [request.staged for request in self.scheduler.requests.values() if request.staged]
@@ -142,8 +158,12 @@ class Worker:
         size, window, exact = self.cache.layout.page_size, self.cache.layout.window, self._layers + 1
         fed_back, draft_layers = row.tokens[0] == FED_BACK, self.cache.layout.draft_layers
         upcoming = self.upcoming.get(row.slot, [])
-        history = self.histories[row.slot] if fed_back else list(request.tokens[: row.start])
+        history = (
+            self.histories[row.slot] if fed_back else as_seen(request.tokens[: row.start], request.media)
+        )
         tokens = [*(upcoming[:1] if fed_back else row.tokens), *upcoming[1 : 1 + row.drafts]]
+        for place, source in zip(row.media_tokens, row.media_rows, strict=True):
+            tokens[place] = self.embedding_rows[source // PAGE_ROWS][source % PAGE_ROWS]
         digests = [*accumulate([*history, *tokens], extend, initial=0)][1:]
         start, end = len(history), len(digests)
         assert end - start == len(row.tokens) + row.drafts and 0 <= row.start - start <= draft_layers

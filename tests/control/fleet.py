@@ -7,7 +7,7 @@ from itertools import count
 
 from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout, PoolSizes
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.wire.messages import LinkLost, Sampling
 from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.store import SimulatedStore

@@ -3,11 +3,12 @@
 import random
 from collections import defaultdict, deque
 from dataclasses import astuple
-from itertools import accumulate, count
+from itertools import accumulate, count, permutations
 
-from tests.control.device import VOCAB, Worker, extend
+from tests.control.device import VOCAB, Worker, as_seen, extend
+from tests.control.encoder import Encoder
 from transom.kv.cache import KVCache
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import ReadEnded
@@ -49,21 +50,24 @@ class Simulation:
             self.store,
         )
         self.workers = {"prefill": self.prefill, "decode": self.decode}
+        self.encoder = Encoder()
         self.links = {
-            pair: deque() for pair in [("router", "decode"), ("decode", "prefill"), ("prefill", "decode")]
+            pair: deque() for pair in [("router", "decode"), *permutations([*self.workers, "encoder"], 2)]
         }
         self.submitted, self.outputs, self.started, self.ended = {}, defaultdict(list), {}, {}
         self.prompts = {}
         self._names = count()
 
-    def submit(self, prompt, sampling=None, *, salt="", prefiller="prefill"):
+    def submit(self, prompt, sampling=None, *, salt="", prefiller="prefill", media=()):
         command = Generate(
             Ticket(str(next(self._names)), 0),
             pack_tokens(prompt),
             sampling or Sampling(4),
             salt,
             prefiller=prefiller,
+            media=media,
         )
+        self.encoder.items |= {item.key: item for item in media}
         self.submitted[command.ticket], self.prompts[command.ticket] = command, list(prompt)
         self.links["router", "decode"].append(command)
         return command.ticket
@@ -73,11 +77,13 @@ class Simulation:
         self.links["router", "decode"].append(Abort(ticket))
 
     def deliver(self, sender, recipient):
-        if link := self.links[sender, recipient]:
+        if (link := self.links[sender, recipient]) and recipient == "encoder":
+            self.links[recipient, sender] += self.encoder.handle(sender, link.popleft())
+        elif link:
             self.workers[recipient].scheduler.handle(sender, link.popleft())
 
-    def break_link(self):
-        for sender, recipient in [("decode", "prefill"), ("prefill", "decode")]:
+    def break_link(self, ends=("decode", "prefill")):
+        for sender, recipient in permutations(ends):
             self.links[sender, recipient].clear()
             self.links[sender, recipient].append(LinkLost("cut"))
 
@@ -91,6 +97,13 @@ class Simulation:
                 {} if error else dict(self.prefill.memory["device", read.pool][remote])
             )
         self.decode.scheduler.handle("", ReadEnded(read.id, error))
+
+    def land_embeddings(self, worker, read, error=None):
+        worker.embedding_reads.remove(read)
+        for remote, local in zip(read.remote_pages, read.local_pages, strict=True):
+            assert local not in worker.scheduler.embeddings.free, "a read landed on a released page"
+            worker.embedding_rows[local] = None if error else self.encoder.pages.get(remote)
+        worker.scheduler.handle("", ReadEnded(read.id, error))
 
     def tick(self, seconds):
         self.now += seconds
@@ -118,6 +131,8 @@ class Simulation:
             worker.execute()
             for transfer in list(worker.transfers) if land else ():
                 worker.finish(transfer)
+            for read in list(worker.embedding_reads) if land else ():
+                self.land_embeddings(worker, read)
         for read in list(self.reads) if land else ():
             self.land(read)
         self.settle()
@@ -127,7 +142,8 @@ class Simulation:
         for _ in range(20_000):
             self.turn()
             if not any(self.links.values()) and not any(
-                w.scheduler.requests or w.seated() or w.transfers for w in self.workers.values()
+                w.scheduler.requests or w.seated() or w.transfers or w.embedding_reads
+                for w in self.workers.values()
             ):
                 assert self.ended.keys() == self.submitted.keys()
                 return
@@ -149,7 +165,7 @@ class Simulation:
             case Tokens():
                 output, expected = (
                     self.outputs[message.ticket],
-                    expected_output(prompt, command.sampling),
+                    expected_output(as_seen(prompt, command.media), command.sampling),
                 )
                 output += message.ids
                 assert output == (expected if message.finish else expected[:-1][: len(output)])

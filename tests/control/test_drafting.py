@@ -6,7 +6,7 @@ from tests.control.simulation import VOCAB, Simulation
 from transom.engine.loop import EngineLoop
 from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout, PoolSizes
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.step import Row, Step

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import pytest
 
 from tests.control.device import Worker
+from tests.control.encoder import random_media
 from tests.control.simulation import VOCAB, Simulation
 from transom.kv.layout import KVLayout, PoolSizes
 from transom.wire.messages import Failed, Hit, Sampling
@@ -19,7 +20,11 @@ FAULTS = [
     "store error",
     "late store",
     "lost object",
+    "lost encoder",
+    "failed embedding read",
+    "ended lease",
 ]
+FAILING_FAULTS = {"failed read", "broken link", "long pause", *FAULTS[-3:]}
 
 
 def simulate(seed):
@@ -38,6 +43,7 @@ def simulate(seed):
     settings["host_sizes"] = rng.choice([PoolSizes(0, 0), sizes(), PoolSizes(5, layout.window_pages + 1)])
     settings["drafting"] = rng.choice(["auto", "always"])
     settings["store"] = rng.choice(["", "shared"])
+    settings["embedding_pages"] = rng.choice([0, 2, 9])
     world = Simulation(
         layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
     )
@@ -49,7 +55,18 @@ def simulate(seed):
         prompt = prefix[: rng.choice([len(prefix), rng.randint(0, len(prefix))])]
         prompt = (prompt + rng.choices(range(VOCAB), k=rng.randint(0 if prompt else 1, 12)))[:32]
         sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
-        world.submit(prompt, sampling, salt=rng.choice(["", "", "other"]))
+        media = (
+            [m for m in world.submitted[earlier].media if sum(m.runs[-1]) <= len(prompt)] if earlier else []
+        )
+        start = max([0, *(sum(item.runs[-1]) for item in media)])
+        if settings["embedding_pages"] and start < len(prompt) and rng.random() < 0.5:
+            media.append(random_media(rng, range(start, len(prompt))))
+        world.submit(prompt, sampling, salt=rng.choice(["", "", "other"]), media=media)
+
+    def land_embeddings(error=None):
+        worker = rng.choice([world.prefill, world.decode])
+        if worker.embedding_reads:
+            world.land_embeddings(worker, rng.choice(worker.embedding_reads), error)
 
     def on_a_transfer(action, *arguments):
         worker = rng.choice([world.prefill, world.decode])
@@ -61,8 +78,15 @@ def simulate(seed):
         "store error": (0.3, lambda: on_a_transfer(Worker.finish, "sick")),
         "late store": (0.3, lambda: on_a_transfer(Worker.run_late)),
         "lost object": (3, lambda: world.store and world.store.pop(rng.choice(list(world.store)))),
+        "land embeddings": (10, land_embeddings),
+        "failed embedding read": (1, lambda: land_embeddings("cut")),
+        "lost encoder": (0.3, lambda: world.break_link(("encoder", rng.choice(list(world.workers))))),
+        "ended lease": (
+            1,
+            lambda: world.encoder.leases and world.encoder.end(rng.choice(list(world.encoder.leases))),
+        ),
         "arrive": (2, arrive),
-        "deliver": (30, lambda: world.deliver(*rng.choice(list(world.links)))),
+        "deliver": (70, lambda: world.deliver(*rng.choice(list(world.links)))),
         "plan": (25, lambda: rng.choice([world.prefill, world.decode]).plan()),
         "execute": (20, lambda: rng.choice([world.prefill, world.decode]).execute()),
         "commit": (20, lambda: rng.choice([world.prefill, world.decode]).commit()),
@@ -77,7 +101,7 @@ def simulate(seed):
     }
     weights = [weight if name in faults or name not in FAULTS else 0 for name, (weight, _) in actions.items()]
     seen = Counter()
-    for _, action in rng.choices(list(actions.values()), weights, k=1200):
+    for _, action in rng.choices(list(actions.values()), weights, k=1500):
         action()
         world.settle()
         seen["staged"] += any(request.staged for request in world.decode.scheduler.requests.values())
@@ -87,8 +111,10 @@ def simulate(seed):
     world.run()
 
     failures = [end for end in world.ended.values() if isinstance(end, Failed)]
-    assert not failures or {"failed read", "broken link", "long pause"} & set(faults), failures
+    assert not failures or FAILING_FAULTS & set(faults), failures
+    assert not world.encoder.leases
     for worker in world.workers.values():
+        assert sorted(worker.scheduler.embeddings.free) == list(range(settings["embedding_pages"]))
         assert all(
             pool.available == pool.total for cache in worker.caches.values() for pool in cache.pools.values()
         )
@@ -99,6 +125,7 @@ def simulate(seed):
         seen.update(asdict(started.hit))
     seen["preemption"] += world.decode.scheduler.load().preemptions
     seen["accepted"] += world.decode.scheduler.load().accepted_tokens
+    seen["embedded"] += len(world.encoder.served)
     seen["failure"] += len(failures)
     return seen
 
@@ -112,4 +139,12 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert seen.keys() == {"quarantine", "staged", "preemption", "accepted", "failure", *asdict(Hit(0, 0))}
+    assert seen.keys() == {
+        "quarantine",
+        "staged",
+        "preemption",
+        "accepted",
+        "embedded",
+        "failure",
+        *asdict(Hit(0, 0)),
+    }

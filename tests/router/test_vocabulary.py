@@ -14,7 +14,7 @@ from transom_router.vocabulary import Vocabulary
 
 def encode(folder, messages, **fields):
     vocabulary = Vocabulary(folder, read_spec(folder))
-    return vocabulary, vocabulary.encode_chat(ChatPrompt(messages=messages, **fields), 1000)
+    return vocabulary, vocabulary.encode_chat(ChatPrompt(messages=messages, **fields), 1000)[0]
 
 
 @pytest.fixture

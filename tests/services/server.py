@@ -26,6 +26,7 @@ class Server(Stack):
             "TRANSOM_LOCAL_PREFILL_TOKENS": "0",
             "TRANSOM_INTERNAL_SECRET": "test",
             "TRANSOM_STORE": "none",
+            "TRANSOM_EMBEDDING_CACHE_SIZE": "0",
         }
         self.variables = inherited | defaults | variables
         super().__init__(model, *flags, env=self.variables)
@@ -35,6 +36,14 @@ class Server(Stack):
         extra_body = {"return_token_ids": True, "ignore_eos": True} | (extra or {})
         options = {"temperature": 0, "max_tokens": max_tokens, "extra_body": extra_body} | options
         return self.client.completions.create(model=self.model, prompt=prompt, **options)
+
+    def chat(self, content, max_tokens=8, extra=None, **options):
+        return self.client.chat.completions.create(
+            model=self.model,
+            messages=[{"role": "user", "content": content}],
+            extra_body={"return_token_ids": True, "ignore_eos": True} | (extra or {}),
+            **{"temperature": 0, "max_tokens": max_tokens} | options,
+        )
 
     def complete_all(self, prompts, **options):
         with ThreadPoolExecutor(len(prompts)) as threads:
@@ -69,9 +78,9 @@ class Server(Stack):
         def idle(worker):
             held = sum(
                 pool["pinned"] + pool["quarantined"]
-                for pool in [*worker["pools"].values(), *worker["host_pools"].values()]
+                for pool in [*worker.get("pools", {}).values(), *worker.get("host_pools", {}).values()]
             )
-            held += (worker["store"] or {}).get("unwritten_pages", 0)
+            held += (worker.get("store") or {}).get("unwritten_pages", 0)
             return worker["ready"] and not (worker["running"] or worker["waiting"] or held)
 
         wait_for(lambda: all(map(idle, self.workers())))

@@ -29,9 +29,10 @@ from transom.models.checkpoint import Checkpoint
 from transom.models.load import count_draft_layers, load_model, weight_bytes
 from transom.models.parallel import Group, Heads, Mesh
 from transom.models.source import weight_files, weights_digest
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.drafting import MOST_DRAFTS
 from transom.spec import ModelSpec, read_spec
+from transom.wire.media import WORKER_PAGES
 from transom.wire.messages import Role
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def build_engine(
             check_kernels(kernels, own, config, dtype, device)
         model = load_model(checkpoint, spec, kernels, dtype, device, mesh)
         sizes, limits = _size_pools(spec, role, config, value_bytes, device, least)
+        limits = replace(limits, embedding_pages=WORKER_PAGES if spec.media_kinds else 0)
         runner = ModelRunner(model, kernels, own, sizes, limits, config)
         if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
             warm_up(runner, limits, config.page_size)

@@ -64,6 +64,23 @@ class SchedulingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeviceConfig:
+    """An encoder's share of an engine's settings."""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """auto is float32 on a CPU and bfloat16 on a GPU."""
+    threads: int | None = None
+    """Threads that decode media, and those of a CPU's forward pass. By default, one for each core."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        require_at_least(self, 1, "threads")
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N. A worker's ranks take consecutive GPUs from there on."""
@@ -96,9 +113,11 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
         ParallelConfig.__post_init__(self)
         if self.mtp is not None and not 0 <= self.mtp <= MOST_DRAFTS:
             raise SetupError(f"--mtp must be from 0 to {MOST_DRAFTS}, not {self.mtp}")
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        self.device_config()
         if not 0 < self.gpu_share <= 1:
             raise SetupError(f"--gpu-share must be above 0 and at most 1, not {self.gpu_share}")
-        require_at_least(self, 1, "threads", "window_keys")
+        require_at_least(self, 1, "window_keys")
         parse_bucket(self.bucket)
+
+    def device_config(self) -> DeviceConfig:
+        return DeviceConfig(device=self.device, dtype=self.dtype, threads=self.threads)

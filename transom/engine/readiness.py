@@ -11,7 +11,7 @@ from transom.kernels.operands import FP8
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.tuning import WARM_UP_TOKENS
 from transom.kv.layout import POOLS
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.step import Copy, Row, Step
 from transom.spec import ModelSpec
 from transom.wire.messages import Sampling

@@ -21,9 +21,10 @@ from transom.kernels.paged import LayerKV, allocate_pool
 from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
 from transom.models.layers import Decoder, StepInputs
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.step import Outline, Row, Step, StepResult
 from transom.spec import ModelSpec
+from transom.wire.media import PAGE_ROWS
 
 
 class ModelRunner:
@@ -44,6 +45,7 @@ class ModelRunner:
         full, full_layers = allocate_pool(spec.full, sizes.full, config.page_size, dtype, device)
         window, window_layers = allocate_pool(spec.windowed, sizes.window, config.page_size, dtype, device)
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
+        self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]
         self.host = HostMemory(self.pools, limits.host_sizes, spec.kv_layers, kernels)
         self._slots = Slots(
@@ -105,11 +107,21 @@ class ModelRunner:
             return torch.empty(0)
         views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
         if self._domains > 1:  # the other domains need this rank's experts in every layer
-            return self.model(StepInputs(*views, batch.live()), layers)
+            return self.model(StepInputs(*views, batch.live(), media=self._media(rows)), layers)
         depths = [row.depth for row in rows if row.depth is not None]
         depth = max(depths) if len(depths) == len(rows) else None
         wants_output = self._drafter is not None or any(row.sampling for row in rows)
-        return self.model(StepInputs(*views, None, wants_output, depth), layers)
+        return self.model(StepInputs(*views, None, wants_output, depth, self._media(rows)), layers)
+
+    def _media(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
+        if not any(row.media_rows for row in rows):
+            return None
+        starts = accumulate((len(row.tokens) + row.drafts for row in rows), initial=0)
+        places = [
+            start + place for row, start in zip(rows, starts, strict=False) for place in row.media_tokens
+        ]
+        lines = upload([places, [source for row in rows for source in row.media_rows]], np.int64, self.device)
+        return lines[0], self.embeddings.flatten(0, 2)[lines[1]]
 
     def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> Callable[[], list[list[int]]]:
         ends = accumulate(len(row.tokens) + row.drafts for row in rows)

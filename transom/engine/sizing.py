@@ -3,7 +3,7 @@
 from transom.engine.config import SchedulingConfig
 from transom.errors import SetupError
 from transom.kv.layout import NO_POOLS, KVLayout, PoolSizes, size_pools
-from transom.scheduler.core import SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
 from transom.spec import ModelSpec
 from transom.wire.messages import Role
 

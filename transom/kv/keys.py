@@ -1,10 +1,13 @@
-"""Names for pages. A key covers its page's tokens and, through its parent, everything before them."""
+"""Names for pages. A key covers its page's tokens and media and, through its parent, all before them."""
 
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
+from transom.wire.media import Media
 from transom.wire.messages import TOKEN_BYTES
 
 _KEY_BYTES = 16
+_NO_MARKS: Mapping[int, bytes] = {}
 
 
 def root_key(kv_format: str, salt: str) -> bytes:
@@ -12,11 +15,23 @@ def root_key(kv_format: str, salt: str) -> bytes:
     return sha256(sha256(kv_format.encode()).digest() + salt.encode()).digest()[:_KEY_BYTES]
 
 
-def page_keys(parent: bytes, tokens: bytes, page_size: int) -> list[bytes]:
+def media_marks(media: Iterable[Media], page_size: int) -> dict[int, bytes]:
+    """What tells one item's pad tokens from another's, for each page on which a run of them begins."""
+    marks: dict[int, bytes] = {}
+    for item in media:
+        for position, length in item.runs:
+            page = position // page_size
+            marks[page] = marks.get(page, b"") + item.key + position.to_bytes(4) + length.to_bytes(4)
+    return marks
+
+
+def page_keys(
+    parent: bytes, tokens: bytes, page_size: int, marks: Mapping[int, bytes] = _NO_MARKS, first_page: int = 0
+) -> list[bytes]:
     """The keys of the whole pages in the packed `tokens`."""
     page_bytes = page_size * TOKEN_BYTES
     keys = []
-    for end in range(page_bytes, len(tokens) + 1, page_bytes):
-        parent = sha256(parent + tokens[end - page_bytes : end]).digest()[:_KEY_BYTES]
+    for page, end in enumerate(range(page_bytes, len(tokens) + 1, page_bytes), first_page):
+        parent = sha256(parent + tokens[end - page_bytes : end] + marks.get(page, b"")).digest()[:_KEY_BYTES]
         keys.append(parent)
     return keys

@@ -26,6 +26,7 @@ class StepInputs:
     live: Tensor | None = None  # with padding, which tokens are real: an equal span for each cache domain
     wants_output: bool = True  # otherwise only the KV matters
     depth: int | None = None  # only this many window layers need the right KV, and nothing else is wanted
+    media: tuple[Tensor, Tensor] | None = None  # places among the tokens, and their embeddings
     rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def rotation(self, rope: Rope) -> Tensor:
@@ -166,6 +167,8 @@ class Decoder:
     def __call__(self, step: StepInputs, kv: Iterator[LayerKV]) -> Tensor:
         """Write the step's KV, and return the states before the final norm. `kv` is read just in time."""
         x = self.embedding(step.tokens)
+        if step.media:
+            x[step.media[0]] = step.media[1].to(x.dtype)
         if self.position_embeddings is not None:
             x += self.position_embeddings[step.positions].to(x.dtype)
         window_layers = 0

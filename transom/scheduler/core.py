@@ -4,20 +4,21 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from transom.kv.cache import KVCache
-from transom.kv.keys import root_key
-from transom.kv.layout import NO_POOLS, PoolSizes
-from transom.scheduler.drafting import Drafting, DraftPolicy
+from transom.kv.keys import media_marks, root_key
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.drafting import DraftPolicy
+from transom.scheduler.embeddings import Embeddings
 from transom.scheduler.feed import Feed
 from transom.scheduler.meter import Meter
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import Ended, Row, SaveEnded, Step, StepResult, StoreEnded, Transfer
+from transom.scheduler.step import Ended, ReadEnded, Row, SaveEnded, Step, StepResult, StoreEnded, Transfer
 from transom.scheduler.store import StoreTraffic
 from transom.scheduler.tiers import Tiers
 from transom.wire.messages import (
@@ -27,37 +28,19 @@ from transom.wire.messages import (
     FailureKind,
     Generate,
     Hit,
+    Leased,
     LinkLost,
     Load,
     Message,
     Prefill,
     RankMemory,
+    Released,
     Ticket,
     Watch,
 )
 
 _REMEMBERED_TICKETS = 16384
 _TURNOVER_HALF_LIFE_SECONDS = 300
-
-
-@dataclass(frozen=True, slots=True)
-class SchedulerConfig:
-    kv_format: str
-    vocab_size: int
-    max_context: int
-    max_running: int
-    chunk_size: int  # prompt tokens in one step
-    max_waiting: int = 4096
-    queue_seconds: float = 600.0
-    lease_seconds: float = 10.0
-    local_prefill_tokens: int = 0
-    queue_patience: float = 0.0
-    bucket: tuple[int, int] | None = None
-    host_sizes: PoolSizes = NO_POOLS
-    store: str = ""  # its identity, if there is one
-    store_seconds: float = 2.0
-    domain: int = 0
-    drafting: Drafting = "auto"
 
 
 class _Planned(NamedTuple):
@@ -86,6 +69,8 @@ class Scheduler(ABC):
         self._store: StoreTraffic | None = None
         if config.store:
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
+        self._read_ids = count()
+        self.embeddings = Embeddings(config, self._read_ids, clock, self._send, self._report_failure)
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
@@ -118,9 +103,14 @@ class Scheduler(ABC):
                 self.tiers.end_save(message)
             case StoreEnded() if self._store:
                 self._store.end(message)
+            case ReadEnded():
+                self.embeddings.end_read(message)
+            case Leased() | Released() | Failed():
+                self.embeddings.hear(sender, message)
             case Watch():
                 self._feed.watch(sender)
             case LinkLost():
+                self.embeddings.hear(sender, message)
                 self._feed.forget(sender)
                 for request in [r for r in self.requests.values() if r.client == sender]:
                     self._end(request)
@@ -132,17 +122,18 @@ class Scheduler(ABC):
         now, limit, full = self.clock(), self.config.queue_seconds, self.cache.full
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
+        self.embeddings.tick()
         self._meter.age(now - self._ticked_at)
         self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
         self._turnover += full.allocations / full.total
         self._ticked_at, full.allocations = now, 0
 
     def take_transfers(self) -> list[Transfer]:
-        """Each must be answered, with `SaveEnded` or `StoreEnded`."""
-        if self._store is None:
-            return [*self.tiers.take_saves()]
-        self._store.advance(self._waiting)
-        return [*self.tiers.take_saves(), *self._store.take_calls()]
+        """Each must be answered, with `SaveEnded`, `ReadEnded` or `StoreEnded`."""
+        if self._store:
+            self._store.advance(self._waiting)
+        calls = self._store.take_calls() if self._store else []
+        return [*self.tiers.take_saves(), *self.embeddings.take_reads(), *calls]
 
     def take_outbox(self) -> list[tuple[str, Message]]:
         """Changes go first, so that a router which sees a request end already knows what it cached."""
@@ -231,6 +222,8 @@ class Scheduler(ABC):
             committed = min(seat.computed, request.length)
             provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
             self.cache.advance(seat.pages, committed, provisional)
+            if request.media:
+                self.embeddings.advance(request, seat.computed)
             if request in self._queue.prompts:
                 self._queue.advance(request, seat.computed)
             if recorded is not None:
@@ -284,6 +277,7 @@ class Scheduler(ABC):
         root = root_key(config.kv_format, command.salt)
         layout, prompt_length = self.cache.layout, len(tokens) - generated
         request = Request(command.ticket, client, tokens, root, layout, sampling, prompt_length, self.clock())
+        request.media, request.marks = command.media, media_marks(command.media, layout.page_size)
         self.requests[request.ticket] = request
         if command.domain != config.domain:
             self._fail(request, "lost", f"this worker has no cache domain {command.domain}")
@@ -292,6 +286,8 @@ class Scheduler(ABC):
         elif request.goal >= config.max_context:
             reason = f"the request needs {request.goal + 1} tokens of context, over {config.max_context}"
             self._fail(request, "invalid", reason)
+        elif not all(map(self.embeddings.can_hold, request.media)):
+            self._fail(request, "invalid", "the worker has no room for such embeddings")
         elif len(self.requests) > config.max_running + config.max_waiting:
             self._fail(request, "overloaded", f"{config.max_waiting} requests are already waiting")
         else:
@@ -354,6 +350,7 @@ class Scheduler(ABC):
             self.cache.advance(seat.pages, seat.computed)
         self._queue.advance(request, seat.computed)
         self._running[request] = None
+        self.embeddings.open(request, seat.computed)
 
     def _plan_row(self, request: Request, budget: int, planned: list[_Planned]) -> int:
         """Schedule what the request has yet to compute. Return the budget used: decoding uses none."""
@@ -362,8 +359,8 @@ class Scheduler(ABC):
         deficit = len(request.tokens) - seat.scheduled
         decodes = deficit <= 1 + self.cache.layout.draft_layers
         tokens = max(1, deficit) + seat.drafts if decodes else min(deficit, budget)
-        end = min(request.goal, seat.scheduled + tokens)
-        if end == seat.scheduled:
+        end = self.embeddings.reach(request, min(request.goal, seat.scheduled + tokens))
+        if end <= seat.scheduled:
             return 0
         while (reach := self.cache.grow(seat.pages, end)) is None:
             if self.tiers.is_saving:
@@ -375,6 +372,7 @@ class Scheduler(ABC):
         if reach <= seat.scheduled:
             return 0
         row = request.next_row(reach)
+        self.embeddings.place(request, row)
         planned.append(_Planned(request, row))
         return 0 if decodes else len(row.tokens)
 
@@ -386,8 +384,15 @@ class Scheduler(ABC):
         self._vacate(request)
 
     def _fail(self, request: Request, kind: FailureKind, reason: str) -> None:
-        self.outbox.append((request.client, Failed(request.ticket, kind, reason)))
-        self._end(request)
+        self._report_failure(request, Failed(request.ticket, kind, reason))
+
+    def _report_failure(self, request: Request, failure: Failed) -> None:
+        if request.ticket in self.requests:
+            self._send(request.client, failure)
+            self._end(request)
+
+    def _send(self, address: str, message: Message) -> None:
+        self.outbox.append((address, message))
 
     def _end(self, request: Request) -> None:
         del self.requests[request.ticket]
@@ -411,6 +416,7 @@ class Scheduler(ABC):
         if seat.computed > seat.first_provisional:  # the draft layers' last rows stay as they were guessed
             self.cache.advance(seat.pages, min(seat.computed, request.length))
         self.tiers.close(seat.pages)
+        self.embeddings.close(request)
         self._free_slots.append(seat.slot)
         request.seat = None
         if request.ticket in self.requests:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import count
 from typing import NamedTuple
 
 from transom.kv.cache import KVCache
 from transom.kv.layout import Tier
-from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.kv.pool import PagePool
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.core import Scheduler
 from transom.scheduler.handover import Handover, prefills_locally
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import Ended, Read, ReadEnded
@@ -40,6 +41,7 @@ class QuarantineOverflow(Exception):
 
 class _OpenRead(NamedTuple):
     read: Read
+    pool: PagePool
     ticket: Ticket
     size: int
     began: float
@@ -57,7 +59,6 @@ class DecodeScheduler(Scheduler):
         self._start_read = start_read
         self._handovers: dict[Ticket, Handover] = {}
         self._open_reads: dict[int, _OpenRead] = {}
-        self._read_ids = count()
         self._quarantine_small_at = clock()
 
     def handle(self, sender: str, message: Message | Ended) -> None:
@@ -65,10 +66,12 @@ class DecodeScheduler(Scheduler):
             case Generate():
                 if request := self._accept(sender, message):
                     self._place(request, message)
-            case ReadEnded():
+            case ReadEnded(number) if number in self._open_reads:
                 self._read_ended(message)
-            case Leased(ticket) | Progress(ticket) | Released(ticket) | Failed(ticket):
-                if (handover := self._handovers.get(ticket)) and handover.peer == sender:
+            case Leased(ticket) | Progress(ticket) | Released(ticket) | Failed(ticket) if (
+                ticket in self._handovers
+            ):
+                if (handover := self._handovers[ticket]).peer == sender:
                     self._hear_from_prefiller(self.requests[ticket], handover, message)
             case LinkLost(reason):
                 for ticket in [t for t, handover in self._handovers.items() if handover.peer == sender]:
@@ -80,7 +83,7 @@ class DecodeScheduler(Scheduler):
     def tick(self) -> None:
         super().tick()
         now = self.clock()
-        for _, ticket, size, began in self._open_reads.values():
+        for _, _, ticket, size, began in self._open_reads.values():
             deadline = began + 3 * self.config.lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
             if now > deadline and ticket in self.requests:
                 self._fail(self.requests[ticket], "lost", "reading KV from the prefill worker timed out")
@@ -105,7 +108,9 @@ class DecodeScheduler(Scheduler):
         request.pulls_kv = True
         self._queue.add(request)
         self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, tokens)
-        prefill = Prefill(request.ticket, command.tokens, command.salt, command.prefiller_domain)
+        prefill = Prefill(
+            request.ticket, command.tokens, command.salt, command.prefiller_domain, command.media
+        )
         self.outbox.append((command.prefiller, prefill))
 
     def _hear_from_prefiller(
@@ -132,8 +137,10 @@ class DecodeScheduler(Scheduler):
                     self._run(request, request.seat)
             case Released():
                 self._fail(request, "lost", "the lease on its KV ran out before the transfer was confirmed")
-            case Failed(kind=kind, reason=reason):
+            case Failed(kind=kind, reason=reason) if not message.encoder:
                 self._fail(request, kind, f"prefill failed: {reason}")
+            case Failed():
+                self._report_failure(request, message)
 
     def _pull(self, request: Request, handover: Handover) -> None:
         if (pages := request.seat.pages if request.seat else request.staged) is None:
@@ -143,7 +150,9 @@ class DecodeScheduler(Scheduler):
         for pool, remote_pages, local_pages in handover.take_readable(pages, layout):
             read = Read(next(self._read_ids), *source, pool, remote_pages, local_pages, tier)
             size = len(local_pages) * layout.page_bytes(pool)
-            self._open_reads[read.id] = _OpenRead(read, request.ticket, size, self.clock())
+            self._open_reads[read.id] = _OpenRead(
+                read, self.tiers.caches[tier].pools[pool], request.ticket, size, self.clock()
+            )
             handover.open_reads.add(read.id)
             handover.transferred_bytes += size
             self._start_read(read)
@@ -152,9 +161,7 @@ class DecodeScheduler(Scheduler):
             self.outbox.append((handover.peer, Release(request.ticket)))
 
     def _read_ended(self, ended: ReadEnded) -> None:
-        if (opened := self._open_reads.get(ended.id)) is None:
-            return
-        read, ticket, size, began = opened
+        read, pool, ticket, size, began = self._open_reads[ended.id]
         if ended.error and ticket in self._handovers:
             self._fail(
                 self.requests[ticket], "lost", f"reading KV from the prefill worker failed: {ended.error}"
@@ -168,7 +175,7 @@ class DecodeScheduler(Scheduler):
             self._pull(self.requests[ticket], handover)
         else:
             for page in read.local_pages:
-                self.tiers.caches[read.tier].pools[read.pool].lift_quarantine(page)
+                pool.lift_quarantine(page)
 
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
         if handover := self._handovers.get(request.ticket):
@@ -200,7 +207,7 @@ class DecodeScheduler(Scheduler):
         if handover := self._handovers.pop(request.ticket, None):
             self.outbox.append((handover.peer, Abort(request.ticket)))
             for read_id in handover.open_reads:
-                read = self._open_reads[read_id].read
+                read, pool, *_ = self._open_reads[read_id]
                 for page in read.local_pages:
-                    self.tiers.caches[read.tier].pools[read.pool].quarantine(page)
+                    pool.quarantine(page)
         super()._end(request)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from transom.kv.cache import KVCache
-from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.core import Scheduler
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import Ended
 from transom.wire.messages import Hit, Leased, Message, Prefill, Progress, Release, Released, Renew, Ticket

@@ -1,7 +1,7 @@
 """A request, as one worker sees it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
@@ -10,6 +10,7 @@ from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
 from transom.scheduler.step import FED_BACK, Copy, Row
+from transom.wire.media import Media
 from transom.wire.messages import FinishReason, Sampling, Ticket
 
 
@@ -40,6 +41,8 @@ class Request:
     sampling: Sampling | None  # None for a prefill, which stops short of the end and samples nothing
     prompt_length: int
     arrived_at: float
+    media: Sequence[Media] = ()
+    marks: Mapping[int, bytes] = field(default_factory=dict)  # of its media, for its keys
     keys: list[bytes] = field(default_factory=list)
     seat: Seat | None = None
     pulls_kv: bool = False  # admission is for a hand-over, not for computing
@@ -97,7 +100,9 @@ class Request:
         keyed = len(self.keys) * page_size
         if len(self.tokens) - keyed >= page_size:
             parent = self.keys[-1] if self.keys else self.root_key
-            self.keys += page_keys(parent, self.tokens[keyed:].tobytes(), page_size)
+            self.keys += page_keys(
+                parent, self.tokens[keyed:].tobytes(), page_size, self.marks, len(self.keys)
+            )
 
     def next_row(self, end: int) -> Row:
         """Describe the work up to position `end`, and count it as scheduled."""

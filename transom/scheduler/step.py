@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from transom.kv.layout import PoolName, Tier
-from transom.wire.messages import RankMemory, Sampling
+from transom.wire.messages import RankMemory, Region, Sampling
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
 STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
@@ -29,6 +29,8 @@ class Row:
     drafts: int = 0  # of those that the slot's previous step made, this many follow `tokens`
     lookahead: Sequence[int] = ()  # the known tokens after `tokens`, for the draft layers
     first_provisional: int = 0  # from here on, the draft layers' KV depends on tokens yet to be sampled
+    media_tokens: Sequence[int] = ()  # places in `tokens` whose embeddings come from an encoder
+    media_rows: Sequence[int] = ()  # where the embedding pool has them
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -55,7 +57,9 @@ class Step:
     def outline(self) -> "Outline":
         drafts = sum(row.drafts for row in self.rows)
         tokens = drafts + sum(len(row.tokens) for row in self.rows)
-        decodes = tokens - drafts == len(self.rows) and all(row.sampling for row in self.rows)
+        decodes = tokens - drafts == len(self.rows) and all(
+            row.sampling and not row.media_rows for row in self.rows
+        )
         return Outline(tokens, len(self.rows), decodes and not self.loads, drafts > 0)
 
 
@@ -85,7 +89,7 @@ class Read:
     id: int
     peer: str
     domain: int
-    pool: PoolName
+    pool: Region
     remote_pages: list[int]
     local_pages: list[int]
     tier: Tier = "device"
@@ -130,7 +134,7 @@ class Introduce:
 
 
 Work = Launch | Copy | Read | StoreCall  # each rank of a cache domain does it, for its own heads
-Transfer = Copy | StoreCall
+Transfer = Copy | Read | StoreCall
 Ended = ReadEnded | SaveEnded | StoreEnded
 
 

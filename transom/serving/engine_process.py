@@ -17,7 +17,8 @@ from transom.engine.loop import EngineLoop
 from transom.errors import SetupError
 from transom.kv.cache import KVCache
 from transom.models.source import fetch_model
-from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.core import Scheduler
 from transom.scheduler.step import Introduce, Work
 from transom.serving.logs import configure_logging
 from transom.serving.pipe import FRONT, EngineStart, pack, unpack
@@ -98,8 +99,8 @@ class EngineProcess:
         for payload in self._payloads:
             for sender, messages in unpack(payload):
                 for message in decode(messages):
-                    if isinstance(message, WorkerInfo) and message.engine:
-                        crew.introduce(Introduce(sender, message.engine.ranks))
+                    if isinstance(message, WorkerInfo):
+                        crew.introduce(Introduce(sender, message.memories))
                     else:
                         loop.deliver(sender, message)
 

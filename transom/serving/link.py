@@ -25,6 +25,17 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()  # slow to make, and every client wants one
 
 
+def internal_client(settings: ServiceSettings) -> httpx.AsyncClient:
+    secret = settings.internal_secret.strip()
+    return httpx.AsyncClient(
+        headers={"authorization": f"Bearer {secret}"} if secret else {},
+        timeout=settings.link_timeout,
+        limits=httpx.Limits(max_keepalive_connections=20),  # callers bound their own requests
+        verify=_tls(),
+        trust_env=False,
+    )
+
+
 class Link:
     """It lives for one connection. When it breaks, the worker aborts everything that was sent over it."""
 
@@ -40,17 +51,12 @@ class Link:
 
     async def run(self) -> str:
         """Return why the link broke."""
-        secret, seconds = self._settings.internal_secret.strip(), self._settings.link_timeout
-        headers = {"authorization": f"Bearer {secret}"} if secret else {}
         try:
-            async with (
-                httpx.AsyncClient(headers=headers, timeout=seconds, verify=_tls(), trust_env=False) as client,
-                asyncio.TaskGroup() as tasks,
-            ):
+            async with internal_client(self._settings) as client, asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._read(client))
                 tasks.create_task(self._write(client))
         except* httpx.TimeoutException:
-            reason = f"it was silent for {seconds:g} s"
+            reason = f"it was silent for {self._settings.link_timeout:g} s"
         except* httpx.ConnectError:
             reason = "it takes no connections"
         except* httpx.HTTPError:

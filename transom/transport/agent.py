@@ -1,15 +1,16 @@
 """A NIXL agent that exposes this process's pools and reads from its peers'."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 
-from transom.kv.layout import POOLS, PoolName, Tier
+from transom.kv.layout import Tier
 from transom.scheduler.step import Read
-from transom.wire.messages import PoolMemory, RankMemory
+from transom.wire.messages import PoolMemory, RankMemory, Region
 
 _PROGRESS_WAIT_MICROSECONDS = 100_000  # with NIXL's own wrapper this is 0, which spins a core while idle
 
@@ -23,8 +24,8 @@ class TransferError(Exception):
 @dataclass(frozen=True)
 class Peer:
     name: str
-    heads: Mapping[PoolName, range]  # those that it and this rank both hold
-    page_lists: Mapping[PoolName, int]
+    heads: Mapping[Region, range]  # those that it and this rank both hold
+    page_lists: Mapping[Region, int]
 
 
 class Agent:
@@ -33,12 +34,13 @@ class Agent:
     def __init__(
         self,
         name: str,
-        pools: Mapping[PoolName, Tensor],
-        host_pools: Mapping[PoolName, Tensor],
-        heads: Mapping[PoolName, range] | None = None,
+        pools: Mapping[Region, Tensor],
+        host_pools: Mapping[Region, Tensor] | None = None,
+        heads: Mapping[Region, range] | None = None,
         domain: int = 0,
     ) -> None:
         """Reads may land in `host_pools` too. `heads` are those that the pools hold; by default, all."""
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         from nixl import _bindings as nixl
 
         self._nixl = nixl
@@ -49,16 +51,16 @@ class Agent:
         self._agent = nixl.nixlAgent(name, config)
         self._backends = [self._agent.createBackend("UCX", {})]
 
-        heads = heads or {pool: range(pools[pool].shape[1]) for pool in POOLS}
+        heads = {name: range(pool.shape[1]) for name, pool in pools.items()} | dict(heads or {})
         self.memory = self._register(name, domain, pools, heads)
         # Registered after the metadata was taken, so peers are not told of it.
-        host = self._register(name, domain, host_pools, heads)
+        host = self._register(name, domain, host_pools or {}, heads)
         self._memories: dict[Tier, RankMemory] = {"device": self.memory, "host": host}
-        self._own_page_lists: dict[tuple[Tier, PoolName, range], int] = {}
+        self._own_page_lists: dict[tuple[Tier, Region, range], int] = {}
 
     def connect(self, memory: RankMemory) -> Peer:
         heads = {}
-        for pool in POOLS:
+        for pool in get_args(Region):
             starts, stops = zip(memory.pool(pool).heads, self.memory.pool(pool).heads, strict=True)
             if memory.pool(pool).pages and (common := range(max(starts), min(stops))):
                 heads[pool] = common
@@ -113,20 +115,20 @@ class Agent:
             raise TransferError(f"NIXL reported {error}", stopped=False) from error
 
     def _register(
-        self, name: str, domain: int, pools: Mapping[PoolName, Tensor], heads: Mapping[PoolName, range]
+        self, name: str, domain: int, pools: Mapping[Region, Tensor], heads: Mapping[Region, range]
     ) -> RankMemory:
-        gpu = pools["full"].device.index if pools["full"].is_cuda else None
+        gpu = next((pool.device.index for pool in pools.values() if pool.is_cuda), None)
         if regions := [
             (pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes
         ]:
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
-        full, window = (_describe(pools[pool], heads[pool]) for pool in POOLS)
-        return RankMemory(domain, name, self._agent.getLocalMD(), gpu, full, window)
+        described: dict[str, PoolMemory] = {key: _describe(pool, heads[key]) for key, pool in pools.items()}
+        return RankMemory(domain, name, self._agent.getLocalMD(), gpu, **described)
 
     def _segment(self, gpu: int | None) -> object:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
 
-    def _page_list(self, agent: str, memory: RankMemory, name: PoolName, heads: range) -> int:
+    def _page_list(self, agent: str, memory: RankMemory, name: Region, heads: range) -> int:
         """A descriptor for each page's `heads`, prepared once, so that a read names pages by number."""
         pool = memory.pool(name)
         head_bytes = pool.page_bytes // (pool.heads[1] - pool.heads[0])

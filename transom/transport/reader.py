@@ -1,4 +1,4 @@
-"""Runs a decoder rank's reads on a thread of their own, and reports how each one ended."""
+"""Runs a rank's reads on a thread of their own, and reports how each one ended."""
 
 import time
 from collections.abc import Callable

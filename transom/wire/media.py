@@ -1,9 +1,25 @@
 """What services say to each other about images, video and sound."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 MediaKind = Literal["image", "video", "audio"]
+
+# Embeddings travel in pages of float32 rows, so an encoder and a worker need not agree on a dtype.
+PAGE_ROWS = 16
+WORKER_PAGES = 1536  # three of the largest pieces, or of a GPU's chunks
+_SLOWEST_PAGES_PER_SECOND = 32
+
+INSPECT_PATH, SOURCE_PATH = "/internal/v{version}/inspect", "/internal/v{version}/sources/{key}"
+
+
+def pages_for(rows: int) -> int:
+    return -(-rows // PAGE_ROWS)
+
+
+def lease_seconds(link_timeout: float, pages: int) -> float:
+    """A worker reads a piece as soon as it is leased, so the lease is never renewed."""
+    return 3 * link_timeout + pages / _SLOWEST_PAGES_PER_SECOND
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,3 +28,57 @@ class MediaOptions:
 
     fps: float | None = None
     low_detail: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MediaUse:
+    """With its bytes and the encoder's identity, this is all that names an item's embeddings."""
+
+    kind: MediaKind
+    options: MediaOptions = MediaOptions()
+    salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """Router to encoder: take these bytes, or fetch the URL, and say what tokens they make."""
+
+    use: MediaUse
+    url: str = ""
+    content: bytes = b""
+
+
+class Pads(NamedTuple):
+    """Tokens whose embeddings are the item's next rows."""
+
+    token: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    use: MediaUse
+    digest: bytes  # of the bytes alone
+    key: bytes
+    layout: list[str | int | Pads]  # text, in which special tokens are spelled out; token ids; embeddings
+    placeholder: str  # what the chat template writes for such a part, if it must see the part
+    pieces: list[int]  # the rows in each part that can be asked for alone
+    audio_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An item in a prompt."""
+
+    name: str  # where the request has it
+    key: bytes
+    runs: list[tuple[int, int]]  # the position and length of each run of its rows
+    pieces: list[int]
+    use: MediaUse
+    encoder: str = ""  # a `peer_address`
+    holder: str = ""  # the URL of the encoder that has its bytes
+
+    def __post_init__(self) -> None:
+        lengths = [length for _, length in self.runs]
+        if min([*lengths, *self.pieces], default=0) < 1 or sum(lengths) != sum(self.pieces):
+            raise ValueError("an item's runs and pieces must hold the same rows")

@@ -1,18 +1,21 @@
 """What services say to each other. Plain dataclasses, so that the scheduler needs no codec."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from transom.kv.layout import KVLayout, PoolName, Tier
+from transom.wire.media import Media, MediaUse
 
 WIRE_VERSION = 1
 
-Role = Literal["prefill", "decode"]
+Role = Literal["prefill", "decode", "encoder"]
+Region = Literal["full", "window", "embeddings"]  # memory that NIXL reads
 FinishReason = Literal["stop", "length"]
-# Invalid: no worker like this one could serve the request. The others may pass on another try.
-FailureKind = Literal["invalid", "overloaded", "lost"]
+# Invalid: no worker like this one could serve the request. The others may pass on another try, which for
+# media begins with giving the bytes to an encoder again.
+FailureKind = Literal["invalid", "overloaded", "lost", "media"]
 
 TOKEN_BYTES = 4
 
@@ -73,6 +76,7 @@ class Generate:
     prefiller: str | None = None  # a `peer_address`
     prefiller_domain: int = 0
     generated: int = 0  # how many of the tokens are an earlier attempt's output
+    media: Sequence[Media] = ()
 
     def __post_init__(self) -> None:
         _check_packed(self.tokens)
@@ -86,9 +90,22 @@ class Prefill:
     tokens: bytes
     salt: str = ""
     domain: int = 0
+    media: Sequence[Media] = ()
 
     def __post_init__(self) -> None:
         _check_packed(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Embed:
+    """Worker to encoder: lease the embeddings of one of an item's pieces."""
+
+    ticket: Ticket
+    use: MediaUse
+    key: bytes
+    piece: int
+    rows: int
+    holder: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,11 +137,11 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class Leased:
-    """The prompt is admitted, and these will be its full pages."""
+    """The prompt is admitted, and these will be its full pages. From an encoder: these hold the piece."""
 
     ticket: Ticket
     full_pages: list[int]
-    hit: Hit
+    hit: Hit = Hit(0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +181,7 @@ class Failed:
     ticket: Ticket
     kind: FailureKind
     reason: str
+    encoder: str = ""  # the address of the one that failed
 
 
 # A domain's cache and queue, sent to those who watch it.
@@ -283,10 +301,10 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class PoolMemory:
-    address: int
-    pages: int
-    page_bytes: int
-    heads: tuple[int, int]  # the range of KV heads that this rank holds
+    address: int = 0
+    pages: int = 0
+    page_bytes: int = 0
+    heads: tuple[int, int] = (0, 0)  # the range of KV heads that this rank holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -297,11 +315,12 @@ class RankMemory:
     agent: str
     metadata: bytes
     gpu: int | None
-    full: PoolMemory
-    window: PoolMemory
+    full: PoolMemory = PoolMemory()
+    window: PoolMemory = PoolMemory()
+    embeddings: PoolMemory = PoolMemory()
 
-    def pool(self, name: PoolName) -> PoolMemory:
-        return self.full if name == "full" else self.window
+    def pool(self, name: Region) -> PoolMemory:
+        return {"full": self.full, "window": self.window, "embeddings": self.embeddings}[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -319,6 +338,13 @@ class EngineInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class EncoderInfo:
+    config_digest: str
+    identity: str  # encoders stand in for each other only when this agrees
+    memory: RankMemory
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerInfo:
     """The first message of a stream, sent again when it changes."""
 
@@ -327,6 +353,15 @@ class WorkerInfo:
     pid: int
     engine: EngineInfo | None = None  # set once the model is loaded
     draining: bool = False
+    encoder: EncoderInfo | None = None  # likewise
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.engine or self.encoder)
+
+    @property
+    def memories(self) -> list[RankMemory]:
+        return self.engine.ranks if self.engine else [self.encoder.memory] if self.encoder else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -336,7 +371,7 @@ class LinkLost:
     reason: str
 
 
-Command = Generate | Prefill | Watch | Renew | Release | Abort
+Command = Generate | Prefill | Embed | Watch | Renew | Release | Abort
 Result = Leased | Progress | Released | Started | Tokens | Failed
 Message = Command | Result | Changes | Load | EngineInfo | WorkerInfo | LinkLost
 

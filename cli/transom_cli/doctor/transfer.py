@@ -46,7 +46,6 @@ def _read_pages(device_name: str) -> str:
 
 
 def _agent(name: str, pool: torch.Tensor) -> Agent:
-    nothing = pool[:0].cpu()
-    agent = Agent(name, {"full": pool, "window": pool[:0]}, {"full": nothing, "window": nothing})
+    agent = Agent(name, {"full": pool})
     _kept_until_exit.append(agent)
     return agent

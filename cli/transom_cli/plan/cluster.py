@@ -9,14 +9,14 @@ from itertools import count
 from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.kv.cache import KVCache
 from transom.kv.layout import PoolName
-from transom.scheduler.core import Scheduler, SchedulerConfig
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.core import Scheduler
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import Copy, Ended, Read, ReadEnded, SaveEnded, Step, StoreCall, StoreEnded
 from transom.wire.messages import (
     LinkLost,
     Message,
-    PoolMemory,
     RankMemory,
     Role,
     Tokens,
@@ -32,7 +32,6 @@ from transom_router.settings import RouterSettings
 from transom_router.worker import Worker
 
 _HOP_SECONDS = 1e-3  # to a worker
-_NO_MEMORY = PoolMemory(0, 0, 0, (0, 0))
 _ANY_TOKEN = (0,)
 
 
@@ -75,7 +74,7 @@ class SimulatedWorker:
             if role == "decode"
             else PrefillScheduler(cache, config, self._clock)
         )
-        engine = self.scheduler.describe("", [RankMemory(0, name, b"", None, _NO_MEMORY, _NO_MEMORY)])
+        engine = self.scheduler.describe("", [RankMemory(0, name, b"", None)])
         self.info = WorkerInfo(name, role, 0, engine)
         self.address = peer_address(name, name)
         self.routers: dict[str, Callable[[list[Message]], None]] = {}
@@ -114,6 +113,7 @@ class SimulatedWorker:
             if len(self._steps) == 1:
                 self._begin_step()
         for transfer in self.scheduler.take_transfers():
+            assert not isinstance(transfer, Read)  # a plan has no media
             self._save(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
@@ -144,6 +144,7 @@ class SimulatedWorker:
             self._turn()
 
     def _read(self, read: Read) -> None:
+        assert read.pool != "embeddings"
         seconds = self._cost.read_seconds(self._size(read.pool, len(read.local_pages)))
         self.post("", ReadEnded(read.id), self._occupy("network in", seconds))
 

@@ -1,4 +1,4 @@
-"""A prefill worker's engine process. Its NIXL agent is passive: decoders do the reading."""
+"""A prefill worker's engine process. Decoders read its KV, and it reads embeddings from encoders."""
 
 import time
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import ExitStack, closing
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -10,8 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from transom.serving import http
+from transom.serving.settings import ServiceSettings
 from transom.spec import ModelSpec
+from transom_router.attachments import Attachments
 from transom_router.dispatcher import Dispatcher
+from transom_router.encoders import Encoders
 from transom_router.errors import ApiError
 from transom_router.generation import Generation
 from transom_router.metrics import Metrics
@@ -21,6 +25,7 @@ from transom_router.reply import Reply, outcome_of
 from transom_router.schemas import (
     BodyType,
     ChatBody,
+    ChatPrompt,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
@@ -42,9 +47,11 @@ class Api:
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         settings: RouterSettings,
+        service: ServiceSettings,
     ) -> None:
         self._name, self._spec, self._vocabulary = name, spec, vocabulary
         self._dispatcher, self._fleet, self._settings = dispatcher, dispatcher.fleet, settings
+        self._encoders, self._queue_seconds = Encoders(self._fleet, service), service.queue_timeout
         self._started = int(time.time())
         self._in_progress = 0
         self._metrics = Metrics(dispatcher)
@@ -90,7 +97,9 @@ class Api:
                 vocabulary.encode, body.prompt, context, add_special_tokens=special
             )
         elif body.messages:
-            tokens = await asyncio.to_thread(vocabulary.encode_chat, body, context)
+            with closing(self._attach(body, "")) as attachments:
+                await attachments.stage(context)
+            tokens, _ = await asyncio.to_thread(vocabulary.encode_chat, body, context, attachments.inspected)
         else:
             raise ApiError(400, "give either prompt or messages", param="prompt")
         return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
@@ -110,20 +119,43 @@ class Api:
         return JSONResponse({"workers": [worker.status() for worker in self._fleet.workers]})
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
-        arrived = time.monotonic()
+        arrived, context, cleanup = time.monotonic(), self._context(), ExitStack()
+
+        def end(outcome: str) -> None:
+            self._in_progress -= 1
+            self._metrics.requests.labels(outcome).inc()
+            cleanup.close()
+
         self._in_progress += 1
         try:
             self._check_request_limit()
             body: ChatBody | CompletionBody = await self._read(request, kind)
             self._check_model(body.model)
-            self._dispatcher.check_room()  # before the work of tokenising, and again after
-            choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, self._context())
+            self._dispatcher.check_room()  # before the work of inspecting and tokenising, and again after
+            attachments = cleanup.enter_context(closing(self._attach(body, body.cache_salt)))
+            await attachments.stage(context)
+            inspected = attachments.inspected
+            choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, context, inspected)
         except BaseException as error:
-            self._count_end(outcome_of(error) if isinstance(error, ApiError) else "failed")
+            end(outcome_of(error) if isinstance(error, ApiError) else "failed")
             raise
-        generation = Generation(choices, self._dispatcher, self._metrics, arrived)
-        shape = OpenAIFormat(body, self._name, generation.id, choices)
-        return Reply(generation.run(), shape, body.stream, self._count_end)
+        generation = Generation(choices, attachments, self._dispatcher, self._metrics, arrived)
+        shape = OpenAIFormat(body, self._name, generation.id, choices, inspected.values())
+        return Reply(generation.run(), shape, body.stream, end)
+
+    def _attach(self, body: ChatPrompt | CompletionBody, salt: str) -> Attachments:
+        parts = body.media() if isinstance(body, ChatPrompt) else []
+        if len(parts) > (limit := self._settings.max_media_items):
+            message = (
+                f"the request has {len(parts)} media items, over the limit of {limit} (--max-media-items)"
+            )
+            raise ApiError(400, message, param="messages")
+        for name, part in parts:
+            if part.kind not in self._spec.media_kinds:
+                raise ApiError(
+                    400, f"{name}: this model takes no {part.kind}", param=name, code="invalid_media"
+                )
+        return Attachments(parts, salt, self._encoders, self._settings, self._queue_seconds)
 
     async def _hold_a_place(self) -> AsyncIterator[None]:
         self._in_progress += 1
@@ -137,13 +169,10 @@ class Api:
         if self._in_progress > (limit := self._settings.max_requests):
             raise ApiError(429, f"the server is at its limit of {limit} requests", code="overloaded")
 
-    def _count_end(self, outcome: str) -> None:
-        self._in_progress -= 1
-        self._metrics.requests.labels(outcome).inc()
-
     async def _read(self, request: Request, kind: type[BodyType]) -> BodyType:
         self._authorise(request)
         limit = min(max(self._context() * _BODY_BYTES_PER_TOKEN, _LEAST_BODY_LIMIT), _MAX_BODY_BYTES)
+        limit = _MAX_BODY_BYTES if self._spec.media_kinds else limit
         try:
             raw = await http.read_body(request, limit, _BODY_SECONDS)
             return await asyncio.to_thread(parse_body, kind, raw)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from transom.wire.media import Media
 from transom.wire.messages import FinishReason, Sampling
 from transom_router.report import KVReport
 from transom_router.text import Detokenizer, StopScanner
@@ -25,6 +26,7 @@ class Choice:
     detokenizer: Detokenizer
     stops: StopScanner
     stands_for_prompt: bool = True  # a prompt counts once, by the first of its choices
+    media: Sequence[Media] = ()
     output: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
     report: KVReport = field(default_factory=KVReport)

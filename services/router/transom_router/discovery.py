@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _MOST_FILE_BYTES = 1 << 20
-_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
+_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "encoder": "encoder"}
 
 
 def listing(role: Role, url: str) -> Listing:
@@ -46,7 +46,9 @@ def read_workers_file(path: Path) -> list[Listing]:
                 case [role, url] if role.lower() in _ROLES:
                     listings.append(listing(_ROLES[role.lower()], url))
                 case [_, *_]:
-                    raise SetupError(f"expected 'prefill URL' or 'decode URL', not {line[:100]!r}")
+                    raise SetupError(
+                        f"expected 'prefill URL', 'decode URL' or 'encoder URL', not {line[:100]!r}"
+                    )
         except SetupError as error:
             raise SetupError(f"{path}, line {number}: {error}") from None
     return listings

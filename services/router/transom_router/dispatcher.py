@@ -3,10 +3,11 @@
 import logging
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from transom.wire.media import Media
 from transom.wire.messages import (
     Abort,
     Changes,
@@ -46,6 +47,9 @@ class Flight:
     salt: str
     report: KVReport
     listen: Callable[[Tokens | ApiError], None]
+    media: Sequence[Media] = ()
+    restage: Callable[[str], None] | None = None  # given the encoder that failed; `resume` follows
+    media_failures: int = 0
     generated: int = 0
     attempt: int = -1
     placement: Placement | None = None
@@ -61,7 +65,8 @@ class Flight:
         return Ticket(self.name, self.attempt)
 
     def need(self) -> Need:
-        return Need(self.tokens.tobytes(), self.salt, self.sampling.max_tokens - self.generated, self.avoid)
+        remaining = self.sampling.max_tokens - self.generated
+        return Need(self.tokens.tobytes(), self.salt, remaining, self.avoid, self.media)
 
     def depends_on(self, worker: Worker) -> bool:
         if (placement := self.placement) is None:
@@ -103,6 +108,9 @@ class Dispatcher:
             )
         flight.report.predicted_tokens = placement.quote.job.position
         self._launch(flight, need, placement)
+
+    def resume(self, flight: Flight) -> None:
+        self._stranded[flight] = self.fleet.clock()
 
     def cancel(self, flight: Flight) -> None:
         self._stranded.pop(flight, None)
@@ -184,6 +192,7 @@ class Dispatcher:
                 prefiller=peer_address(prefiller.worker_id, prefiller.worker.url) if prefiller else None,
                 prefiller_domain=prefiller.number if prefiller else 0,
                 generated=flight.generated,
+                media=flight.media,
             )
         )
 
@@ -215,7 +224,16 @@ class Dispatcher:
                     # What an earlier attempt computed is no hit.
                     report.record(update.hit, most=report.predicted_tokens if flight.attempt else None)
             case Failed(kind="invalid"):
-                self._fail(flight, ApiError(400, update.reason, code="invalid_value"))
+                name = update.reason.partition(":")[0] if update.encoder else None
+                code = "invalid_media" if name else "invalid_value"
+                self._fail(flight, ApiError(400, update.reason, param=name, code=code))
+            case Failed(kind="media"):
+                flight.media_failures += 1
+                if flight.media_failures > self._settings.max_migrations or not flight.restage:
+                    self._fail(flight, ApiError(503, update.reason, code="worker_lost"))
+                else:
+                    self._withdraw(flight, abort=True)
+                    flight.restage(update.encoder)
             case Failed(kind="overloaded") if not flight.generated:
                 self._fail(flight, self._overloaded(update.reason))
             case Failed() if prefiller and not flight.started:

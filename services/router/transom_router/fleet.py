@@ -1,5 +1,6 @@
 """The workers that a router knows, and an index of their caches, built from what they report."""
 
+import asyncio
 from collections.abc import Callable
 
 from transom.kv.index import FleetIndex
@@ -33,6 +34,8 @@ class Fleet:
         for number in list(worker.domains):
             self._drop_domain(worker, number)
         worker.info, worker.loads, worker.problem = None, {}, reason
+        worker.lost.set()
+        worker.lost = asyncio.Event()
 
     def ready(self, role: Role) -> list[Domain]:
         workers = (worker for worker in self.workers if worker.role == role and worker.ready)
@@ -41,9 +44,9 @@ class Fleet:
     def unready(self) -> str | None:
         decoders, prefillers = self.ready("decode"), self.ready("prefill")
         if not decoders:
-            return self._lacks("decode")
+            return self.lacks("decode")
         if not prefillers:
-            return None if any(d.engine.local_prefill_tokens for d in decoders) else self._lacks("prefill")
+            return None if any(d.engine.local_prefill_tokens for d in decoders) else self.lacks("prefill")
         if {d.engine.kv_format for d in decoders}.isdisjoint(p.engine.kv_format for p in prefillers):
             formats = {f"{d.worker.role} has '{d.engine.kv_format}'" for d in decoders + prefillers}
             return f"no prefill and decode workers share a KV format: {'; '.join(sorted(formats))}"
@@ -61,14 +64,14 @@ class Fleet:
         """Requests of all routers that await their first token. Each of them is on some decoder."""
         return sum(len(d.jobs) for w in self.workers if w.role == "decode" for d in w.domains.values())
 
-    def _lacks(self, role: Role) -> str:
+    def lacks(self, role: Role) -> str:
         problems = {worker.status()["problem"] for worker in self.workers if worker.role == role}
         return f"no {role} worker is ready: {'; '.join(sorted(problems)) or 'none is listed'}"
 
     def _meet(self, worker: Worker, info: WorkerInfo) -> None:
         if info.role != worker.role:
-            raise WrongWorker(f"it is a {info.role} worker")
-        if info.engine and info.engine.config_digest != self._config_digest:
+            raise WrongWorker(f"its role is {info.role}")
+        if (model := info.engine or info.encoder) and model.config_digest != self._config_digest:
             raise WrongWorker("it serves a different model")
         if any(other is not worker and other.info and other.info.id == info.id for other in self.workers):
             raise WrongWorker("it is already known by another URL")

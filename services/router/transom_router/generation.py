@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from functools import partial
 
 from transom.wire.messages import Tokens
+from transom_router.attachments import Attachments
 from transom_router.choice import Choice, Delta
 from transom_router.dispatcher import Dispatcher, Flight
 from transom_router.errors import ApiError
@@ -18,11 +19,17 @@ class Generation:
     """Tokens are turned into text on arrival, so a stop string ends the work however slow the client is."""
 
     def __init__(
-        self, choices: list[Choice], dispatcher: Dispatcher, metrics: Metrics, arrived: float
+        self,
+        choices: list[Choice],
+        attachments: Attachments,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        arrived: float,
     ) -> None:
         self.id = secrets.token_hex(12)
         self.choices = choices
-        self._dispatcher, self._metrics = dispatcher, metrics
+        self._attachments, self._dispatcher, self._metrics = attachments, dispatcher, metrics
+        self._restaging: dict[Choice, asyncio.Task[None]] = {}
         self._flights: dict[Choice, Flight] = {}
         self._last_token_at = dict.fromkeys(choices, arrived)
         self._deltas: list[Delta] = []  # bounded by the choices' max_tokens
@@ -36,8 +43,12 @@ class Generation:
             for choice in self.choices:
                 name, listen = f"{self.id}-{choice.index}", partial(self._update, choice)
                 tokens = array("I", choice.prompt)
+                media, restage = (
+                    self._attachments.address(choice.media),
+                    partial(self._begin_restaging, choice),
+                )
                 self._flights[choice] = Flight(
-                    name, tokens, choice.sampling, choice.salt, choice.report, listen
+                    name, tokens, choice.sampling, choice.salt, choice.report, listen, media, restage
                 )
                 self._dispatcher.submit(self._flights[choice])
                 await asyncio.sleep(0)  # placing many long choices in one go would stall other streams
@@ -50,9 +61,24 @@ class Generation:
                 if error:
                     raise error
         finally:
+            for task in self._restaging.values():
+                task.cancel()
             for flight in self._flights.values():
                 self._dispatcher.cancel(flight)
             self._metrics.count_transfer(sum(choice.report.transferred_bytes for choice in self.choices))
+
+    def _begin_restaging(self, choice: Choice, failed: str) -> None:
+        self._restaging[choice] = asyncio.create_task(self._restage(choice, failed))
+
+    async def _restage(self, choice: Choice, failed: str) -> None:
+        try:
+            await self._attachments.restage(failed)
+        except ApiError as error:
+            self._update(choice, error)
+        else:
+            flight = self._flights[choice]
+            flight.media = self._attachments.address(choice.media)
+            self._dispatcher.resume(flight)
 
     def _update(self, choice: Choice, update: Tokens | ApiError) -> None:
         self._changed.set()
@@ -62,6 +88,7 @@ class Generation:
         now, first = time.monotonic(), not choice.output
         delta = choice.extend(update.ids, update.finish)
         if first and choice.stands_for_prompt:
+            self._attachments.close()
             self._metrics.count_prompt(len(choice.prompt), choice.report)
         self._metrics.count_tokens(len(delta.token_ids), now - self._last_token_at[choice], first=first)
         self._last_token_at[choice] = now

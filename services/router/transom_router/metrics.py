@@ -20,7 +20,7 @@ class _FleetCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         dispatcher = self._dispatcher
         ready = GaugeMetricFamily("transom_ready_workers", "Workers that can serve", labels=["role"])
-        for role in ("prefill", "decode"):
+        for role in ("prefill", "decode", "encoder"):
             ready.add_metric([role], sum(w.role == role and w.ready for w in dispatcher.fleet.workers))
         yield ready
         meaning = "Requests of all routers that await their first token"

@@ -1,10 +1,12 @@
 """Answers and stream chunks in OpenAI's shapes."""
 
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from transom.wire.media import Inspected
 from transom_router.choice import Choice, Delta
 from transom_router.schemas import ChatBody, GenerationBody
 
@@ -12,7 +14,18 @@ Json = dict[str, Any]
 
 
 class OpenAIFormat:
-    def __init__(self, body: GenerationBody, model: str, request_id: str, choices: Sequence[Choice]) -> None:
+    def __init__(
+        self,
+        body: GenerationBody,
+        model: str,
+        request_id: str,
+        choices: Sequence[Choice],
+        media: Collection[Inspected],
+    ) -> None:
+        self._media_tokens: Counter[str] = Counter()
+        for item in media:
+            self._media_tokens[f"{item.use.kind}_tokens"] += sum(item.pieces) - item.audio_rows
+            self._media_tokens += Counter(audio_tokens=item.audio_rows)
         self._body, self._choices, self._chat = body, choices, isinstance(body, ChatBody)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = {
@@ -67,6 +80,9 @@ class OpenAIFormat:
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.report.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.report.cached_tokens for choice in firsts),
+                **self._media_tokens,
+            },
         }
         return {"usage": usage, "kv_report": report}

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from transom.kv.keys import page_keys, root_key
+from transom.kv.keys import media_marks, page_keys, root_key
 from transom.kv.match import Match
 from transom.kv.resume import Resume, choose_resume
 from transom.scheduler.handover import prefills_locally
 from transom.scheduler.queue import find_leader
+from transom.wire.media import Media
 from transom.wire.messages import TOKEN_BYTES, Rates
 from transom_router.fleet import Fleet
 from transom_router.worker import Domain, Job
@@ -27,6 +28,7 @@ class Need:
     salt: str
     output_tokens: int  # at most
     avoid: Collection[str] = ()  # workers that it has failed on; they are used if no other will do
+    media: Sequence[Media] = ()
 
     @property
     def length(self) -> int:
@@ -79,7 +81,8 @@ class Placer:
         """One for each decoder. The workers given all share a KV format."""
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, need.salt)
-        keys = page_keys(root, need.tokens, layout.page_size)[: layout.reusable_pages(length)]
+        marks = media_marks(need.media, layout.page_size)
+        keys = page_keys(root, need.tokens, layout.page_size, marks)[: layout.reusable_pages(length)]
         matches = self._fleet.index.match(keys, layout.window_pages)
 
         remote = None

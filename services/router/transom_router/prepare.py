@@ -1,7 +1,9 @@
 """From a request body to the sequences to generate."""
 
 import secrets
+from collections.abc import Mapping
 
+from transom.wire.media import Inspected, Media
 from transom.wire.messages import Sampling
 from transom_router.choice import Choice
 from transom_router.errors import ApiError
@@ -13,9 +15,13 @@ _COMPLETION_DEFAULT_TOKENS = 16
 _MOST_PROMPT_TOKENS = 1 << 24  # every choice carries its prompt to a worker
 
 
-def prepare_choices(body: ChatBody | CompletionBody, vocabulary: Vocabulary, context: int) -> list[Choice]:
+def prepare_choices(
+    body: ChatBody | CompletionBody, vocabulary: Vocabulary, context: int, inspected: Mapping[str, Inspected]
+) -> list[Choice]:
+    media: list[Media] = []
     if isinstance(body, ChatBody):
-        prompts = [vocabulary.encode_chat(body, context)]
+        tokens, media = vocabulary.encode_chat(body, context, inspected)
+        prompts = [tokens]
         param, default = "messages", context
     else:
         if len(body.prompt) * body.n > MAX_CHOICES:
@@ -45,7 +51,9 @@ def prepare_choices(body: ChatBody | CompletionBody, vocabulary: Vocabulary, con
             sampling = _sampling(body, vocabulary, max_tokens, repeat)
             stops = StopScanner(body.stop)
             choices.append(
-                Choice(len(choices), prompt, sampling, body.cache_salt, detokenizer, stops, repeat == 0)
+                Choice(
+                    len(choices), prompt, sampling, body.cache_salt, detokenizer, stops, repeat == 0, media
+                )
             )
     return choices
 

@@ -2,15 +2,26 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from transom.errors import SetupError
 from transom_router.errors import ApiError
+from transom_router.parts import MediaPart, read_part
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 32_768
 TokenId = Annotated[int, Field(ge=0, strict=True)]
+_PARTS: TypeAdapter[list[str | MediaPart]] = TypeAdapter(list[Annotated[Any, PlainValidator(read_part)]])
 
 
 class Body(BaseModel):
@@ -100,20 +111,16 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str | list[Any] = ""  # a list holds text and `MediaPart`s
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="plain")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
+    def _read_parts(cls, content: Any) -> str | list[str | MediaPart]:
+        if isinstance(content, str):
             return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(
-                    f"a part must have type 'text' and a text string; this one has type {kind!r}"
-                )
-        return "\n".join(part["text"] for part in content)
+        if not isinstance(content, list):
+            raise ValueError("it must be text or a list of parts")
+        return _PARTS.validate_python(content)
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
@@ -126,6 +133,16 @@ class ChatPrompt(Body):
     messages: list[Message] = Field(min_length=1)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+
+    def media(self) -> list[tuple[str, MediaPart]]:
+        """Each is named by its place in the request."""
+        return [
+            (f"messages.{number}.content.{index}", part)
+            for number, message in enumerate(self.messages)
+            if isinstance(message.content, list)
+            for index, part in enumerate(message.content)
+            if isinstance(part, MediaPart)
+        ]
 
 
 class ChatBody(GenerationBody, ChatPrompt):

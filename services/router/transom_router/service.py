@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from transom.errors import SetupError
@@ -10,6 +10,7 @@ from transom.models.source import fetch_model
 from transom.serving import http
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
+from transom.wire.messages import Role
 from transom_router.api import Api
 from transom_router.discovery import listing, read_workers_file, watch_workers_file
 from transom_router.dispatcher import Dispatcher
@@ -24,22 +25,21 @@ async def run(
     model: str,
     service: ServiceSettings,
     settings: RouterSettings,
-    prefill_urls: Sequence[str],
-    decode_urls: Sequence[str],
+    urls: Mapping[Role, Sequence[str]],
     workers_file: Path | None = None,
 ) -> int:
-    if not (decode_urls or workers_file):
+    if not (urls["decode"] or workers_file):
         raise SetupError("the router needs --decode-url or --workers-file")
-    fixed = [listing("prefill", url) for url in prefill_urls] + [
-        listing("decode", url) for url in decode_urls
-    ]
+    fixed = [listing(role, url) for role in urls for url in urls[role]]
     first_listed = read_workers_file(workers_file) if workers_file else []
     bound = http.bind(service.host, service.port)
     folder = fetch_model(model, weights=False)
     spec = read_spec(folder)
     fleet = Fleet(spec.config_digest, time.monotonic)
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
-    api = Api(settings.served_model_name or model, spec, Vocabulary(folder, spec), dispatcher, settings)
+    api = Api(
+        settings.served_model_name or model, spec, Vocabulary(folder, spec), dispatcher, settings, service
+    )
     links = Links(dispatcher, service)
 
     def use(listed: list[Listing]) -> None:

@@ -15,6 +15,8 @@ class RouterSettings:
     """Most requests in progress at once. Further ones get 429."""
     max_queue: int = 1024
     """Most requests that await their first token, over all routers. Further ones get 429."""
+    max_media_items: int = 512
+    """Most images, videos and sounds in one request."""
     max_migrations: int = 3
     """Times that a request goes on elsewhere after a worker failed under it. Drains do not count."""
     migration_timeout: float = 120.0
@@ -22,4 +24,4 @@ class RouterSettings:
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_requests", "max_queue")
-        require_at_least(self, 0, "max_migrations", "migration_timeout")
+        require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout")

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transom.errors import SetupError
 from transom.models.source import BPE_FILES
 from transom.spec import ModelSpec
+from transom.wire.media import Inspected, Media
 from transom_router.errors import ApiError
 from transom_router.schemas import ChatPrompt, read_defaults
+from transom_router.splice import Run, Splicer
 from transom_router.template import compile_template, read_optional_json, template_source
 
 
@@ -70,34 +72,52 @@ class Vocabulary:
         ].ids
         return ids
 
-    def encode_chat(self, chat: ChatPrompt, context: int) -> list[int]:
-        """Only the template can produce special tokens. Their spellings in a message stay text."""
+    def encode_chat(
+        self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected] | None = None
+    ) -> tuple[list[int], list[Media]]:
+        """Only the template and media can produce special tokens. Their spellings in a message stay text."""
         marker = f"\ue000{secrets.token_hex(8)}"
         hidden: dict[str, str] = {}
 
         def hide(found: re.Match[str]) -> str:
             return hidden.setdefault(found[0], f"{marker}{len(hidden)}\ue000")
 
-        messages = [message.model_dump() for message in chat.messages]
+        splicer = Splicer(chat, inspected or {})
+        messages = [dict(message) | {"content": splicer.mark(message.content)} for message in chat.messages]
         for message in messages:
             message["role"] = "system" if message["role"] == "developer" else message["role"]
         variables = {"tools": None, "documents": None} | chat.chat_template_kwargs
         variables |= {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         text = self._render(_map_strings(variables, lambda string: self._special.sub(hide, string)))
-        if not hidden:
-            return self.encode(text, context, add_special_tokens=False)
+        if not (hidden or inspected):
+            return self.encode(text, context, add_special_tokens=False), []
 
-        pieces = self._special.split(text)  # text and the template's special tokens, in turn
+        texts, between = self._split(splicer.splice(text))
         for spelling, placeholder in hidden.items():
-            pieces = [piece.replace(placeholder, spelling) for piece in pieces]
-        self._check_length("".join(pieces), context)
-        encoded = self._literal_tokenizer.encode_batch_fast(pieces[::2], add_special_tokens=False)
+            texts = [piece.replace(placeholder, spelling) for piece in texts]
+        self._check_length("".join(texts), context)
+        encoded = self._literal_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         ids: list[int] = encoded[0].ids
-        if not self._special.search(pieces[0]):
-            ids = self.encode(pieces[0], context, add_special_tokens=False)
-        for special, encoding in zip(pieces[1::2], encoded[1:], strict=True):
-            ids += [self._special_ids[special], *encoding.ids]
-        return ids
+        if not self._special.search(texts[0]):
+            ids = self.encode(texts[0], context, add_special_tokens=False)
+        for part, encoding in zip(between, encoded[1:], strict=True):
+            ids += [part] if isinstance(part, int) else splicer.place(part, len(ids))
+            ids += encoding.ids
+        return ids, splicer.media()
+
+    def _split(self, parts: Iterable[str | int | Run]) -> tuple[list[str], list[int | Run]]:
+        """Plain texts, and the special token or the run of pads that stands between each two."""
+        texts, between = [""], list[int | Run]()
+        for part in parts:
+            if isinstance(part, str):
+                first, *rest = self._special.split(part)
+                texts[-1] += first
+                between += map(self._special_ids.__getitem__, rest[::2])
+                texts += rest[1::2]
+            else:
+                between.append(part)
+                texts.append("")
+        return texts, between
 
     def _render(self, variables: dict[str, Any]) -> str:
         if self._template is None:

@@ -1,5 +1,6 @@
 """What a router knows of one worker, and of each of its cache domains."""
 
+import asyncio
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -68,6 +69,8 @@ class Worker:
     domains: dict[int, Domain] = field(default_factory=dict)  # those whose snapshot has arrived
     problem: str = "it has not been reached yet"
     unlisted: bool = False  # it finishes what it has, and gets no more
+    items: int = 0  # of media, that this router has given an encoder and still awaits
+    lost: asyncio.Event = field(default_factory=asyncio.Event)  # set, and replaced, when its link breaks
 
     @property
     def draining(self) -> bool:
@@ -75,7 +78,9 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        return bool(self.domains) and not (self.draining or self.unlisted)
+        return bool(self.domains or (self.info and self.info.encoder)) and not (
+            self.draining or self.unlisted
+        )
 
     def status(self) -> dict[str, Any]:
         loads = self.loads.values() or [Load()]
@@ -86,7 +91,7 @@ class Worker:
                 pool: {state: sum(u[state] for u in use) for state in use[0]} for pool, use in uses.items()
             }
 
-        return {
+        status = {
             "id": self.info.id if self.info else None,
             "role": self.role,
             "url": self.url,
@@ -95,10 +100,11 @@ class Worker:
             "problem": None if self.ready else "it is no longer listed" if self.unlisted else self.problem,
             "running": sum(load.running for load in loads),
             "waiting": sum(load.waiting for load in loads),
-            "pools": pools(""),
-            "host_pools": pools("host_"),
-            "store": _sum_stores([asdict(load.store) for load in loads if load.store]),
         }
+        if self.role == "encoder":
+            return status
+        store = _sum_stores([asdict(load.store) for load in loads if load.store])
+        return status | {"pools": pools(""), "host_pools": pools("host_"), "store": store}
 
 
 def _sum_stores(uses: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """One rank's work: running steps and moving its own heads' KV, each on a thread of its own."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +9,7 @@ from transom.engine.balance import ExpertMeter
 from transom.engine.build import Engine
 from transom.engine.config import EngineConfig
 from transom.engine.device import use_in_this_thread
-from transom.kv.layout import PoolName, Tier
+from transom.kv.layout import POOLS, PoolName, Tier
 from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Copy, Introduce, Launch, Read, StoreCall, Work
 from transom.serving.vital import start_vital_queue, start_vital_thread
@@ -18,7 +17,7 @@ from transom.transport.agent import Agent
 from transom.transport.reader import PageReader
 from transom.transport.store.client import StoreClient
 from transom.transport.store.select import open_store
-from transom.wire.messages import ExpertUse, Role
+from transom.wire.messages import ExpertUse, Region, Role
 
 Report = Callable[[Outcome], None]
 
@@ -31,10 +30,11 @@ class Rank:
         self.store_identity = store.identity if store else ""
         self._store = StoreClient(store, pools, engine.heads, config.store_timeout) if store else None
 
-        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-        readable = {name: pool if role == "decode" else pool[:0] for name, pool in pools["host"].items()}
-        heads = {name: heads.kv for name, heads in engine.heads.items()}
-        agent = Agent(f"{worker_id}-{number}", runner.pools, readable, heads, number // config.tp)
+        regions: dict[Region, Tensor] = {name: runner.pools[name] for name in POOLS}
+        regions["embeddings"] = runner.embeddings
+        host: dict[Region, Tensor] = {name: runner.host.pools[name] for name in POOLS if role == "decode"}
+        heads: dict[Region, range] = {name: heads.kv for name, heads in engine.heads.items()}
+        agent = Agent(f"{worker_id}-{number}", regions, host, heads, number // config.tp)
         self.memory, self._reader = agent.memory, PageReader(agent, number)
         start_vital_thread(self._reader.run)
 

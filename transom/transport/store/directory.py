@@ -26,8 +26,8 @@ class DirectoryStore:
     modification time is its last use.
     """
 
-    def __init__(self, folder: Path, size_limit: int) -> None:
-        self._root, self._size_limit = folder / "transom-kv", size_limit
+    def __init__(self, folder: Path, size_limit: int, name: str = "transom-kv") -> None:
+        self._root, self._size_limit = folder / name, size_limit
         self._has_counted = False
         self._make_root()
         self.identity = self._read_identity()

@@ -1,0 +1,142 @@
+"""One request's media. The router keeps their sources, so it can give them to other encoders at any time."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from transom.errors import MediaError
+from transom.wire.media import Inspect, Inspected, Media, MediaUse
+from transom_router.encoders import Encoder, EncoderLost, Encoders, pick
+from transom_router.errors import ApiError
+from transom_router.parts import MediaPart
+from transom_router.settings import RouterSettings
+
+_MOST_AT_ONCE = 8
+_RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
+
+
+@dataclass(eq=False, slots=True)
+class _Attachment:
+    name: str
+    part: MediaPart
+    use: MediaUse
+    inspected: Inspected | None = None
+    holder: str = ""
+    address: str = ""
+    counted_on: Encoder | None = None
+
+    def assign(self, encoder: Encoder | None) -> None:
+        if self.counted_on:
+            self.counted_on.worker.items -= 1
+        if encoder:
+            encoder.worker.items += 1
+            self.address = encoder.address
+        self.counted_on = encoder
+
+
+class Attachments:
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, MediaPart]],
+        salt: str,
+        encoders: Encoders,
+        settings: RouterSettings,
+        queue_seconds: float,
+    ) -> None:
+        self._items = {
+            name: _Attachment(name, part, MediaUse(part.kind, part.options, salt)) for name, part in parts
+        }
+        self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
+        self._avoid: set[str] = set()
+        self._staging = asyncio.Lock()
+
+    @property
+    def inspected(self) -> dict[str, Inspected]:
+        return {name: item.inspected for name, item in self._items.items() if item.inspected}
+
+    async def stage(self, context: int) -> None:
+        """Inspect every item, and stop as soon as they are known not to fit."""
+        await self._stage_all(list(self._items.values()), context)
+
+    async def restage(self, failed: str) -> None:
+        """Give the items that depended on a failed encoder to others."""
+        async with self._staging:
+            self._avoid.add(failed)
+            alive = {encoder.worker.url for encoder in self._encoders.ready()}
+            items = self._items.values()
+            await self._stage_all(
+                [item for item in items if item.address == failed or item.holder not in alive]
+            )
+
+    def address(self, media: Sequence[Media]) -> list[Media]:
+        """Fill in who has each item now."""
+        return [
+            replace(each, encoder=item.address, holder=item.holder)
+            for each in media
+            for item in [self._items[each.name]]
+        ]
+
+    def close(self) -> None:
+        """They count as load on their encoders until now, and again if they are restaged."""
+        for item in self._items.values():
+            item.assign(None)
+
+    async def _stage_all(self, items: list[_Attachment], context: int | None = None) -> None:
+        waiting, rows = iter(items), 0
+
+        async def take_turns() -> None:
+            nonlocal rows
+            for item in waiting:
+                rows += sum((await self._stage(item)).pieces)
+                if context and rows > context:
+                    message = f"the media up to {item.name} take {rows} tokens, over the context of {context}"
+                    raise ApiError(400, message, param=item.name, code="context_length_exceeded")
+
+        try:
+            async with asyncio.timeout(self._queue_seconds), asyncio.TaskGroup() as tasks:
+                for _ in items[:_MOST_AT_ONCE]:
+                    tasks.create_task(take_turns())
+        except* ApiError as errors:
+            raise errors.exceptions[0] from None
+        except* TimeoutError:
+            reason = f"the media were not inspected within {self._queue_seconds:g} s"
+            raise ApiError(429, reason, code="overloaded") from None
+
+    async def _stage(self, item: _Attachment) -> Inspected:
+        try:
+            request, digest = await asyncio.to_thread(_read, item)
+            for _ in range(1 + self._settings.max_migrations):
+                try:
+                    return await self._inspect(item, request, digest)
+                except EncoderLost as error:
+                    self._avoid.add(item.address)
+                    reason = f"{item.name}: its encoder was lost: {error}"
+                    await asyncio.sleep(_RETRY_SECONDS)
+        except MediaError as error:
+            raise ApiError(400, f"{item.name}: {error}", param=item.name, code="invalid_media") from error
+        raise ApiError(503, reason, code="worker_lost")
+
+    async def _inspect(self, item: _Attachment, request: Inspect, digest: bytes) -> Inspected:
+        patience = self._settings.migration_timeout if self._avoid else 0
+        item.assign(None)
+        item.assign(inspector := pick(await self._encoders.await_ready(self._avoid, patience), digest))
+        inspected = await self._encoders.inspect(inspector, request)
+        if item.inspected and inspected.key != item.inspected.key:
+            reason = (
+                f"{item.name}: its encoder was lost, and its content or the encoders' settings have changed"
+            )
+            raise ApiError(503, reason, code="worker_lost")
+        item.inspected, item.holder = inspected, inspector.worker.url
+        if request.url:  # only now is its content known
+            item.assign(None)
+            item.assign(
+                pick(self._encoders.ready(self._avoid, inspector.identity) or [inspector], inspected.digest)
+            )
+        return inspected
+
+
+def _read(item: _Attachment) -> tuple[Inspect, bytes]:
+    url = item.part.url
+    content = b"" if url else item.part.content()
+    return Inspect(item.use, url, content), sha256(content or url.encode()).digest()

@@ -1,0 +1,82 @@
+"""The parts of a message's content, in OpenAI's, Xiaomi's and vLLM's spellings."""
+
+import binascii
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from transom.errors import MediaError
+from transom.wire.media import MediaKind, MediaOptions
+
+_KINDS: dict[str, MediaKind] = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
+_MOST_URL_CHARACTERS = 32_768
+_LEAST_FPS, _MOST_FPS = 0.01, 60
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class MediaPart:
+    kind: MediaKind
+    source: str
+    options: MediaOptions
+
+    @property
+    def url(self) -> str:
+        """Empty if the request holds the bytes."""
+        return self.source if self.source[:8].lower().startswith(("http://", "https://")) else ""
+
+    def content(self) -> bytes:
+        """A data URL's type is ignored, as it is often wrong."""
+        if self.source[:5].lower() != "data:":
+            if self.kind != "audio" or ":" in self.source:  # only OpenAI's audio is bare base64
+                raise MediaError("a URL must be http, https or data")
+            return _from_base64(self.source.encode())
+        header, comma, payload = self.source.partition(",")
+        if not comma:
+            raise MediaError("a data URL needs a comma before its data")
+        data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+        return _from_base64(data) if header.rstrip().lower().endswith("base64") else data
+
+
+def _from_base64(text: bytes) -> bytes:
+    """Line breaks, the URL-safe alphabet and missing padding are all common."""
+    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise MediaError(f"its base64 is not valid: {error}") from error
+
+
+def read_part(part: Any) -> str | MediaPart:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(text := part.get("text"), str):
+        return text
+    if not isinstance(kind, str) or kind not in _KINDS:
+        known = f"text with a text string, or one of {', '.join(_KINDS)}"
+        raise ValueError(f"a part must be {known}; this one has type {kind!r:.100}")
+    fields = part[kind] if isinstance(part.get(kind), dict) else {"url": part.get(kind)}
+    source = fields.get("url") or fields.get("data")
+    if not isinstance(source, str) or not source.strip():
+        raise ValueError(f"a part of type {kind} needs {kind}.{'data' if kind == 'input_audio' else 'url'}")
+    media = MediaPart(_KINDS[kind], source.strip(), _options(_KINDS[kind], part | fields))
+    if len(media.url) > _MOST_URL_CHARACTERS:
+        raise ValueError(f"a URL may have at most {_MOST_URL_CHARACTERS} characters")
+    return media
+
+
+def _options(kind: MediaKind, fields: dict[str, Any]) -> MediaOptions:
+    for name, known in (
+        ("detail", ("auto", "low", "high", "original")),
+        ("media_resolution", ("default", "max")),
+    ):
+        if fields.get(name) not in (None, *known):
+            raise ValueError(f"{name} must be one of {', '.join(known)}")
+    fps = fields.get("fps") if kind == "video" else None
+    if fps is not None and not (type(fps) in (int, float) and _LEAST_FPS <= fps <= _MOST_FPS):
+        raise ValueError(f"fps must be a number from {_LEAST_FPS} to {_MOST_FPS}")
+    return MediaOptions(fps and float(fps), kind != "audio" and fields.get("detail") == "low")

@@ -1,0 +1,188 @@
+"""A small MiMo-V2.5 with images, video and audio, through all four services."""
+
+from base64 import encodebytes
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from benchmarks.stack import wait_for
+from tests.media.samples import clip, image_file, picture, sound_file, tone, video_file
+from tests.media.web import part, site, text
+from tests.services.server import SMALL, Server, cached, engine_of, frozen, ids
+from transom_cli.checkpoint.settings import CheckpointSettings
+from transom_cli.checkpoint.write import write_checkpoint
+
+SEEDS = count()
+FLAGS = (*SMALL, "--kv-memory=512MiB", "--max-running=16", "--allow-private-media=127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_checkpoint(folder := tmp_path_factory.mktemp("mimo"), CheckpointSettings())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def running(folder, tmp_path_factory):
+    cache = (f"--embedding-cache={tmp_path_factory.mktemp('embeddings')}", "--embedding-cache-size=64MiB")
+    limits = ("--max-media-items=8", "--max-pixels=1000000", "--max-duration=100", "--max-media-queue=64")
+    with Server(folder, *FLAGS, *cache, *limits, "--encoder=2", "--link-timeout=6", UCX_TLS="tcp") as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture
+def server(running):
+    yield running
+    print(running.log())
+    running.wait_until_idle()
+
+
+@pytest.fixture(scope="module")
+def web():
+    with site() as server:
+        yield server
+
+
+def new_image(height=128, width=160):
+    return image_file(picture(height, width, next(SEEDS)))
+
+
+def total(server, name, **labels):
+    return sum(server.metric(name, worker["url"], **labels) for worker in server.workers("encoder"))
+
+
+def everything(seed=0):
+    return [
+        text("Compare "),
+        part("image", image_file(picture(128, 160, seed), "JPEG")),
+        part("video", video_file(clip(40, 96, 128, seed), 4, tone(10, 48000)), fps=2),
+        part("audio", sound_file(tone(2, 44100, 300 + 50 * seed), 44100, "mp3")),
+        text("<|image_pad|>?"),
+    ]
+
+
+def test_images_video_and_audio_are_answered_and_each_one_counts(server):
+    first = server.chat(everything(), 16)
+    details = first.usage.prompt_tokens_details
+    assert (details.image_tokens, details.video_tokens) == (20, 10 * 12) and 70 <= details.audio_tokens <= 78
+    assert first.kv_report["prefill_worker"] and cached(first) == 0
+    warm = server.chat(everything(), 16)
+    assert ids(warm) == ids(first) and cached(warm) == warm.kv_report["predicted_tokens"] > 300
+    counted = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": everything()}]})
+    assert counted.json()["count"] == first.usage.prompt_tokens
+    for own, other in list(zip(everything(), everything(1), strict=True))[1:4]:
+        assert ids(server.chat([own], 16)) != ids(server.chat([other], 16))
+
+
+def test_different_images_share_nothing_and_the_same_one_is_encoded_once(server, web):
+    pixels, before = picture(128, 160, next(SEEDS)), [text("Look at this picture, please: ")]
+    image, after = image_file(pixels), text("and describe it at length.")
+    first, passes = (
+        server.chat([*before, part("image", web.add(image)), after]),
+        total(server, "encoder_passes_total"),
+    )
+
+    lookups = total(server, "embedding_cache_lookups_total", result="hit")
+    again = server.chat([*before, part("image", web.add(image)), after])
+    assert ids(again) == ids(first) and cached(again) > 60
+    assert total(server, "embedding_cache_lookups_total", result="hit") == lookups  # it lies in the KV
+    sources = [web.add(image), f"data:video/mp4;base64,{encodebytes(image).decode()}", web.add(image)]
+    for number, source in enumerate(sources):
+        assert cached(server.chat([text(f"{number} elsewhere"), part("image", source)])) < 16
+    assert total(server, "encoder_passes_total") == passes
+
+    pixels[0, 0, 0] ^= 1
+    others = [
+        ([*before, part("image", image_file(pixels)), after], {}),
+        ([*before, part("image", image, detail="low"), after], {}),
+        ([*before, part("image", image), after], {"cache_salt": "tenant"}),
+    ]
+    for number, (content, extra) in enumerate(others, 1):
+        assert cached(server.chat(content, extra=extra)) <= 32
+        assert total(server, "encoder_passes_total") == passes + number
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (lambda: part("image", b"<html>no picture</html>"), "image"),
+        (lambda: part("image", image_file(picture(1100, 1000))), "pixels"),
+        (lambda: part("image", new_image(400, 400)[:2000]), "truncated"),
+        (lambda: part("video", sound_file(tone(1, 8000), 8000)), "video"),
+        (lambda: part("audio", sound_file(tone(101, 8000), 8000)), "100"),
+        (lambda: part("audio", "data:audio/wav;base64,"), "empty"),
+        (lambda: part("image", "file:///nothing.png"), "http, https or data"),
+    ],
+)
+def test_unusable_media_get_a_400_that_names_the_item_and_the_cause(server, bad, cause):
+    with pytest.raises(openai.BadRequestError, match=f"messages.0.content.2: .*{cause}") as refusal:
+        server.chat([text("Hi"), part("image", new_image()), bad()])
+    assert (refusal.value.param, refusal.value.code) == ("messages.0.content.2", "invalid_media")
+
+
+def test_private_addresses_too_many_items_and_strangers_are_refused(server):
+    with site("127.0.0.2") as inner, pytest.raises(openai.BadRequestError, match="private address"):
+        server.chat([part("image", inner.add(new_image()))])
+    assert not inner.seen
+    with pytest.raises(openai.BadRequestError, match="9 media items, over the limit of 8"):
+        server.chat([part("image", b"x")] * 9)
+    url = server.workers("encoder")[0]["url"] + "/internal/v1"
+    answers = [httpx.post(f"{url}/inspect", trust_env=False), httpx.get(f"{url}/sources/00", trust_env=False)]
+    assert [answer.status_code for answer in answers] == [401, 401]
+
+
+def test_a_burst_of_200_gets_answers_or_429s_and_shares_forward_passes(server):
+    images = [new_image(64, 64) for _ in range(200)]
+    before = [total(server, name) for name in ("encoder_passes_total", "encoded_units_total")]
+    known = {worker["id"] for worker in server.workers()}
+
+    def status(image):
+        try:
+            return len(ids(server.chat([part("image", image)], 1))) and 200
+        except openai.RateLimitError as refusal:
+            return int(refusal.response.headers["retry-after"]) and 429
+
+    with ThreadPoolExecutor(200) as threads:
+        statuses = list(threads.map(status, images))
+    passes, units = (total(server, name) for name in ("encoder_passes_total", "encoded_units_total"))
+    print(f"{statuses.count(200)} answers and {statuses.count(429)} 429s, in {passes - before[0]:g} passes")
+    assert set(statuses) <= {200, 429} and units - before[1] >= statuses.count(200) >= 50
+    assert passes - before[0] < units - before[1] and {worker["id"] for worker in server.workers()} == known
+
+
+@pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=pytest.mark.long)])
+def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, fault):
+    """The prefiller is held back until the encoders have inspected the items, of which both get some."""
+    content = [*everything(next(SEEDS))[1:4], *(part("image", web.add(new_image())) for _ in range(5))]
+    expected = ids(server.chat(content, extra={"cache_salt": "reference"}))
+    victim = max(
+        server.workers("encoder"), key=lambda worker: server.metric("encoded_units_total", worker["url"])
+    )
+    process = psutil.Process(victim["pid"])
+    with ThreadPoolExecutor() as threads:
+        with frozen(engine_of(server.workers("prefill")[0])):
+            answer = threads.submit(server.chat, content)
+            wait_for(lambda: server.workers("decode")[0]["waiting"])
+            process.kill() if fault == "killed" else process.suspend()
+        try:
+            assert ids(answer.result()) == expected
+        finally:
+            if process.is_running():
+                process.kill()
+    assert answer.result().kv_report["migrations"] >= 1
+
+
+@pytest.mark.long
+def test_ranks_and_a_decoder_that_prefills_take_embeddings_too(server, folder):
+    expected = ids(server.chat(everything(), 16))
+    for flags in (
+        ["--prefill-tp=2"],
+        ["--prefill=0", "--local-prefill-tokens=9999", "--dp=2", "--graphs=on"],
+    ):
+        with Server(folder, *FLAGS, *flags) as other:
+            assert ids(other.chat(everything(), 16)) == expected

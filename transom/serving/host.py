@@ -1,0 +1,134 @@
+"""The side of links that every worker has: streams to its clients, their commands, probes and draining."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CollectorRegistry
+from starlette.requests import ClientDisconnect
+
+from transom.errors import SetupError
+from transom.serving import http
+from transom.serving.link import LINK_PATH
+from transom.serving.outlet import Outlet
+from transom.serving.settings import ServiceSettings
+from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode, encode
+from transom.wire.messages import WIRE_VERSION, Command, LinkLost, Load, Role, WorkerInfo
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.5
+_DRAIN_POLL_SECONDS = 0.05
+
+
+class LinkHost(ABC):
+    def __init__(self, role: Role, settings: ServiceSettings) -> None:
+        if not settings.internal_secret and not settings.on_loopback:
+            raise SetupError(
+                f"a worker on {settings.host} needs TRANSOM_INTERNAL_SECRET, as it is not loopback"
+            )
+        self.settings = settings
+        self.info = WorkerInfo(f"{role}-{secrets.token_hex(4)}", role, os.getpid())
+        self._loads = {0: Load()}
+        self._clients: dict[str, Outlet] = {}
+        self._stopping = False
+
+    @abstractmethod
+    def _deliver(self, sender: str, payload: bytes) -> None:
+        """Act on a client's commands, or on the loss of its link."""
+
+    def _reply(self, client: str, payload: bytes) -> None:
+        if outlet := self._clients.get(client):
+            outlet.put(payload)
+
+    async def _drain(self, signalled: asyncio.Event) -> None:
+        """After a signal, routers move or finish what runs here. A second signal cuts that short."""
+        await signalled.wait()
+        signalled.clear()
+        self.info = replace(self.info, draining=True)
+        self._broadcast(encode([self.info]))
+        if requests := sum(load.running + load.waiting for load in self._loads.values()):
+            logger.info("draining %d requests", requests)
+        deadline = time.monotonic() + self.settings.drain_timeout
+        while self._has_work() and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            if signalled.is_set():
+                break
+
+    def _has_work(self) -> bool:
+        loads = self._loads.values()
+        return any(
+            load.running or load.waiting or (load.store and load.store.unwritten_pages) for load in loads
+        )
+
+    def _broadcast(self, payload: bytes) -> None:
+        for outlet in self._clients.values():
+            outlet.put(payload)
+
+    def _end_streams(self) -> None:
+        self._stopping = True
+        for outlet in self._clients.values():
+            outlet.close()
+
+    def _unhealthy(self) -> str | None:
+        return "the worker is stopping" if self._stopping else None
+
+    def _unready(self) -> str | None:
+        if self.info.draining:
+            return "the worker is draining"
+        return self._unhealthy() if self.info.is_loaded else "the model is loading"
+
+    def _check_caller(self, request: Request) -> None:
+        secret = self.settings.internal_secret
+        if secret and not http.has_bearer_token(request, secret):
+            raise HTTPException(401, "the internal secret is missing or wrong")
+        if problem := self._unhealthy():
+            raise HTTPException(503, problem)
+
+    async def _stream(self, link: str) -> AsyncIterator[bytes]:
+        outlet = self._clients[link] = Outlet()
+        outlet.put(encode([*self._loads.values(), self.info]))
+        try:
+            async for data in outlet:
+                yield data
+        finally:
+            del self._clients[link]
+            self._deliver(link, encode([LinkLost("its stream ended")]))
+
+    def _create_app(self, metrics: CollectorRegistry) -> FastAPI:
+        app = http.create_app(self.info.id, metrics, unhealthy=self._unhealthy, unready=self._unready)
+        path = LINK_PATH.format(version=WIRE_VERSION, link="{link}")
+
+        @app.get(path)
+        async def open_link(request: Request, link: str) -> Response:
+            self._check_caller(request)
+            if link in self._clients or not link.isalnum():
+                raise HTTPException(409, "a link needs a fresh name of letters and digits")
+            return StreamingResponse(self._stream(link), media_type="application/octet-stream")
+
+        @app.post(path)
+        async def take_commands(request: Request, link: str) -> Response:
+            self._check_caller(request)
+            try:
+                body = await http.read_body(request, 2 * MAX_FRAME_BYTES, self.settings.link_timeout)
+                payloads = FrameSplitter().feed(body)
+                if not all(
+                    isinstance(message, Command) for payload in payloads for message in decode(payload)
+                ):
+                    raise WireError("only commands may be posted")
+            except (http.BodyTooLarge, WireError, TimeoutError, ClientDisconnect) as error:
+                raise HTTPException(400, str(error) or "the body did not arrive") from error
+            if link not in self._clients or not self.info.is_loaded:
+                raise HTTPException(409, "the link's stream is not open, or the model is loading")
+            for payload in payloads:
+                self._deliver(link, payload)
+            return Response(status_code=204)
+
+        return app
