@@ -5,6 +5,7 @@ MODEL ?=
 ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 MOONCAKE_TESTS := tests/mooncake
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
@@ -15,10 +16,10 @@ serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
+	$(PYTEST) -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(BIN)/pytest -q -m long tests/services tests/towers $(ARGS)
+	$(PYTEST) -m long --ignore $(MOONCAKE_TESTS) $(ARGS)
 
 test-compile: $(INSTALLED)
 	$(BIN)/pytest -q $(COMPILE_TESTS)
@@ -42,6 +43,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.tiers
+	$(BIN)/python -m benchmarks.encoders
+	$(BIN)/python -m benchmarks.video
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
 # A GPU box often has PyTorch already and no way to install more, so its own Python is tried first.

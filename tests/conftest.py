@@ -5,6 +5,9 @@ import torch
 
 os.environ["TRANSOM_STORE"] = "none"  # no test may read or fill the user's own
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # spinning threads would starve the other worker
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 

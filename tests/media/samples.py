@@ -1,6 +1,8 @@
 """Seeded pictures, clips and sounds, and real files of them as bytes."""
 
 import io
+import os
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain
 
@@ -49,6 +51,16 @@ def image_file(array, format="PNG", **options):
     return file.getvalue()
 
 
+@contextmanager
+def _keeping_priority():
+    """As root, SVT-AV1 makes its caller a real-time thread, and every later child process inherits that."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, *before)
+
+
 def video_file(
     frames,
     fps,
@@ -68,7 +80,7 @@ def video_file(
     """`times` are in seconds. `prepare` is called with the video stream before anything is written."""
     file, frames = io.BytesIO(), iter(frames)
     first = next(frames)
-    with av.open(file, "w", format, container_options=muxer or {}) as container:
+    with _keeping_priority(), av.open(file, "w", format, container_options=muxer or {}) as container:
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options or {})
         is_array = isinstance(first, np.ndarray)
         stream.height, stream.width = first.shape[:2] if is_array else (first.height, first.width)
