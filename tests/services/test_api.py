@@ -152,11 +152,11 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(server, body, status, cause):
 
 
 def test_the_official_client_reads_errors(server):
-    with pytest.raises(openai.BadRequestError, match="image_url") as refusal:
+    with pytest.raises(openai.BadRequestError, match="takes no image") as refusal:
         chat(
             server, messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
         )
-    assert refusal.value.param == "messages.0.content"
+    assert refusal.value.param == "messages.0.content.0"
     with pytest.raises(openai.BadRequestError, match="user message needs content"):
         chat(server, messages=[{"role": "user", "text": "hello"}])
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
