@@ -1,8 +1,11 @@
 """Which pieces a worker asks an encoder for, and when."""
 
+import pytest
+
 from tests.control.encoder import media
 from tests.control.simulation import Simulation
 from transom.kv.layout import KVLayout, PoolSizes
+from transom.scheduler.quarantine import QuarantineOverflow
 
 PROMPT = [1] * 130
 
@@ -52,3 +55,15 @@ def test_text_is_served_while_media_wait_and_their_wait_has_a_bound():
     simulation.run()
     assert simulation.ended[stuck].kind == "overloaded"
     assert "5 s for its media to be encoded" in simulation.ended[stuck].reason
+
+
+def test_pages_under_reads_that_never_stop_restart_the_worker():
+    simulation = world(pages=2)
+    simulation.submit(PROMPT, media=[media(1, [(9, 20)], [20])])
+    simulation.prefill.scheduler.embeddings.take_reads = list
+    for _ in range(40):
+        simulation.turn()
+    with pytest.raises(QuarantineOverflow):
+        for _ in range(200):
+            simulation.tick(1)
+            simulation.turn()

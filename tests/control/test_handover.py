@@ -7,7 +7,7 @@ import pytest
 from tests.control.simulation import VOCAB, Simulation
 from tests.oracle import random_tokens
 from transom.kv.layout import KVLayout, PoolSizes
-from transom.scheduler.decode import QuarantineOverflow
+from transom.scheduler.quarantine import QuarantineOverflow
 from transom.scheduler.step import ReadEnded
 from transom.wire.messages import Abort, Failed, LinkLost, Sampling
 

@@ -236,3 +236,24 @@ def test_a_corrupted_file_gives_samples_or_a_media_error(format):
         with suppress(MediaError):
             decoded += len(read(corrupted(data, rng), 0.0 if trial % 2 else None, max_duration=10)[0]) > 0
     assert decoded
+
+
+@pytest.mark.parametrize(("format", "codecs"), [("webm", ("libvpx", "libopus")), ("flv", ("libx264", "aac"))])
+def test_a_track_with_nothing_in_it_is_no_sound(format, codecs):
+    options = {"format": format, "codec": codecs[0], "sound_codec": codecs[1]}
+    files = [video_file(clip(8), 4, tone(2, 48000), **options, sound_times=t) for t in (None, lambda _: None)]
+    assert [sound_module.has_packets(Blob(file)) for file in files] == [True, False]
+
+
+@pytest.mark.parametrize("kind", [8, 9], ids=["sound", "video"])
+@pytest.mark.parametrize("byte", [4, 7], ids=["a minute", "hours"])
+def test_one_stray_timestamp_changes_nothing(kind, byte):
+    data, tags, at = bytearray(video_file(clip(40), 4, tone(10, 48000), format="flv")), [], 13
+    while at + 11 < len(data):
+        tags += [at] if data[at] == kind else []
+        at += int.from_bytes(data[at + 1 : at + 4]) + 15
+    data[tags[len(tags) // 4] + byte] ^= 1
+    video = Video(blob := Blob(bytes(data)), FileLimits())
+    heard = Sound(blob, FileLimits(), video.start).decode(range(480_000))
+    assert video.duration == pytest.approx(10, abs=0.3)
+    assert (np.abs(heard).reshape(100, -1).max(1) > 0.1).sum() >= 99

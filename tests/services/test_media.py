@@ -1,5 +1,7 @@
 """A small MiMo-V2.5 with images, video and audio, through all four services."""
 
+import threading
+import time
 from base64 import encodebytes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -30,6 +32,7 @@ def folder(tmp_path_factory):
 def running(folder, tmp_path_factory):
     cache = (f"--embedding-cache={tmp_path_factory.mktemp('embeddings')}", "--embedding-cache-size=64MiB")
     limits = ("--max-media-items=8", "--max-pixels=1000000", "--max-duration=100", "--max-media-queue=64")
+    limits += ("--media-spool=8MiB",)
     with Server(folder, *FLAGS, *cache, *limits, "--encoder=2", "--link-timeout=6", UCX_TLS="tcp") as server:
         yield server
         assert "Traceback" not in server.log()
@@ -153,6 +156,36 @@ def test_a_burst_of_200_gets_answers_or_429s_and_shares_forward_passes(server):
     print(f"{statuses.count(200)} answers and {statuses.count(429)} 429s, in {passes - before[0]:g} passes")
     assert set(statuses) <= {200, 429} and units - before[1] >= statuses.count(200) >= 50
     assert passes - before[0] < units - before[1] and {worker["id"] for worker in server.workers()} == known
+
+
+def test_files_beyond_the_spool_get_429s_and_it_comes_free(server):
+    def status(image):
+        try:
+            return len(ids(server.chat([part("image", image + bytes(3 << 20), detail="low")], 1))) and 200
+        except openai.RateLimitError:
+            return 429
+
+    with ThreadPoolExecutor(12) as threads:
+        assert {200} <= set(threads.map(status, [new_image() for _ in range(12)])) <= {200, 429}
+    assert [status(new_image()) for _ in range(6)] == [200] * 6
+
+
+def test_a_client_that_leaves_stops_its_downloads(server, web):
+    cut = threading.Event()
+
+    def endless():
+        try:
+            while not time.sleep(0.02):
+                yield b"x"
+        finally:
+            cut.set()
+
+    chunks = endless()
+    with pytest.raises(openai.APITimeoutError):
+        server.chat([part("image", web.add((200, {}, chunks)))], timeout=1)
+    web.files.clear()
+    del chunks  # it is closed once the handler, whose writes fail, lets go of it too
+    assert cut.wait(30)
 
 
 @pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=pytest.mark.long)])

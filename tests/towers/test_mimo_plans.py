@@ -93,9 +93,10 @@ def test_a_unit_is_about_1024_rows_and_at_least_a_pair(seconds, size, pairs):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "rows", "segments"), [(0.01, 0, 0), (3, 19, 1), (130, 813, 3), (900, 818, 3)]
+    ("seconds", "rows", "segments"),
+    [(0.01, 0, 0), (3, 19, 1), (130, 813, 3), (131.5, 818, 3), (900, 5626, 16)],
 )
-def test_a_track_of_any_length_is_laid_out_in_order_as_far_as_the_video_goes(seconds, rows, segments):
+def test_a_track_of_any_length_is_laid_out_in_order(seconds, rows, segments):
     plan = PLANS.plan_video(Video.steady(3900, 30, 480, 640), Sound(44_100, int(44_100 * seconds)), PLAIN)
     places = [index for index, unit in enumerate(plan.units) if unit.samples]
     heard = [part for part in slices(plan) if part.token == AUDIO_PAD]

@@ -10,6 +10,7 @@ from transom.kv.pool import PagePool
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
 from transom.scheduler.handover import Handover, prefills_locally
+from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import Ended, Read, ReadEnded
 from transom.wire.messages import (
@@ -32,11 +33,6 @@ from transom.wire.messages import (
 
 # A read may take three leases, plus its size at this rate.
 _SLOWEST_BYTES_PER_SECOND = 10e6
-_QUARANTINE_SHARE, _QUARANTINE_SECONDS = 0.25, 120.0
-
-
-class QuarantineOverflow(Exception):
-    """Only a restart can win back the pages of reads that never stop."""
 
 
 class _OpenRead(NamedTuple):
@@ -59,7 +55,7 @@ class DecodeScheduler(Scheduler):
         self._start_read = start_read
         self._handovers: dict[Ticket, Handover] = {}
         self._open_reads: dict[int, _OpenRead] = {}
-        self._quarantine_small_at = clock()
+        self._quarantine = QuarantineWatch(clock())
 
     def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
@@ -91,13 +87,7 @@ class DecodeScheduler(Scheduler):
         for ticket, handover in self._handovers.items():
             leases[handover.peer].append(ticket)
         self.outbox += [(peer, Renew(tickets)) for peer, tickets in leases.items()]
-
-        if all(len(pool.quarantined) <= _QUARANTINE_SHARE * pool.total for pool in self.cache.pools.values()):
-            self._quarantine_small_at = now
-        elif now - self._quarantine_small_at > _QUARANTINE_SECONDS:
-            raise QuarantineOverflow(
-                f"over {_QUARANTINE_SHARE:.0%} of a pool has been in quarantine for {_QUARANTINE_SECONDS:g} s"
-            )
+        self._quarantine.check(((len(p.quarantined), p.total) for p in self.cache.pools.values()), now)
 
     def _place(self, request: Request, command: Generate) -> None:
         tokens = request.prefilled

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.request import Request
 from transom.scheduler.step import Read, ReadEnded, Row
 from transom.wire.media import PAGE_ROWS, Media, lease_seconds, pages_for
@@ -93,6 +94,7 @@ class Embeddings:
         self._pulls: dict[Request, _Pull] = {}
         self._asked: dict[Ticket, _Piece] = {}  # and not landed
         self._open_reads: dict[int, _Piece] = {}
+        self._quarantine = QuarantineWatch(clock())
 
     def can_hold(self, media: Media) -> bool:
         return pages_for(max(media.pieces)) <= self._config.embedding_pages
@@ -201,6 +203,8 @@ class Embeddings:
             elif now - pull.moved_at > limit:
                 reason = f"it waited over {limit:g} s for its media to be encoded"
                 self._fail(request, Failed(request.ticket, "overloaded", reason))
+        lost = sum(piece.page_count for piece in self._open_reads.values() if piece.ticket not in self._asked)
+        self._quarantine.check([(lost, self._config.embedding_pages)], now)
 
     def _ask(self) -> None:
         """Whoever holds the fewest pieces goes first, and is not overtaken by smaller ones."""

@@ -4,13 +4,16 @@ import asyncio
 import hmac
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from transom.errors import SetupError
 
@@ -19,6 +22,7 @@ _SHUTDOWN_SECONDS = 3
 
 # A probe gives the reason for its failure, or None.
 Probe = Callable[[], str | None]
+Value = TypeVar("Value")
 
 
 class BodyTooLarge(Exception):
@@ -59,6 +63,25 @@ async def read_body(request: Request, limit: int, seconds: float) -> bytes:
             if len(body) > limit:
                 raise BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
     return bytes(body)
+
+
+async def client_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Value]) -> Value:
+    """Cancel the work if the client leaves. The request's body must have been read."""
+    working, watching = asyncio.create_task(work), asyncio.create_task(client_gone(request.receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+    await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
 
 
 def bind(host: str, port: int) -> socket.socket:

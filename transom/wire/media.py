@@ -44,6 +44,7 @@ class Inspect:
     """Router to encoder: take these bytes, or fetch the URL, and say what tokens they make."""
 
     use: MediaUse
+    claim: str  # the encoder keeps the file until an `Abort` names this as its request
     url: str = ""
     content: bytes = b""
 

@@ -74,7 +74,10 @@ class Batcher:
     @torch.inference_mode()
     def _run_on_device(self, batch: Sequence[_Job]) -> list[Tensor] | Exception:
         try:
-            return [rows.to("cpu", copy=True) for rows in self._towers.embed([(job.unit, job.data) for job in batch])]
+            return [
+                rows.to("cpu", copy=True)
+                for rows in self._towers.embed([(job.unit, job.data) for job in batch])
+            ]
         except (torch.OutOfMemoryError, MemoryError):
             return MediaError("it is too large for the encoder's memory")
         except Exception as error:

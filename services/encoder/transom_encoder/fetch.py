@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from importlib.metadata import version
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
@@ -46,6 +48,7 @@ class Fetcher:
         self._networks, self._limit = settings.allowed_networks(), settings.size("max_media_bytes")
         self._seconds = settings.download_timeout
         self._places = asyncio.Semaphore(_MOST_DOWNLOADS)
+        self._resolvers = ThreadPoolExecutor(_MOST_DOWNLOADS, "resolve")  # a lookup cannot be cancelled
         self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
         self._headers = {"user-agent": f"Transom/{version('transom')}", "accept": "*/*"}
 
@@ -57,7 +60,7 @@ class Fetcher:
             raise MediaError(f"the download took over {self._seconds:g} s (--download-timeout)") from None
         except (httpx.InvalidURL, UnicodeError) as error:
             raise MediaError(f"the URL is not valid: {error}") from error
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, ssl.SSLError) as error:
             raise MediaError(f"the download failed: {str(error) or type(error).__name__}") from error
 
     async def _follow(self, url: httpx.URL) -> Blob:
@@ -100,7 +103,9 @@ class Fetcher:
 
     async def _resolve(self, host: str) -> list[str]:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            found = await asyncio.get_running_loop().run_in_executor(
+                self._resolvers, socket.getaddrinfo, host, None, socket.AF_UNSPEC, socket.SOCK_STREAM
+            )
         except OSError as error:
             raise MediaError(f"the host {host[:100]!r} cannot be found: {error.strerror}") from error
         addresses = dict.fromkeys(str(entry[4][0]) for entry in found)

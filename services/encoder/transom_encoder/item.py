@@ -10,7 +10,7 @@ from transom.wire.media import Inspected, MediaUse, Pads
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.image import Picture
 from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.sound import Sound
+from transom_encoder.files.sound import Sound, has_packets
 from transom_encoder.files.video import Video
 
 Decoded = NDArray[np.uint8] | NDArray[np.float32]
@@ -33,7 +33,7 @@ class Item:
             plan = towers.plan_image(visual.height, visual.width, use.options)
         elif use.kind == "video":
             visual = Video(blob, limits)
-            if visual.has_sound and "audio" in towers.kinds:
+            if visual.has_sound and "audio" in towers.kinds and has_packets(blob):
                 sound = Sound(blob, limits, visual.start)
             plan = towers.plan_video(visual, sound, use.options)
         else:
@@ -43,7 +43,7 @@ class Item:
 
     @property
     def size(self) -> int:
-        return self.blob.size + (self.sound.size if self.sound else 0)
+        return self.blob.size + sum(p.size for p in (self.sound, self.visual) if isinstance(p, Sound | Video))
 
     def describe(self, use: MediaUse, digest: bytes, key: bytes) -> Inspected:
         layout = [

@@ -1,9 +1,8 @@
-"""The files that this encoder has inspected lately, by key."""
+"""Turns a request's bytes, a URL or another encoder's file into an item."""
 
 import asyncio
 import hashlib
-import resource
-from collections import OrderedDict
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,9 +19,8 @@ from transom_encoder.fetch import Fetcher, check_size, spool
 from transom_encoder.files.blob import Blob
 from transom_encoder.item import Item
 from transom_encoder.settings import MediaSettings
+from transom_encoder.spool import Spool
 from transom_encoder.waiting import Shared
-
-_MOST_ITEMS, _FILES_PER_ITEM = 8192, 4
 
 
 class SourceLost(Exception):
@@ -35,33 +33,30 @@ class Library:
     ) -> None:
         self._towers, self._settings = towers, settings
         self._fetcher, self._peers = Fetcher(settings), internal_client(service)
-        self._threads = ThreadPoolExecutor(2 * threads, "inspect")  # a long video must not hold up pictures
-        self._items: OrderedDict[bytes, Item] = OrderedDict()  # least recently used first
-        self._size = 0
+        # Opening a long sound or video takes seconds, and must not hold up pictures.
+        self._quick, self._slow = (ThreadPoolExecutor(2 * threads, name) for name in ("inspect", "index"))
+        self.spool = Spool(settings.size("media_spool"), service.queue_timeout, time.monotonic)
         self._opening: Shared[Item] = Shared()
         self._borrowing: Shared[Item] = Shared()
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self._most_items = min(_MOST_ITEMS, most_files // _FILES_PER_ITEM)
 
-    def get(self, key: bytes) -> Item | None:
-        if item := self._items.get(key):
-            self._items.move_to_end(key)
-        return item
+    async def write(self, request: Inspect) -> Blob | None:
+        """The bytes that came with the request, if any."""
+        if request.url:
+            return None
+        check_size(len(request.content), self._settings.size("max_media_bytes"))
+        return await asyncio.get_running_loop().run_in_executor(self._quick, Blob, request.content)
 
-    async def inspect(self, request: Inspect) -> Inspected:
+    async def inspect(self, request: Inspect, blob: Blob | None) -> Inspected:
         if request.use.kind not in self._towers.kinds:
             raise MediaError(f"this model does not take {request.use.kind}")
-        if request.url:
-            blob = await self._fetcher.fetch(request.url)
-        else:
-            check_size(len(request.content), self._settings.size("max_media_bytes"))
-            blob = await asyncio.get_running_loop().run_in_executor(self._threads, Blob, request.content)
-        digest, key, item = await self._add(blob, request.use)
+        digest, key, item = await self._open(blob or await self._fetcher.fetch(request.url), request.use)
+        self.spool.add(key, item, request.claim)
         return item.describe(request.use, digest, key)
 
     async def find(self, wanted: Embed) -> Item:
-        return self.get(wanted.key) or await self._borrowing.get(wanted.key, partial(self._borrow, wanted))
+        return self.spool.get(wanted.key) or await self._borrowing.get(
+            wanted.key, partial(self._borrow, wanted)
+        )
 
     async def _borrow(self, wanted: Embed) -> Item:
         """From the encoder that inspected it, since a user's URL need not give the same bytes twice."""
@@ -72,27 +67,21 @@ class Library:
                 blob = await spool(response.aiter_raw(), self._settings.size("max_media_bytes"))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise SourceLost("the encoder that inspected it has gone, or has dropped it") from error
-        _, key, item = await self._add(blob, wanted.use)
+        _, key, item = await self._open(blob, wanted.use)
         if key != wanted.key:
             raise SourceLost("the encoder that inspected it has other weights or settings")
+        self.spool.add(key, item)
         return item
 
-    async def _add(self, blob: Blob, use: MediaUse) -> tuple[bytes, bytes, Item]:
+    async def _open(self, blob: Blob, use: MediaUse) -> tuple[bytes, bytes, Item]:
         if not blob.size:
             raise MediaError("the file is empty")
-        run = partial(asyncio.get_running_loop().run_in_executor, self._threads)
-        digest = await run(lambda: hashlib.file_digest(blob.open(), "sha256").digest())
+        run = asyncio.get_running_loop().run_in_executor
+        digest = await run(self._quick, lambda: hashlib.file_digest(blob.open(), "sha256").digest())
         key = hashlib.sha256(msgspec.msgpack.encode([digest, use, self._towers.identity])).digest()
 
         async def open_item() -> Item:
-            item: Item = await run(Item.open, blob, use, self._towers, self._settings)
-            self._keep(key, item)
-            return item
+            threads = self._quick if use.kind == "image" else self._slow
+            return await run(threads, Item.open, blob, use, self._towers, self._settings)
 
-        return digest, key, self.get(key) or await self._opening.get(key, open_item)
-
-    def _keep(self, key: bytes, item: Item) -> None:
-        limit = self._settings.size("media_spool")
-        while self._items and (self._size + item.size > limit or len(self._items) >= self._most_items):
-            self._size -= self._items.popitem(last=False)[1].size
-        self._items[key], self._size = item, self._size + item.size
+        return digest, key, self.spool.get(key) or await self._opening.get(key, open_item)

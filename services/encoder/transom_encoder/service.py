@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from transom.engine.config import DeviceConfig
 from transom.engine.device import choose_device, choose_dtype, use_in_this_thread
 from transom.engine.numa import bind_to_gpu
-from transom.errors import MediaError, SetupError
+from transom.errors import MediaError
 from transom.models.source import fetch_towers
 from transom.models.towers.load import load_towers
 from transom.serving import http
@@ -28,7 +28,7 @@ from transom.spec import read_spec
 from transom.transport.agent import Agent
 from transom.wire.codec import MAX_FRAME_BYTES, decode, encode
 from transom.wire.media import INSPECT_PATH, SOURCE_PATH, Inspect
-from transom.wire.messages import WIRE_VERSION, Embed, EncoderInfo, Failed, Load, Message
+from transom.wire.messages import WIRE_VERSION, Abort, Embed, EncoderInfo, Failed, Load, Message
 from transom_encoder.batcher import Batcher
 from transom_encoder.cache import EmbeddingCache
 from transom_encoder.leases import Leases
@@ -36,6 +36,7 @@ from transom_encoder.library import Library
 from transom_encoder.metrics import Metrics
 from transom_encoder.pipeline import Pipeline
 from transom_encoder.settings import MediaSettings
+from transom_encoder.spool import SpoolFull
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Encoder(LinkHost):
                 await http.serve(self._create_routes(), bound, stop, self._end_streams)
                 for task in tasks:
                     task.cancel()
-        except* SetupError as errors:
+        except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap what it raises
             raise errors.exceptions[0] from None
 
     async def _work(self, model: str, config: DeviceConfig) -> None:
@@ -118,6 +119,8 @@ class Encoder(LinkHost):
             if isinstance(message, Embed) and (reason := self._why_full()):
                 self._answer(sender, Failed(message.ticket, "overloaded", reason))
             else:
+                if isinstance(message, Abort):
+                    self._library.spool.release(message.ticket.request)
                 self._leases.handle(sender, message)
 
     def _create_routes(self) -> FastAPI:
@@ -138,6 +141,8 @@ class Encoder(LinkHost):
                 inspected = await self._read_and_inspect(request)
         except MediaError as error:
             raise self._refusal(422, str(error)) from error
+        except SpoolFull as error:
+            raise self._refusal(429, str(error)) from error
         except TimeoutError as error:
             raise self._refusal(429, "it waited too long for an encoder") from error
         except OSError as error:
@@ -150,11 +155,12 @@ class Encoder(LinkHost):
         return Response(inspected)
 
     async def _read_and_inspect(self, request: Request) -> bytes:
-        async with self._uploads:  # the bytes are in memory until they are inspected
-            body = await http.read_body(request, MAX_FRAME_BYTES, _UPLOAD_SECONDS)
-            if not (asked := msgspec.msgpack.decode(body, type=Inspect)).url:
-                return msgspec.msgpack.encode(await self._library.inspect(asked))
-        return msgspec.msgpack.encode(await self._library.inspect(asked))
+        async with self._uploads:  # the bytes are in memory until they are in a file
+            asked = msgspec.msgpack.decode(
+                await http.read_body(request, MAX_FRAME_BYTES, _UPLOAD_SECONDS), type=Inspect
+            )
+            blob, asked = await self._library.write(asked), replace(asked, content=b"")
+        return msgspec.msgpack.encode(await http.while_connected(request, self._library.inspect(asked, blob)))
 
     def _refusal(self, status: int, reason: str) -> HTTPException:
         self._metrics.inspections.labels("overloaded" if status == 429 else "invalid").inc()
@@ -163,7 +169,7 @@ class Encoder(LinkHost):
     async def _lend(self, request: Request, key: str) -> Response:
         self._check_caller(request)
         try:
-            item = self._library.get(bytes.fromhex(key)) if self.info.is_loaded else None
+            item = self._library.spool.get(bytes.fromhex(key)) if self.info.is_loaded else None
         except ValueError:
             item = None
         if item is None:

@@ -68,7 +68,7 @@ class Api:
         app.post("/tokenize", dependencies=[Depends(self._hold_a_place)])(self.tokenize)
         app.post("/detokenize", dependencies=[Depends(self._hold_a_place)])(self.detokenize)
         app.get("/status")(self.status)
-        for kind in (ApiError, HTTPException, Exception):
+        for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _answer_error)
         return app
 
@@ -98,7 +98,7 @@ class Api:
             )
         elif body.messages:
             with closing(self._attach(body, "")) as attachments:
-                await attachments.stage(context)
+                await http.while_connected(request, attachments.stage(context))
             tokens, _ = await asyncio.to_thread(vocabulary.encode_chat, body, context, attachments.inspected)
         else:
             raise ApiError(400, "give either prompt or messages", param="prompt")
@@ -133,9 +133,12 @@ class Api:
             self._check_model(body.model)
             self._dispatcher.check_room()  # before the work of inspecting and tokenising, and again after
             attachments = cleanup.enter_context(closing(self._attach(body, body.cache_salt)))
-            await attachments.stage(context)
+            await http.while_connected(request, attachments.stage(context))
             inspected = attachments.inspected
             choices = await asyncio.to_thread(prepare_choices, body, self._vocabulary, context, inspected)
+        except ClientDisconnect:
+            end("cancelled")
+            raise
         except BaseException as error:
             end(outcome_of(error) if isinstance(error, ApiError) else "failed")
             raise

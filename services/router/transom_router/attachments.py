@@ -1,16 +1,19 @@
 """One request's media. The router keeps their sources, so it can give them to other encoders at any time."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from transom.errors import MediaError
 from transom.wire.media import Inspect, Inspected, Media, MediaUse
+from transom.wire.messages import Abort, Ticket, split_peer_address
 from transom_router.encoders import Encoder, EncoderLost, Encoders, pick
 from transom_router.errors import ApiError
 from transom_router.parts import MediaPart
 from transom_router.settings import RouterSettings
+from transom_router.worker import Worker
 
 _MOST_AT_ONCE = 8
 _RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
@@ -22,7 +25,7 @@ class _Attachment:
     part: MediaPart
     use: MediaUse
     inspected: Inspected | None = None
-    holder: str = ""
+    holder: str = ""  # this and the next are peer addresses
     address: str = ""
     counted_on: Encoder | None = None
 
@@ -50,6 +53,7 @@ class Attachments:
         self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
         self._avoid: set[str] = set()
         self._staging = asyncio.Lock()
+        self._claim, self._inspectors = secrets.token_hex(12), set[Worker]()
 
     @property
     def inspected(self) -> dict[str, Inspected]:
@@ -63,24 +67,24 @@ class Attachments:
         """Give the items that depended on a failed encoder to others."""
         async with self._staging:
             self._avoid.add(failed)
-            alive = {encoder.worker.url for encoder in self._encoders.ready()}
+            alive = {encoder.address for encoder in self._encoders.ready()} - {failed}
             items = self._items.values()
-            await self._stage_all(
-                [item for item in items if item.address == failed or item.holder not in alive]
-            )
+            await self._stage_all([item for item in items if not {item.address, item.holder} <= alive])
 
     def address(self, media: Sequence[Media]) -> list[Media]:
         """Fill in who has each item now."""
         return [
-            replace(each, encoder=item.address, holder=item.holder)
+            replace(each, encoder=item.address, holder=split_peer_address(item.holder)[1])
             for each in media
             for item in [self._items[each.name]]
         ]
 
     def close(self) -> None:
-        """They count as load on their encoders until now, and again if they are restaged."""
+        """They count as load on their encoders, which keep their files, until now and when restaged."""
         for item in self._items.values():
             item.assign(None)
+        while self._inspectors:
+            self._inspectors.pop().send(Abort(Ticket(self._claim, 0)))
 
     async def _stage_all(self, items: list[_Attachment], context: int | None = None) -> None:
         waiting, rows = iter(items), 0
@@ -97,15 +101,15 @@ class Attachments:
             async with asyncio.timeout(self._queue_seconds), asyncio.TaskGroup() as tasks:
                 for _ in items[:_MOST_AT_ONCE]:
                     tasks.create_task(take_turns())
-        except* ApiError as errors:
+        except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap what it raises
             raise errors.exceptions[0] from None
-        except* TimeoutError:
+        except TimeoutError:
             reason = f"the media were not inspected within {self._queue_seconds:g} s"
             raise ApiError(429, reason, code="overloaded") from None
 
     async def _stage(self, item: _Attachment) -> Inspected:
         try:
-            request, digest = await asyncio.to_thread(_read, item)
+            request, digest = await asyncio.to_thread(_read, item, self._claim)
             for _ in range(1 + self._settings.max_migrations):
                 try:
                     return await self._inspect(item, request, digest)
@@ -121,13 +125,14 @@ class Attachments:
         patience = self._settings.migration_timeout if self._avoid else 0
         item.assign(None)
         item.assign(inspector := pick(await self._encoders.await_ready(self._avoid, patience), digest))
+        self._inspectors.add(inspector.worker)
         inspected = await self._encoders.inspect(inspector, request)
         if item.inspected and inspected.key != item.inspected.key:
             reason = (
                 f"{item.name}: its encoder was lost, and its content or the encoders' settings have changed"
             )
             raise ApiError(503, reason, code="worker_lost")
-        item.inspected, item.holder = inspected, inspector.worker.url
+        item.inspected, item.holder = inspected, inspector.address
         if request.url:  # only now is its content known
             item.assign(None)
             item.assign(
@@ -136,7 +141,7 @@ class Attachments:
         return inspected
 
 
-def _read(item: _Attachment) -> tuple[Inspect, bytes]:
+def _read(item: _Attachment, claim: str) -> tuple[Inspect, bytes]:
     url = item.part.url
     content = b"" if url else item.part.content()
-    return Inspect(item.use, url, content), sha256(content or url.encode()).digest()
+    return Inspect(item.use, claim, url, content), sha256(content or url.encode()).digest()

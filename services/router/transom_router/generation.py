@@ -1,6 +1,7 @@
 """One API request's time on the workers."""
 
 import asyncio
+import logging
 import secrets
 import time
 from array import array
@@ -13,6 +14,8 @@ from transom_router.choice import Choice, Delta
 from transom_router.dispatcher import Dispatcher, Flight
 from transom_router.errors import ApiError
 from transom_router.metrics import Metrics
+
+logger = logging.getLogger(__name__)
 
 
 class Generation:
@@ -75,6 +78,9 @@ class Generation:
             await self._attachments.restage(failed)
         except ApiError as error:
             self._update(choice, error)
+        except Exception:  # nobody awaits this task, and the request would hang
+            logger.exception("restaging failed")
+            self._update(choice, ApiError(500, "its media could not be given to another encoder"))
         else:
             flight = self._flights[choice]
             flight.media = self._attachments.address(choice.media)

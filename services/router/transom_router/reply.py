@@ -8,6 +8,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from transom.serving.http import client_gone
 from transom_router.choice import Delta
 from transom_router.errors import ApiError
 from transom_router.openai_format import Json, OpenAIFormat
@@ -43,7 +44,7 @@ class Reply(Response):
         try:
             async with asyncio.TaskGroup() as tasks:
                 answering = tasks.create_task(self._answer(scope, receive, send))
-                watching = tasks.create_task(_client_gone(receive))
+                watching = tasks.create_task(client_gone(receive))
                 await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
                 answering.cancel()
                 watching.cancel()
@@ -93,8 +94,3 @@ def _one_line_json(event: Json) -> bytes:
         for separator in "\x85\u2028\u2029":
             encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return encoded
-
-
-async def _client_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -87,9 +87,11 @@ class MimoPlans:
         segments = self._segments(sound) if sound is not None and self._hears else []
         heard = sum(unit.rows for unit in segments)
         starts = times[:: self.pair]
-        end = times[-1] + times[1] - times[0] if len(times) > 1 else video.duration
+        end = max(video.duration, times[-1] + times[1] - times[0] if len(times) > 1 else 0)
         per_second = self.mel.rate / self.mel.hop / self._frames_per_row
         cuts = [min(whole(time * per_second), heard) for time in (*starts, end)]
+        if heard - cuts[-1] > per_second:  # as with a still and a voice; the references would drop the rest
+            cuts[-1] = heard
         layout: list[str | int | Slice] = []
         for index, (pair, time) in enumerate(zip(pairs, starts, strict=True)):
             layout += [clock(time), *self._between("vision", pair)]
@@ -150,7 +152,7 @@ class MimoPlans:
 
 
 def _in_order_of_use(plan: Plan) -> Plan:
-    """So that the prompt's start is ready first. Sound that outlasts the video is dropped."""
+    """So that the prompt's start is ready first."""
     used = dict.fromkeys(part.unit for part in plan.layout if isinstance(part, Slice))
     places = {unit: place for place, unit in enumerate(used)}
     layout = [

@@ -16,6 +16,7 @@ from transom_encoder.files.blob import Blob
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,w64,aiff,caf,mp3,flac,aac,amr"
 _MOST_FAILED_READS = 100  # in a row
 _LONGEST_PAUSE_SECONDS = 10
+_STRAY_SECONDS = 1
 
 _S = TypeVar("_S", bound=Stream)
 
@@ -68,7 +69,27 @@ def main_stream(streams: tuple[_S, ...]) -> _S | None:
 
 
 def read_packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
-    """One stream's packets, going on past damage for as long as the demuxer can."""
+    """One stream's packets. A time far outside those of both its neighbours is damaged, and is mended."""
+    packets, before = _demux(container, stream), None
+    current = next(packets, None)
+    slack = _STRAY_SECONDS / float(stream.time_base or 1)
+    while current is not None:
+        following = next(packets, None)
+        time, after = current.dts, None if following is None else following.dts
+        if (
+            not (before is None or time is None or after is None)
+            and before <= after
+            and not before - slack <= time <= after + slack
+        ):
+            current.dts = (before + after) // 2
+            current.pts = None if current.pts is None else current.pts + current.dts - time
+        before = current.dts
+        yield current
+        current = following
+
+
+def _demux(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
+    """It goes on past damage for as long as the demuxer can."""
     for other in container.streams:
         if other.index != stream.index:
             other.discard = Discard.all

@@ -25,6 +25,7 @@ from transom_encoder.files.refusals import check_duration
 _MOST_FRAMES_PER_SECOND = 240  # over the longest duration allowed; it bounds the index
 _MOST_EXPANSION = 8  # a container can compress packets, or list the same bytes many times
 _MOST_HEADER_BYTES = 16  # between a packet's position and its data
+_INDEX_BYTES = 64  # for each frame, with what its readers derive
 _LASTING: tuple[PktSideDataT, ...] = ("palette", "new_extradata")  # these hold for all later packets
 
 
@@ -69,6 +70,11 @@ class Packets:
         for kind, changes in self._settings.items():
             if packet.has_sidedata(kind):
                 changes.append((number, packet.get_sidedata(kind)))
+
+    @property
+    def size(self) -> int:
+        """What it takes beside the file."""
+        return self._copies.size + _INDEX_BYTES * len(self)
 
     def __len__(self) -> int:
         return len(self._sizes)

@@ -97,6 +97,12 @@ class Sound:
             )
 
 
+def has_packets(blob: Blob) -> bool:
+    """A silent recording may declare a track and put nothing in it."""
+    with refusing("the sound is damaged"), open_container(blob, _EXPECTED) as container:
+        return next(read_packets(container, _track(container)), None) is not None
+
+
 def _track(container: InputContainer) -> AudioStream:
     stream = main_stream(container.streams.audio)
     if stream is None:

@@ -39,6 +39,7 @@ class Video:
             decoder = stream.codec_context
             check_pixels(decoder.width, decoder.height, limits)
             recipe, packets = Recipe(decoder, limits), Packets(blob, container, stream, limits)
+            self.size = packets.size
             first = _first_frame(decoder, packets, limits)
             self._set_shape(first, stream, limits)
             # Some encoders have every frame flagged as damaged, though it looks right.
