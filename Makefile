@@ -43,6 +43,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.tiers
+	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.encoders
 	$(BIN)/python -m benchmarks.video
 	$(BIN)/python -m benchmarks.decode $(ARGS)

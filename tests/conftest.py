@@ -56,6 +56,14 @@ def trained_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    """MiMo's chat format, with untrained weights."""
+    from tests import agent_mimo
+
+    return agent_mimo.save(agent_mimo.build_model(), tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
 def smollm_folder():
     from transom.models.source import fetch_model
 

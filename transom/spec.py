@@ -98,6 +98,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def read_spec(folder: Path) -> ModelSpec:
     return parse_spec(read_json(folder / "config.json"))
 

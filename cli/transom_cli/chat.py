@@ -41,7 +41,7 @@ def converse(
                         raise
                     _notes.print(error, style="red")
                 else:
-                    history = [*messages, {"role": "assistant", "content": answer}]
+                    history = [*messages, answer]
     except _Refused as error:
         _notes.print(f"transom: {error}", style="red")
         return 1
@@ -69,9 +69,9 @@ def _checked(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def _stream_answer(client: httpx.Client, body: Mapping[str, object]) -> str:
+def _stream_answer(client: httpx.Client, body: Mapping[str, object]) -> dict[str, str]:
     body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-    answer, summary, began = "", "interrupted", time.monotonic()
+    answer, reasoning, summary, began = "", "", "interrupted", time.monotonic()
     with suppress(KeyboardInterrupt), client.stream("POST", "/v1/chat/completions", json=body) as response:
         for line in _checked(response).iter_lines():
             if not line.startswith("data: {"):
@@ -81,6 +81,11 @@ def _stream_answer(client: httpx.Client, body: Mapping[str, object]) -> str:
                 print()
                 raise _Refused(event["error"]["message"])
             for choice in event["choices"]:
+                if thought := choice["delta"].get("reasoning_content"):
+                    reasoning += thought
+                    _notes.print(_CONTROL_CHARACTERS.sub("", thought), end="", style="dim", emoji=False)
+                elif reasoning and not answer and choice["delta"].get("content"):
+                    _notes.print()
                 answer += (text := choice["delta"].get("content") or "")
                 print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
             if usage := event.get("usage"):
@@ -89,4 +94,4 @@ def _stream_answer(client: httpx.Client, body: Mapping[str, object]) -> str:
                 summary += f"{usage['completion_tokens']} generated in {time.monotonic() - began:.1f} s"
     print(flush=True)
     _notes.print(summary, style="dim")
-    return answer
+    return {"role": "assistant", "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})

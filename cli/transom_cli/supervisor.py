@@ -55,9 +55,9 @@ class _Child:
             if item is not None and name not in _SECRETS
         ]
         variables = {
-            f"TRANSOM_{name.upper()}": str(self.settings[name])
+            f"TRANSOM_{name.upper()}": " ".join(value) if isinstance(value, tuple) else str(value)
             for name in _SECRETS
-            if self.settings.get(name)
+            if (value := self.settings.get(name))
         }
         # A session of its own keeps the terminal's Ctrl-C from a child, which would look like a crash.
         self.process = await start_module(
@@ -180,8 +180,8 @@ class _Supervisor:
 
     async def _announce(self) -> None:
         began = reported = time.monotonic()
-        key = self._router.api_key
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        keys = self._router.api_key
+        headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
         async with httpx.AsyncClient(base_url=self._url, headers=headers, trust_env=False) as client:
             while not self._ready:
                 await asyncio.sleep(0.1)

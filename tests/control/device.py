@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate, product
 
 from transom.kv.layout import POOLS
-from transom.scheduler.step import FED_BACK, Copy, Read, SaveEnded, StoreEnded
+from transom.scheduler.step import FED_BACK, Copy, Read, SaveEnded, StepResult, StoreEnded
 from transom.wire.media import PAGE_ROWS
 
 VOCAB = 50
@@ -64,7 +64,7 @@ class Worker:
 
     def commit(self):
         if self.executed:
-            self.scheduler.commit(self.executed.popleft())
+            self.scheduler.commit(StepResult(self.executed.popleft()))
 
     def seated(self):
         requests = {*self.scheduler.requests.values(), *self.scheduler._leaving}

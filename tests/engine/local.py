@@ -11,6 +11,7 @@ from transom.engine.config import EngineConfig
 from transom.kv.cache import KVCache
 from transom.models.layers import Decoder, Head
 from transom.scheduler.decode import DecodeScheduler
+from transom.scheduler.step import Compile
 from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens, pack_tokens
 
 
@@ -29,15 +30,15 @@ class LocalEngine:
         engine = build_engine(folder, "decode", EngineConfig(**defaults | settings))
         self.runner, self.cache = engine.runner, KVCache(engine.layout, engine.sizes)
         self.scheduler = DecodeScheduler(self.cache, engine.scheduler_config, lambda: 0.0, start_read=None)
-        self.hits = []
+        self.hits, self.updates = [], []
         self._names = count()
 
-    def generate(self, prompts, samplings=None, salt=""):
+    def generate(self, prompts, samplings=None, salt="", **command):
         outputs = {Ticket(str(next(self._names)), 0): [] for _ in prompts}
         for ticket, prompt, sampling in zip(
             outputs, prompts, samplings or [Sampling(64)] * len(prompts), strict=True
         ):
-            self.scheduler.handle("test", Generate(ticket, pack_tokens(prompt), sampling, salt))
+            self.scheduler.handle("test", Generate(ticket, pack_tokens(prompt), sampling, salt, **command))
         in_flight = []
         while self.scheduler.requests:
             self._poison_free_pages()
@@ -53,6 +54,7 @@ class LocalEngine:
             assert not isinstance(message, Failed), message
             if isinstance(message, Tokens):
                 outputs[message.ticket] += message.ids
+                self.updates.append(message)
             elif isinstance(message, Started):
                 self.hits.append(message.hit)
         self.scheduler.outbox.clear()
@@ -96,7 +98,7 @@ class LocalEngine:
 
     def _save(self):
         for save in self.scheduler.take_transfers():
-            self.scheduler.handle("", self.runner.host.save(save))
+            self.scheduler.handle("", save if isinstance(save, Compile) else self.runner.host.save(save))
 
     def _poison_free_pages(self):
         for name, pool in self.cache.pools.items():

@@ -10,10 +10,11 @@ import pytest
 
 from transom.errors import MediaError
 from transom.wire.media import MediaOptions
+from transom_router.bodies.base import parse_body
+from transom_router.bodies.openai import ChatBody
+from transom_router.bodies.parts import read_part
 from transom_router.encoders import Encoder, pick
 from transom_router.errors import ApiError
-from transom_router.parts import read_part
-from transom_router.schemas import ChatBody, parse_body
 from transom_router.worker import Worker
 
 DATA = bytes(range(256)) * 2

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from transom.spec import read_spec
-from transom.wire.messages import Sampling
-from transom_router.choice import Choice
-from transom_router.text import Detokenizer, StopScanner
+from transom.wire.messages import Sampling, Score, Ticket, Tokens
+from transom_router.output.choice import Choice
+from transom_router.output.text import Detokenizer, StopScanner
 from transom_router.vocabulary import Vocabulary
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -69,7 +69,14 @@ def test_the_first_stop_to_complete_trims_text_and_ids_however_tokens_are_batche
     deltas = []
     for first, last in pairwise(sorted({0, len(pieces)} | {cut for cut in cuts if cut < len(pieces)})):
         if not choice.finish:
-            deltas.append(choice.extend(range(first, last), "length" if last == len(pieces) else None))
-    assert "".join(delta.text for delta in deltas) == whole[:start]
+            ids, finish = list(range(first, last)), "length" if last == len(pieces) else None
+            deltas.append(choice.extend(Tokens(Ticket("", 0), ids, finish, [Score(-i, 1, []) for i in ids])))
+    assert "".join(piece.text for delta in deltas for piece in delta.pieces) == whole[:start]
+    assert [-score.logprob for delta in deltas for score in delta.scores] == choice.output
     assert [token for delta in deltas for token in delta.token_ids] == choice.output == list(range(kept))
     assert choice.finish == ("stop" if ends else "length")
+
+
+def test_the_bytes_of_tokens_add_up_to_their_text(vocabulary):
+    tokens = vocabulary.encode(text := "a é 한국어🙂\n<|im_end|>", 1000, add_special_tokens=False)
+    assert b"".join(map(vocabulary.spell, tokens)) == text.encode()

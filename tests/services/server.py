@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -31,6 +32,7 @@ class Server(Stack):
         self.variables = inherited | defaults | variables
         super().__init__(model, *flags, env=self.variables)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=90)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=90)
 
     def complete(self, prompt, max_tokens=64, extra=None, **options):
         extra_body = {"return_token_ids": True, "ignore_eos": True} | (extra or {})

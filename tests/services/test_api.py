@@ -75,6 +75,19 @@ def test_a_seed_repeats_and_choices_differ(server):
     assert first != second and sample(seed=7) == [first] and sample() != sample()
 
 
+def test_logit_bias_forces_and_forbids_tokens(server):
+    first = ids(chat(server))[0]
+    assert ids(chat(server, logit_bias={"65": 100})) == [65] * 48
+    assert first not in ids(chat(server, logit_bias={str(first): -100}))
+
+
+def test_half_an_emoji_from_a_javascript_client_is_served(server):
+    def tokens(text):
+        return server.http.post("/tokenize", content=json.dumps({"prompt": text})).json()["tokens"]
+
+    assert tokens("🙂\ud83d \\ud83d \ude42") == tokens("🙂\ufffd \\ud83d \ufffd")
+
+
 def test_several_prompts_in_one_request(server):
     both = server.complete(["one", "another"], max_tokens=5)
     assert [choice.token_ids for choice in both.choices] == [
@@ -118,7 +131,7 @@ def test_a_client_that_leaves_stops_its_request(server, stream):
         (b'{"prompt": "hi",}', 400, "not valid JSON"),
         (b"", 400, "not valid JSON"),
         (b'{"prompt": "\xff"}', 400, "not valid JSON"),
-        (b"[" * 100_000, 400, "not valid JSON"),
+        (b"[" * 100_000, 400, "deeper than 200"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": "hi", "temperature": NaN}', 400, "temperature"),
         (b" " * (9 << 20), 413, "8 MiB"),
@@ -140,7 +153,9 @@ def test_a_client_that_leaves_stops_its_request(server, stream):
         ({"guided_choice": ["a"]}, 400, "guided_choice is not supported"),
         ({"max_completion_tokens": 4095}, 400, "asks for 4095"),
         ({"messages": [{}] * 40_000}, 400, "messages: at most"),
-        ({"logprobs": 0}, 400, "logprobs is not supported"),
+        ({"suffix": "}"}, 400, "suffix is not supported"),
+        ({"logit_bias": {"258": 1}}, 400, "logit_bias"),
+        ({"logprobs": 21}, 400, "logprobs"),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -6,6 +6,7 @@ from base64 import encodebytes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -80,6 +81,38 @@ def test_images_video_and_audio_are_answered_and_each_one_counts(server):
     assert counted.json()["count"] == first.usage.prompt_tokens
     for own, other in list(zip(everything(), everything(1), strict=True))[1:4]:
         assert ids(server.chat([own], 16)) != ids(server.chat([other], 16))
+
+
+def test_an_image_turn_is_the_same_in_every_api_and_in_a_tools_result(server):
+    image, common = part("image", new_image()), {"model": server.model}
+    url, greedy = image["image_url"]["url"], {"temperature": 0, "ignore_eos": True}
+    expected = server.chat([image, text("What?")])
+    block = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]},
+    }
+    turn = {"messages": [{"role": "user", "content": [block, text("What?")]}]}
+    with server.anthropic.messages.stream(**common, **turn, max_tokens=8, extra_body=greedy) as stream:
+        assert stream.get_final_text() == expected.choices[0].message.content
+    assert (
+        server.anthropic.messages.count_tokens(**common, **turn).input_tokens == expected.usage.prompt_tokens
+    )
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    asked = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 8, "extra_body": greedy}
+    assert (
+        server.client.responses.create(**common, **asked).output_text == expected.choices[0].message.content
+    )
+
+    def count(content):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+        return server.anthropic.messages.count_tokens(
+            **common, messages=[{"role": "user", "content": [result]}]
+        )
+
+    assert count([block]).input_tokens - count([]).input_tokens == 22
+    block["source"]["data"] = "AAAA"
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0\.content\.1: "):
+        count([text("See"), block])
 
 
 def test_different_images_share_nothing_and_the_same_one_is_encoded_once(server, web):

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.stack import free_port, wait_for
 from tests import published_mimo
 from tests.engine.local import LocalEngine
-from tests.oracle import assert_greedy, random_tokens
+from tests.oracle import assert_greedy, output_logits, random_tokens
 from tests.services.server import SMALL, Server, cached, frozen, ids, is_ready, ranks_of
 from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling
@@ -30,6 +30,13 @@ def assert_single_rank_output(server, folder, model):
     [sampled] = single.generate([alone], [Sampling(TOKENS, temperature=2.0, top_p=0.9, seed=7)])
     warm = server.complete(alone, TOKENS, temperature=2.0, top_p=0.9, seed=7)
     assert ids(warm) == sampled != expected[0] and cached(warm) >= 96
+    answer_format = {"response_format": {"type": "json_schema", "schema": {"enum": ["yes", "no"]}}}
+    [held] = server.complete(
+        alone, TOKENS, answer_format | {"ignore_eos": False}, echo=True, logprobs=0
+    ).choices
+    assert held.text.endswith(('"yes"', '"no"')) and held.finish_reason == "stop"
+    own = output_logits(model, alone[:1], alone[1:]).log_softmax(-1)[range(149), alone[1:]]
+    assert held.logprobs.token_logprobs[1:150] == pytest.approx(own.tolist(), abs=1e-3)
     server.wait_until_idle()
     assert "Traceback" not in server.log()
 

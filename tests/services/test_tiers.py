@@ -5,6 +5,8 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import anthropic
+import openai
 import pytest
 
 from benchmarks.stack import wait_for
@@ -42,6 +44,31 @@ def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(nam
         assert model.ask(server) == {"device": model.hit}
         window_bytes = model.layout.window_pages * model.layout.window_page_bytes
         assert server.workers("prefill")[0]["store"]["read_bytes"] - read == window_bytes
+
+
+def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
+    model, keys = Model.named("small-mimo", mimo_folder), ["none", "a", "b", "c", "d"]
+
+    def ask(server, key, **extra):
+        server.client.api_key = key
+        return model.ask(server, **extra)
+
+    with model.serve(
+        f"--store={tmp_path}", "--host-kv-memory=64MiB", *(f"--api-key={k}" for k in keys)
+    ) as server:
+        server.http.headers["x-api-key"] = "a"
+        assert [ask(server, key) for key in ("none", "none", "a")] == [{}, {"device": model.hit}, {}]
+        model.flush(server, 0)
+        assert [ask(server, key) for key in ("b", "a")] == [{}, {"host": model.hit}]
+        assert ask(server, "a", cache_salt="own") == {}
+        server.wait_until_idle()
+    with model.serve(f"--store={tmp_path}", TRANSOM_API_KEY=" ".join(keys)) as server:
+        assert [ask(server, key) for key in ("c", "b")] == [{}, {"store": model.hit}]
+        with pytest.raises(openai.AuthenticationError):
+            ask(server, "e")
+        assert server.anthropic.models.list().data[0].id == server.model
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            server.anthropic.with_options(api_key="e").messages.create(model="", max_tokens=1, messages=[])
 
 
 @pytest.fixture(scope="module")

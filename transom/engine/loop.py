@@ -93,7 +93,8 @@ class EngineLoop:
     def _commit(self, domain: int, outcome: Outcome) -> None:
         self._step_began = time.monotonic()
         if self._in_flight[domain].popleft():
-            self._schedulers[domain].commit(outcome.tokens)
+            assert outcome.step is not None
+            self._schedulers[domain].commit(outcome.step)
 
     def _report(self, *, everything: bool) -> None:
         outbox, loads = [], []

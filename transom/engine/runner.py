@@ -1,8 +1,9 @@
-"""Runs steps on one rank. Nothing here waits for the device."""
+"""Runs steps on one rank. Nothing here waits for the device, but that a grammar needs the step before."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from transom.engine.drafter import Drafter
 from transom.engine.graphs import Graphs
 from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
+from transom.engine.scores import OutputScores, Scores, score_prompt
 from transom.engine.slots import Slots
 from transom.kernels.operands import FP8
 from transom.kernels.paged import LayerKV, allocate_pool
@@ -22,9 +24,19 @@ from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
 from transom.models.layers import Decoder, StepInputs
 from transom.scheduler.config import SchedulerConfig
-from transom.scheduler.step import Outline, Row, Step, StepResult
+from transom.scheduler.step import Note, Outline, Row, Step, StepResult
 from transom.spec import ModelSpec
 from transom.wire.media import PAGE_ROWS
+from transom.wire.messages import Score
+
+if TYPE_CHECKING:  # a bare GPU box has no llguidance
+    from transom.engine.guides import Guides
+
+
+class _Sampled(NamedTuple):
+    tokens: Callable[[], list[list[int]]]  # a line for each row that samples
+    scores: Callable[[], dict[int, list[Score]]]  # by slot, as are the errors
+    errors: dict[int, str]
 
 
 class ModelRunner:
@@ -55,6 +67,7 @@ class ModelRunner:
         draft_kv = self._kv[len(model.blocks) :]
         self._drafter = Drafter(model, draft_kv, self._slots, config) if draft_kv else None
         self._graphs: Graphs | None = None
+        self.guides: Guides | None = None  # only a domain's first rank needs them, as its tokens prevail
 
     def capture_graphs(self) -> None:
         def forward(batch: Batch) -> Tensor:
@@ -82,7 +95,7 @@ class ModelRunner:
             states = self._forward(rows, batch, layers)
             deque(layers, maxlen=0)  # what follows waits for the remaining loads
 
-        sampled = self._sample(rows, batch, states)
+        prompts, sampled = self._score_prompts(rows, states), self._sample(rows, batch, states)
         if self._drafter and rows:
             if unsampled := [row for row in rows if not row.sampling]:
                 self._slots.look_ahead(unsampled)
@@ -91,12 +104,23 @@ class ModelRunner:
             else:
                 greedy = not any(row.sampling and row.sampling.temperature for row in rows)
                 self._drafter(batch, states, drafting=step.drafting, greedy=greedy)
+        if self.guides:
+            self.guides.follow([row for row in rows if row.sampling], sampled.tokens, self._slots.upcoming)
         ended = mark(self.device)
 
         def result() -> StepResult:
             ended.block_thread()
-            lines = iter(sampled())
-            return [[token for token in next(lines) if token >= 0] if row.sampling else [] for row in rows]
+            lines, scores, errors = iter(sampled.tokens()), sampled.scores(), sampled.errors
+            return StepResult(
+                [[token for token in next(lines) if token >= 0] if row.sampling else [] for row in rows],
+                [
+                    Note(
+                        number, scores.get(row.slot, ()), prompts.get(row.slot, list)(), errors.get(row.slot)
+                    )
+                    for number, row in enumerate(rows)
+                    if row.scoring or row.slot in scores or row.slot in errors
+                ],
+            )
 
         return result
 
@@ -110,7 +134,7 @@ class ModelRunner:
             return self.model(StepInputs(*views, batch.live(), media=self._media(rows)), layers)
         depths = [row.depth for row in rows if row.depth is not None]
         depth = max(depths) if len(depths) == len(rows) else None
-        wants_output = self._drafter is not None or any(row.sampling for row in rows)
+        wants_output = self._drafter is not None or any(row.sampling or row.scoring for row in rows)
         return self.model(StepInputs(*views, None, wants_output, depth, self._media(rows)), layers)
 
     def _media(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
@@ -123,11 +147,22 @@ class ModelRunner:
         lines = upload([places, [source for row in rows for source in row.media_rows]], np.int64, self.device)
         return lines[0], self.embeddings.flatten(0, 2)[lines[1]]
 
-    def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> Callable[[], list[list[int]]]:
+    def _logits(self, states: Tensor) -> Tensor:
+        return self.model.head(self.model.norm(states))
+
+    def _score_prompts(self, rows: Sequence[Row], states: Tensor) -> dict[int, Scores]:
+        starts = accumulate((len(row.tokens) + row.drafts for row in rows), initial=0)
+        return {
+            row.slot: score_prompt(row, states[start:], self._logits)
+            for row, start in zip(rows, starts, strict=False)
+            if row.scoring
+        }
+
+    def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> _Sampled:
         ends = accumulate(len(row.tokens) + row.drafts for row in rows)
         sampling = [(row, end - row.drafts - 1) for row, end in zip(rows, ends, strict=True) if row.sampling]
         if not sampling:
-            return list
+            return _Sampled(list, dict, {})
         lines = [first + draft for row, first in sampling for draft in range(1 + row.drafts)]
         indices = upload(
             [*lines, *(first for _, first in sampling), *(row.slot for row, _ in sampling)],
@@ -135,8 +170,11 @@ class ModelRunner:
             self.device,
         )
         scored, firsts, slots = indices.split([len(lines), len(sampling), len(sampling)])
-        logits = self.model.head(self.model.norm(states[scored]))
+        logits, rows = self._logits(states[scored]), [row for row, _ in sampling]
+        asks = any(row.sampling and row.sampling.logprobs is not None for row in rows)
+        scores = OutputScores(rows, logits) if asks else None
+        masks, errors = self.guides.masks(rows) if self.guides else ({}, {})
         drafts = self._slots.upcoming[slots, 1:] if len(lines) > len(sampling) else None
-        sampled = self._sampler(logits, [row for row, _ in sampling], batch.positions[scored], drafts)
+        sampled = self._sampler(logits, rows, batch.positions[scored], drafts, masks)
         self._slots.feed_back(slots, batch.positions[firsts], sampled)
-        return download(sampled)
+        return _Sampled(download(sampled), scores.of(sampled) if scores else dict, errors)

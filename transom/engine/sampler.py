@@ -1,12 +1,13 @@
 """Chooses tokens. The noise depends only on a request's seed and the position, never on the batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from transom.engine.device import upload
@@ -34,11 +35,17 @@ class Sampler:
         self._occurrences = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
     def __call__(
-        self, logits: Tensor, rows: Sequence[Row], positions: Tensor, drafts: Tensor | None = None
+        self,
+        logits: Tensor,
+        rows: Sequence[Row],
+        positions: Tensor,
+        drafts: Tensor | None = None,
+        masks: Mapping[int, NDArray[np.uint8]] | None = None,
     ) -> Tensor:
         """Return a line of tokens for each row, with -1 after those that count.
 
-        `logits`, which are overwritten, and `positions` have 1 + `row.drafts` lines for each row.
+        `logits`, which are overwritten, and `positions` have 1 + `row.drafts` lines for each row. `masks`
+        has a bit for each token that a line may take.
         """
         lines = [
             _Line(index, depth, row.sampling)
@@ -46,11 +53,18 @@ class Sampler:
             if row.sampling
             for depth in range(1 + row.drafts)
         ]
+        self._add_biases(logits, lines)
         penalised = [i for i, line in enumerate(lines) if _has_penalty(line.options)]
         if penalised:
             chosen = self._integers(penalised)
             logits[chosen] = self._penalise(logits[chosen], rows, [lines[i] for i in penalised], drafts)
         self._forbid_early_stops(logits, rows, lines, positions)
+        if masks:
+            chosen, packed = self._integers(list(masks)), upload(list(masks.values()), np.uint8, self._device)
+            bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
+            logits[chosen] = logits[chosen].masked_fill_(
+                bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
+            )
 
         tokens = argmax(logits)
         if drawn := [i for i, line in enumerate(lines) if line.options.temperature >= _GREEDY_BELOW]:
@@ -79,6 +93,11 @@ class Sampler:
     def _columns(self, options: Sequence[Sampling], *names: str) -> Sequence[Tensor]:
         values = [[[getattr(option, name)] for option in options] for name in names]
         return upload(values, np.float32, self._device).unbind()
+
+    def _add_biases(self, logits: Tensor, lines: Sequence[_Line]) -> None:
+        if biases := [(i, *entry) for i, line in enumerate(lines) for entry in line.options.logit_bias]:
+            indices, tokens = self._integers([entry[:2] for entry in biases]).unbind(1)
+            logits[indices, tokens] += upload([entry[2] for entry in biases], np.float32, self._device)
 
     def _count_history(self, row: Row) -> None:
         if row.history is not None:

@@ -129,7 +129,7 @@ class Scheduler(ABC):
         self._ticked_at, full.allocations = now, 0
 
     def take_transfers(self) -> list[Transfer]:
-        """Each must be answered, with `SaveEnded`, `ReadEnded` or `StoreEnded`."""
+        """Each must be answered with its `Ended`."""
         if self._store:
             self._store.advance(self._waiting)
         calls = self._store.take_calls() if self._store else []
@@ -205,12 +205,14 @@ class Scheduler(ABC):
         (step, planned, loading), now = self._in_flight.popleft(), self.clock()
         if not loading and step.rows[-1].depth is None:  # loads and shallow replays would skew the rates
             self._meter.count_step(step.rows, now - self._step_began)
-        self._drafts.count_step(step, result, now - self._step_began)
+        self._drafts.count_step(step, result.tokens, now - self._step_began)
         self._step_began = now
         self._steps += 1
         for request in loading:
             self._loaded(request)
-        for (request, row), sampled in zip(planned, result, strict=True):
+        for note in result.notes:
+            planned[note.row].request.take_note(note)
+        for (request, row), sampled in zip(planned, result.tokens, strict=True):
             seat = request.seat
             assert seat is not None
             accepted = max(0, len(sampled) - 1)
@@ -360,7 +362,7 @@ class Scheduler(ABC):
         decodes = deficit <= 1 + self.cache.layout.draft_layers
         tokens = max(1, deficit) + seat.drafts if decodes else min(deficit, budget)
         end = self.embeddings.reach(request, min(request.goal, seat.scheduled + tokens))
-        if end <= seat.scheduled:
+        if end <= seat.scheduled or request.is_compiling:
             return 0
         while (reach := self.cache.grow(seat.pages, end)) is None:
             if self.tiers.is_saving:

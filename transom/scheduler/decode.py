@@ -12,7 +12,7 @@ from transom.scheduler.core import Scheduler
 from transom.scheduler.handover import Handover, prefills_locally
 from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import Ended, Read, ReadEnded
+from transom.scheduler.step import Compile, Ended, Read, ReadEnded, Transfer
 from transom.wire.messages import (
     Abort,
     Failed,
@@ -55,13 +55,20 @@ class DecodeScheduler(Scheduler):
         self._start_read = start_read
         self._handovers: dict[Ticket, Handover] = {}
         self._open_reads: dict[int, _OpenRead] = {}
+        self._unsent_compiles: list[Compile] = []
         self._quarantine = QuarantineWatch(clock())
 
     def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
             case Generate():
                 if request := self._accept(sender, message):
+                    request.grammar, request.prompt_logprobs = message.grammar, message.prompt_logprobs
+                    if request.grammar:
+                        request.is_compiling = True
+                        self._unsent_compiles.append(Compile(request.ticket, request.grammar))
                     self._place(request, message)
+            case Compile(ticket) if ticket in self.requests:
+                self.requests[ticket].is_compiling = False
             case ReadEnded(number) if number in self._open_reads:
                 self._read_ended(message)
             case Leased(ticket) | Progress(ticket) | Released(ticket) | Failed(ticket) if (
@@ -75,6 +82,10 @@ class DecodeScheduler(Scheduler):
                 super().handle(sender, message)
             case _:
                 super().handle(sender, message)
+
+    def take_transfers(self) -> list[Transfer]:
+        compiles, self._unsent_compiles = self._unsent_compiles, []
+        return [*super().take_transfers(), *compiles]
 
     def tick(self) -> None:
         super().tick()
@@ -186,11 +197,16 @@ class DecodeScheduler(Scheduler):
             self._pull(request, handover)
 
     def _advanced(self, request: Request, seat: Seat, sampled: list[int]) -> None:
-        if sampled:
-            self.outbox.append(
-                (request.client, Tokens(request.ticket, sampled, finish := request.finish_reason))
-            )
-            if finish:
+        note, request.note = request.note, None
+        if note and note.error:
+            self._fail(request, "invalid", f"the output cannot follow its schema: {note.error}")
+        elif sampled:
+            update = Tokens(request.ticket, sampled, request.finish_reason)
+            if note or request.prompt_scores:
+                update.scores = note.scores[: len(sampled)] if note else ()
+                update.prompt_scores, request.prompt_scores = request.prompt_scores, []
+            self.outbox.append((request.client, update))
+            if update.finish:
                 self._end(request)
 
     def _end(self, request: Request) -> None:

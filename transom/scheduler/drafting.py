@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
 
-from transom.scheduler.step import Row, Step, StepResult
+from transom.scheduler.step import Row, Step
 
 Drafting = Literal["auto", "always", "never"]
 MOST_DRAFTS = 3
@@ -46,7 +46,7 @@ class DraftPolicy:
         on_trial = size.steps % _PERIOD_STEPS in _TRIAL_STEPS
         return self._layers if self._mode == "always" or self._pays(size) != on_trial else 0
 
-    def count_step(self, step: Step, result: StepResult, seconds: float) -> None:
+    def count_step(self, step: Step, result: Sequence[Sequence[int]], seconds: float) -> None:
         if not self._layers:
             return
         verified = [len(tokens) for row, tokens in zip(step.rows, result, strict=True) if row.drafts]

@@ -198,7 +198,7 @@ class Fetcher:
 
     def _ask(self, request: Request, fetch: _Fetch, matches: Sequence[Match]) -> bool:
         """Return whether there was anything left to ask."""
-        (full, usable), pages = matches[-1], self._layout.reusable_pages(request.length)
+        (full, usable), pages = matches[-1], request.reusable_pages
         pool: PoolName = "full"
         if fetch.asked_to <= full < pages:
             count = _MOST_LOOKUP_KEYS if fetch.asked_to else _FIRST_LOOKUP_KEYS

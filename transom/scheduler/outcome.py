@@ -3,19 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from transom.scheduler.step import Copy, Ended, Read, ReadEnded, SaveEnded, StoreCall, StoreEnded
+from transom.scheduler.step import (
+    Compile,
+    Copy,
+    Ended,
+    Read,
+    ReadEnded,
+    SaveEnded,
+    StepResult,
+    StoreEnded,
+    Transfer,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    tokens: Sequence[Sequence[int]] = ()  # of a step
+    step: StepResult | None = None
     found: Sequence[bool] = ()  # of a store call
     seconds: float = 0.0  # of a save
     error: str | None = None
     stopped: bool = True  # otherwise bytes may still move, and another outcome follows if they stop
     tainted: bool = False
 
-    def of(self, work: Copy | Read | StoreCall) -> Ended:
+    def of(self, work: Transfer) -> Ended:
+        if isinstance(work, Compile):
+            return work
         if isinstance(work, Copy):
             return SaveEnded(work, self.seconds)
         if isinstance(work, Read):
@@ -42,7 +54,7 @@ class Join:
         if repeated:  # the lateness is known, and what the parts found in the end is still news
             self._error = next((each.error for each in outcomes if each.error), None)
         return Outcome(
-            tokens=next((each.tokens for each in outcomes if each.tokens), ()),
+            step=next((each.step for each in outcomes if each.step), None),
             found=() if self._error else [*map(all, zip(*(each.found for each in outcomes), strict=True))],
             seconds=max(each.seconds for each in outcomes),
             error=self._error,

@@ -9,9 +9,9 @@ from transom.kv.keys import page_keys
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
-from transom.scheduler.step import FED_BACK, Copy, Row
+from transom.scheduler.step import FED_BACK, Copy, Note, Row, Scoring
 from transom.wire.media import Media
-from transom.wire.messages import FinishReason, Sampling, Ticket
+from transom.wire.messages import FinishReason, Sampling, Score, Ticket
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +54,12 @@ class Request:
     fetched: set[bytes] = field(default_factory=set)  # full pages that the store gave it
     was_preempted: bool = False
     queued_at: float = 0.0
+    grammar: str = ""
+    is_compiling: bool = False
+    prompt_logprobs: int | None = None
+    scored: int = 0  # positions whose successors are scored, once the steps in flight have run
+    prompt_scores: list[Score] = field(default_factory=list)
+    note: Note | None = None  # its last step's
     # Its place in the prompt queue.
     due: float = 0.0
     position: int = 0
@@ -74,8 +80,17 @@ class Request:
         return self.layout.prefilled(len(self.tokens))
 
     @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and self.scored < self.prompt_length - 1
+
+    @property
+    def reusable_pages(self) -> int:
+        pages = self.layout.reusable_pages(len(self.tokens))
+        return min(pages, self.scored // self.layout.page_size) if self.is_scoring else pages
+
+    @property
     def reusable_keys(self) -> list[bytes]:
-        return self.keys[: self.layout.reusable_pages(len(self.tokens))]
+        return self.keys[: self.reusable_pages]
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -94,6 +109,10 @@ class Request:
                 break
         self.update_keys()
         return self.tokens[known:].tolist()
+
+    def take_note(self, note: Note) -> None:
+        self.note = note
+        self.prompt_scores += note.prompt_scores
 
     def update_keys(self) -> None:
         page_size = self.layout.page_size
@@ -122,6 +141,12 @@ class Request:
             prompt_length=self.prompt_length,
             history=self.tokens[:] if samples and not seat.has_sampled else None,
         )
+        if row.history is not None:
+            row.grammar = self.grammar
+        if self.is_scoring and end > self.scored:
+            targets = self.tokens[self.scored + 1 : min(end + 1, self.prompt_length)]
+            row.scoring = Scoring(self.scored - row.start, targets, self.prompt_logprobs or 0)
+            self.scored += len(targets)
         if layout.draft_layers:
             row.drafts = end - seat.scheduled - len(row.tokens)
             row.lookahead = self.tokens[end : end + layout.draft_layers]

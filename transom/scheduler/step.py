@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from transom.kv.layout import PoolName, Tier
-from transom.wire.messages import RankMemory, Region, Sampling
+from transom.wire.messages import RankMemory, Region, Sampling, Score, Ticket
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
 STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
+
+
+class Scoring(NamedTuple):
+    """From place `first` in a row on, each position gives the probability of the prompt's next token."""
+
+    first: int
+    targets: Sequence[int]
+    top: int
 
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
@@ -31,6 +39,8 @@ class Row:
     first_provisional: int = 0  # from here on, the draft layers' KV depends on tokens yet to be sampled
     media_tokens: Sequence[int] = ()  # places in `tokens` whose embeddings come from an encoder
     media_rows: Sequence[int] = ()  # where the embedding pool has them
+    grammar: str = ""  # sent with `history`
+    scoring: Scoring | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -78,8 +88,26 @@ class Launch:
     outlines: Sequence[Outline]  # of all the worker's cache domains, which step together
 
 
-# For each row, the tokens that it yielded.
-StepResult = Sequence[Sequence[int]]
+class Note(NamedTuple):
+    """What only some rows yield."""
+
+    row: int
+    scores: Sequence[Score]
+    prompt_scores: Sequence[Score]
+    error: str | None  # of its grammar; its tokens are then void
+
+
+class StepResult(NamedTuple):
+    tokens: Sequence[Sequence[int]]  # that each row yielded
+    notes: Sequence[Note] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Compile:
+    """Get a grammar ready, so that no step waits for it. It also stands for its own end."""
+
+    ticket: Ticket
+    grammar: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,9 +161,9 @@ class Introduce:
     ranks: list[RankMemory]
 
 
-Work = Launch | Copy | Read | StoreCall  # each rank of a cache domain does it, for its own heads
-Transfer = Copy | Read | StoreCall
-Ended = ReadEnded | SaveEnded | StoreEnded
+Work = Launch | Copy | Read | StoreCall | Compile  # each rank of a cache domain does it, for its own heads
+Transfer = Copy | Read | StoreCall | Compile
+Ended = ReadEnded | SaveEnded | StoreEnded | Compile
 
 
 def batch_pages(page_bytes: int, pool_pages: int) -> int:

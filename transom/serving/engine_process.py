@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,8 +14,10 @@ import msgspec
 import torch
 
 from transom.engine.build import build_engine
+from transom.engine.guides import Guides
 from transom.engine.loop import EngineLoop
 from transom.errors import SetupError
+from transom.grammar import STACK_BYTES, GrammarCompiler
 from transom.kv.cache import KVCache
 from transom.models.source import fetch_model
 from transom.scheduler.config import SchedulerConfig
@@ -46,6 +49,10 @@ class EngineProcess:
         self._meeting = meeting = meet(start, role)
         folder = fetch_model(start.model, weights=True)
         self._engine = build_engine(folder, role, meeting.config, meeting.mesh, meeting.least)
+        if role == "decode" and not meeting.mesh.tensor.rank:
+            threading.stack_size(STACK_BYTES)
+            size = self._engine.spec.vocab_size
+            self._engine.runner.guides = Guides(GrammarCompiler(folder, size), size)
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
         self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank)

@@ -19,6 +19,7 @@ from transom.errors import SetupError
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 _SHUTDOWN_SECONDS = 3
+STALLED_READER_SECONDS = 300
 
 # A probe gives the reason for its failure, or None.
 Probe = Callable[[], str | None]
@@ -50,18 +51,24 @@ def create_app(title: str, metrics: CollectorRegistry, *, unhealthy: Probe, unre
     return app
 
 
-def has_bearer_token(request: Request, token: str) -> bool:
+def bearer_token(request: Request) -> str:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.strip().encode())
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def has_bearer_token(request: Request, token: str) -> bool:
+    return hmac.compare_digest(bearer_token(request).encode(), token.strip().encode())
 
 
 async def read_body(request: Request, limit: int, seconds: float) -> bytes:
-    body = bytearray()
+    body, refusal = bytearray(), BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
     async with asyncio.timeout(seconds):
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
-                raise BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
+                raise refusal
     return bytes(body)
 
 
@@ -90,6 +97,8 @@ def bind(host: str, port: int) -> socket.socket:
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
     )
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Closing a connection waits for its buffered bytes to go, so the kernel must give up on its reader.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_READER_SECONDS)
     try:
         bound.bind((host, port))
     except OSError as error:

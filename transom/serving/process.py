@@ -12,9 +12,9 @@ _prctl = ctypes.CDLL(None).prctl
 
 async def start_module(module: str, *arguments: str, **options: Any) -> asyncio.subprocess.Process:
     """Run `python -m module`, with the working directory kept off its import path."""
+    options.setdefault("stdin", asyncio.subprocess.DEVNULL)
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module, *arguments),
-        stdin=asyncio.subprocess.DEVNULL,
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         **options,
     )

@@ -48,6 +48,14 @@ class Sampling:
     frequency_penalty: float = 0.0
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None  # score each token, and this many of the likeliest beside it
+
+
+class Score(NamedTuple):
+    logprob: float
+    rank: int  # 1 for the likeliest
+    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +85,8 @@ class Generate:
     prefiller_domain: int = 0
     generated: int = 0  # how many of the tokens are an earlier attempt's output
     media: Sequence[Media] = ()
+    grammar: str = ""  # llguidance's, for the whole output
+    prompt_logprobs: int | None = None  # the decoder then computes all of the prompt itself
 
     def __post_init__(self) -> None:
         _check_packed(self.tokens)
@@ -174,6 +184,8 @@ class Tokens:
     ticket: Ticket
     ids: list[int]
     finish: FinishReason | None = None
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()  # with the first tokens, for all of the prompt but its first
 
 
 @dataclass(frozen=True, slots=True)

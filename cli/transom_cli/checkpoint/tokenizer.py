@@ -4,6 +4,8 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from transom.tokenizer import byte_symbols
+
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 END_OF_TEXT = 256 + SPECIAL_TOKENS.index("<|endoftext|>")
@@ -30,7 +32,7 @@ _TEMPLATE = (
 
 
 def tokenizer_files(*, media: bool) -> dict[str, str]:
-    tokenizer = Tokenizer(models.BPE(_byte_symbols(), []))
+    tokenizer = Tokenizer(models.BPE(byte_symbols(), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([*SPECIAL_TOKENS, *(_MEDIA_TOKENS.values() if media else ())])
@@ -42,10 +44,3 @@ def tokenizer_files(*, media: bool) -> dict[str, str]:
         "tokenizer_config.json": json.dumps(names | {"chat_template": _TEMPLATE}, indent=2),
         "generation_config.json": json.dumps(generation, indent=2),
     }
-
-
-def _byte_symbols() -> dict[str, int]:
-    """A visible byte is spelled as itself, and the others, in order, as the characters from 256 on."""
-    visible = {symbol: ord(symbol) for symbol in pre_tokenizers.ByteLevel.alphabet() if ord(symbol) < 256}
-    others = sorted(set(range(256)) - set(visible.values()))
-    return visible | {chr(256 + index): byte for index, byte in enumerate(others)}

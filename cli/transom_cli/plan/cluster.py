@@ -13,7 +13,17 @@ from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
-from transom.scheduler.step import Copy, Ended, Read, ReadEnded, SaveEnded, Step, StoreCall, StoreEnded
+from transom.scheduler.step import (
+    Copy,
+    Ended,
+    Read,
+    ReadEnded,
+    SaveEnded,
+    Step,
+    StepResult,
+    StoreCall,
+    StoreEnded,
+)
 from transom.wire.messages import (
     LinkLost,
     Message,
@@ -113,7 +123,7 @@ class SimulatedWorker:
             if len(self._steps) == 1:
                 self._begin_step()
         for transfer in self.scheduler.take_transfers():
-            assert not isinstance(transfer, Read)  # a plan has no media
+            assert isinstance(transfer, Copy | StoreCall)  # a plan has no media and no grammars
             self._save(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
@@ -138,7 +148,8 @@ class SimulatedWorker:
 
     def _end_step(self) -> None:
         if self.alive:
-            self.scheduler.commit([_ANY_TOKEN if row.sampling else () for row in self._steps.popleft().rows])
+            rows = self._steps.popleft().rows
+            self.scheduler.commit(StepResult([_ANY_TOKEN if row.sampling else () for row in rows]))
             if self._steps:
                 self._begin_step()
             self._turn()

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
+from fastapi import Request
+
 from transom.errors import MediaError
+from transom.serving.http import while_connected
 from transom.wire.media import Inspect, Inspected, Media, MediaUse
 from transom.wire.messages import Abort, Ticket, split_peer_address
+from transom_router.bodies.parts import MediaPart
 from transom_router.encoders import Encoder, EncoderLost, Encoders, pick
 from transom_router.errors import ApiError
-from transom_router.parts import MediaPart
 from transom_router.settings import RouterSettings
 from transom_router.worker import Worker
 
@@ -59,9 +62,10 @@ class Attachments:
     def inspected(self) -> dict[str, Inspected]:
         return {name: item.inspected for name, item in self._items.items() if item.inspected}
 
-    async def stage(self, context: int) -> None:
-        """Inspect every item, and stop as soon as they are known not to fit."""
-        await self._stage_all(list(self._items.values()), context)
+    async def stage(self, request: Request, context: int) -> None:
+        """Inspect every item. Stop as soon as they are known not to fit, or their client leaves."""
+        if self._items:
+            await while_connected(request, self._stage_all(list(self._items.values()), context))
 
     async def restage(self, failed: str) -> None:
         """Give the items that depended on a failed encoder to others."""

@@ -49,6 +49,9 @@ class Flight:
     listen: Callable[[Tokens | ApiError], None]
     media: Sequence[Media] = ()
     restage: Callable[[str], None] | None = None  # given the encoder that failed; `resume` follows
+    grammar: str = ""
+    prompt_logprobs: int | None = None  # until they have come
+    cause: str = "lost"  # of its next move
     media_failures: int = 0
     generated: int = 0
     attempt: int = -1
@@ -66,7 +69,14 @@ class Flight:
 
     def need(self) -> Need:
         remaining = self.sampling.max_tokens - self.generated
-        return Need(self.tokens.tobytes(), self.salt, remaining, self.avoid, self.media)
+        return Need(
+            self.tokens.tobytes(),
+            self.salt,
+            remaining,
+            self.avoid,
+            self.media,
+            self.prompt_logprobs is not None,
+        )
 
     def depends_on(self, worker: Worker) -> bool:
         if (placement := self.placement) is None:
@@ -81,7 +91,7 @@ class Dispatcher:
 
     def __init__(self, fleet: Fleet, placer: Placer, settings: RouterSettings, queue_seconds: float) -> None:
         self.fleet = fleet
-        self.migrations = {"lost": 0, "drained": 0}
+        self.migrations = {"lost": 0, "drained": 0, "paused": 0}
         self._placer, self._settings, self._queue_seconds = placer, settings, queue_seconds
         self._placed: dict[Ticket, Flight] = {}
         self._stranded: dict[Flight, float] = {}  # since when
@@ -109,8 +119,8 @@ class Dispatcher:
         flight.report.predicted_tokens = placement.quote.job.position
         self._launch(flight, need, placement)
 
-    def resume(self, flight: Flight) -> None:
-        self._stranded[flight] = self.fleet.clock()
+    def resume(self, flight: Flight, cause: str = "lost") -> None:
+        self._stranded[flight], flight.cause = self.fleet.clock(), cause
 
     def cancel(self, flight: Flight) -> None:
         self._stranded.pop(flight, None)
@@ -158,7 +168,7 @@ class Dispatcher:
                     self._fail(flight, ApiError(503, "its worker was lost, and its turn to retry never came"))
             elif (moves := moves + 1) > _MOVES_PER_TICK:
                 return
-            elif self._move(flight, "lost"):
+            elif self._move(flight, flight.cause):
                 del self._stranded[flight]
                 if flight.strikes == settings.max_migrations > 0:
                     self._on_trial = flight
@@ -193,6 +203,8 @@ class Dispatcher:
                 prefiller_domain=prefiller.number if prefiller else 0,
                 generated=flight.generated,
                 media=flight.media,
+                grammar=flight.grammar,
+                prompt_logprobs=flight.prompt_logprobs,
             )
         )
 
@@ -203,6 +215,7 @@ class Dispatcher:
             case Tokens():
                 flight.tokens.extend(update.ids)
                 flight.generated += len(update.ids)
+                flight.prompt_logprobs = None
                 if flight is self._on_trial:
                     self._on_trial = None
                     if flight.acquittals < _MOST_ACQUITTALS:
@@ -259,7 +272,7 @@ class Dispatcher:
         else:
             logger.debug("moving %s: %s", flight.name, reason)
             self._withdraw(flight, abort=True)
-            self._stranded[flight] = self.fleet.clock()
+            self.resume(flight)
 
     def _fail(self, flight: Flight, error: ApiError) -> None:
         self.cancel(flight)

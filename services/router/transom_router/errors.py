@@ -24,9 +24,9 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    def response(self, body: dict[str, Any]) -> JSONResponse:
         return JSONResponse(
-            self.body(),
+            body,
             self.status,
             {"retry-after": str(self.retry_after)} if self.status in (429, 503) else None,
         )

@@ -10,16 +10,21 @@ from functools import partial
 
 from transom.wire.messages import Tokens
 from transom_router.attachments import Attachments
-from transom_router.choice import Choice, Delta
 from transom_router.dispatcher import Dispatcher, Flight
 from transom_router.errors import ApiError
 from transom_router.metrics import Metrics
+from transom_router.output.choice import Choice, Delta
 
 logger = logging.getLogger(__name__)
 
+_MOST_UNREAD_TOKENS = 4096
+
 
 class Generation:
-    """Tokens are turned into text on arrival, so a stop string ends the work however slow the client is."""
+    """Tokens are turned into text on arrival, so a stop string ends the work however slow the client is.
+
+    When the client falls far behind, its sequences give up their workers until it has caught up.
+    """
 
     def __init__(
         self,
@@ -35,7 +40,8 @@ class Generation:
         self._restaging: dict[Choice, asyncio.Task[None]] = {}
         self._flights: dict[Choice, Flight] = {}
         self._last_token_at = dict.fromkeys(choices, arrived)
-        self._deltas: list[Delta] = []  # bounded by the choices' max_tokens
+        self._deltas: list[Delta] = []
+        self._unread, self._paused = 0, list[Flight]()
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
 
@@ -50,15 +56,19 @@ class Generation:
                     self._attachments.address(choice.media),
                     partial(self._begin_restaging, choice),
                 )
-                self._flights[choice] = Flight(
+                flight = self._flights[choice] = Flight(
                     name, tokens, choice.sampling, choice.salt, choice.report, listen, media, restage
                 )
-                self._dispatcher.submit(self._flights[choice])
+                flight.grammar, flight.prompt_logprobs = choice.grammar, choice.prompt_logprobs
+                self._dispatcher.submit(flight)
                 await asyncio.sleep(0)  # placing many long choices in one go would stall other streams
             while self._flights or self._changed.is_set():
                 await self._changed.wait()
                 self._changed.clear()
                 deltas, self._deltas, error = self._deltas, [], self._error
+                self._unread = 0
+                while self._paused:
+                    self._dispatcher.resume(self._paused.pop(), "paused")
                 if deltas:
                     yield deltas
                 if error:
@@ -92,12 +102,16 @@ class Generation:
             self._error = update
             return
         now, first = time.monotonic(), not choice.output
-        delta = choice.extend(update.ids, update.finish)
+        delta = choice.extend(update)
         if first and choice.stands_for_prompt:
             self._attachments.close()
             self._metrics.count_prompt(len(choice.prompt), choice.report)
         self._metrics.count_tokens(len(delta.token_ids), now - self._last_token_at[choice], first=first)
         self._last_token_at[choice] = now
         self._deltas.append(delta)
+        self._unread += len(delta.token_ids)
         if delta.finish:
             self._dispatcher.cancel(self._flights.pop(choice))
+        elif self._unread > _MOST_UNREAD_TOKENS:
+            self._paused.append(self._flights[choice])
+            self._dispatcher.cancel(self._flights[choice])

@@ -29,6 +29,7 @@ class Need:
     output_tokens: int  # at most
     avoid: Collection[str] = ()  # workers that it has failed on; they are used if no other will do
     media: Sequence[Media] = ()
+    scores_prompt: bool = False  # its decoder computes all of it
 
     @property
     def length(self) -> int:
@@ -60,7 +61,9 @@ class Placer:
         prefillers = [p for p in self._fleet.ready("prefill") if p.engine.max_context >= need.length]
         context = need.length + need.output_tokens
         decoders = [d for d in self._fleet.ready("decode") if d.engine.max_context >= context]
-        if not prefillers:
+        if need.scores_prompt:
+            prefillers = []
+        elif not prefillers:
             decoders = [decoder for decoder in decoders if decoder.engine.local_prefill_tokens]
         placements = []
         for kv_format in sorted({decoder.engine.kv_format for decoder in decoders}):
@@ -82,7 +85,8 @@ class Placer:
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, need.salt)
         marks = media_marks(need.media, layout.page_size)
-        keys = page_keys(root, need.tokens, layout.page_size, marks)[: layout.reusable_pages(length)]
+        reusable = 0 if need.scores_prompt else layout.reusable_pages(length)
+        keys = page_keys(root, need.tokens, layout.page_size, marks)[:reusable]
         matches = self._fleet.index.match(keys, layout.window_pages)
 
         remote = None

@@ -2,60 +2,118 @@
 
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 
-from transom.wire.media import Inspected, Media
+from transom.wire.media import Inspected
 from transom.wire.messages import Sampling
-from transom_router.choice import Choice
+from transom_router.bodies.openai import MAX_CHOICES, ChatBody, CompletionBody
+from transom_router.chat_encoder import ChatEncoder
 from transom_router.errors import ApiError
-from transom_router.schemas import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
-from transom_router.text import Detokenizer, StopScanner
+from transom_router.grammars import Grammar
+from transom_router.output.choice import Choice
+from transom_router.output.parser import Parser, Syntax
+from transom_router.output.text import Detokenizer, StopScanner
 from transom_router.vocabulary import Vocabulary
 
 _COMPLETION_DEFAULT_TOKENS = 16
-_MOST_PROMPT_TOKENS = 1 << 24  # every choice carries its prompt to a worker
+# Every choice carries its prompt and its grammar to a worker, and gets its prompt's scores in one message.
+_MOST_PROMPT_TOKENS, _MOST_GRAMMAR_CHARACTERS, _MOST_PROMPT_SCORES = 1 << 24, 1 << 25, 1 << 21
+_NEVER = -1e9
 
 
-def prepare_choices(
-    body: ChatBody | CompletionBody, vocabulary: Vocabulary, context: int, inspected: Mapping[str, Inspected]
-) -> list[Choice]:
-    media: list[Media] = []
-    if isinstance(body, ChatBody):
-        tokens, media = vocabulary.encode_chat(body, context, inspected)
-        prompts = [tokens]
-        param, default = "messages", context
-    else:
+class Preparer:
+    def __init__(self, vocabulary: Vocabulary, chats: ChatEncoder) -> None:
+        self._vocabulary, self._chats = vocabulary, chats
+
+    def chat(
+        self, body: ChatBody, salt: str, context: int, inspected: Mapping[str, Inspected]
+    ) -> list[Choice]:
+        markers, answer = self._vocabulary.markers, body.response_format.wanted
+        tokens, media, opening = self._chats.encode(body, context, inspected)
+        asked = body.max_completion_tokens or body.max_tokens
+        if asked and body.fits_answer_to_context:
+            asked = max(1, min(asked, context - len(tokens)))
+        if asked == 0:
+            raise ApiError(400, "max_tokens: it must be at least 1", param="max_tokens")
+        grammar = Grammar(markers, xml_calls=self._chats.writes_xml_calls).for_chat(body, answer, opening)
+        is_forced = answer is not None or body.tool_choice.mode == "required"
+        if is_forced and body.continue_final_message:
+            raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
+        tools = {function.name: function.parameters for function in body.callable}
+        syntax = Syntax(markers, opening, tools, body.calls_once, calls_in_reasoning=not is_forced)
+
+        choices = self._choices(body, [tokens], salt, grammar, context, asked)
+        for choice in choices:
+            choice.media, choice.markers = media, markers
+            choice.parser = Parser(syntax) if tools or opening != "answer" else None
+            if body.tools and not tools and (call := markers.ids.get("<tool_call>")) is not None:
+                biases = dict(choice.sampling.logit_bias) | {call: _NEVER}
+                choice.sampling = replace(choice.sampling, logit_bias=tuple(biases.items()))
+        return choices
+
+    def completion(self, body: CompletionBody, salt: str, context: int) -> list[Choice]:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts must be at most {MAX_CHOICES}", param="n")
-        special = body.add_special_tokens
         prompts = [
-            vocabulary.encode(prompt, context, add_special_tokens=special)
+            self._vocabulary.encode(prompt, context, add_special_tokens=body.add_special_tokens)
             if isinstance(prompt, str)
             else prompt
             for prompt in body.prompt
         ]
-        param, default = "prompt", max(_COMPLETION_DEFAULT_TOKENS, body.min_tokens)
-    asked = body.max_completion_tokens or body.max_tokens
-    vocabulary.check_ids(body.stop_token_ids, "stop_token_ids")
+        asked, top = body.max_completion_tokens or body.max_tokens, body.input_logprobs
+        if asked == 0 and not body.echo and top is None:
+            raise ApiError(400, "max_tokens: it must be at least 1, unless echo is set", param="max_tokens")
+        if top is not None and (1 + top) * body.n * sum(map(len, prompts)) > _MOST_PROMPT_SCORES:
+            message = f"at most {_MOST_PROMPT_SCORES} log probabilities of prompt tokens can be given at once"
+            raise ApiError(400, message, param="logprobs")
+        grammar = Grammar(self._vocabulary.markers).for_text(body.response_format.wanted)
+        choices = self._choices(body, prompts, salt, grammar, context, 1 if asked == 0 else asked)
+        for choice in choices:
+            choice.prompt_logprobs, choice.wants_output = top, asked != 0
+        return choices
 
-    choices: list[Choice] = []
-    for prompt in prompts:
-        vocabulary.check_ids(prompt, param)
-        _check_length(len(prompt), asked, context, param)
-        if body.n * sum(map(len, prompts)) > _MOST_PROMPT_TOKENS:
-            raise ApiError(400, f"n times the prompt tokens must be at most {_MOST_PROMPT_TOKENS}", param="n")
-        max_tokens = asked or min(default, context - len(prompt))
-        if body.min_tokens > max_tokens:
-            raise ApiError(400, f"min_tokens must be at most max_tokens, {max_tokens}", param="min_tokens")
-        for repeat in range(body.n):
-            detokenizer = Detokenizer(vocabulary.decode, () if isinstance(body, ChatBody) else prompt)
-            sampling = _sampling(body, vocabulary, max_tokens, repeat)
-            stops = StopScanner(body.stop)
-            choices.append(
-                Choice(
-                    len(choices), prompt, sampling, body.cache_salt, detokenizer, stops, repeat == 0, media
-                )
+    def _choices(
+        self,
+        body: ChatBody | CompletionBody,
+        prompts: list[list[int]],
+        salt: str,
+        grammar: str,
+        context: int,
+        asked: int | None,
+    ) -> list[Choice]:
+        vocabulary, is_chat = self._vocabulary, isinstance(body, ChatBody)
+        param = "messages" if is_chat else "prompt"
+        default = context if is_chat else max(_COMPLETION_DEFAULT_TOKENS, body.min_tokens)
+        vocabulary.check_ids(body.stop_token_ids, "stop_token_ids")
+        vocabulary.check_ids(list(body.logit_bias), "logit_bias")
+        for name in ("min_tokens", "ignore_eos"):
+            if grammar and getattr(body, name):
+                raise ApiError(400, f"{name} cannot be used with a schema, which decides the end", param=name)
+        if body.n * len(prompts) * len(grammar) > _MOST_GRAMMAR_CHARACTERS:
+            raise ApiError(
+                400, f"n times the schemas must be at most {_MOST_GRAMMAR_CHARACTERS >> 20} MiB", param="n"
             )
-    return choices
+
+        choices: list[Choice] = []
+        for prompt in prompts:
+            vocabulary.check_ids(prompt, param)
+            _check_length(len(prompt), asked, context, param)
+            if body.n * sum(map(len, prompts)) > _MOST_PROMPT_TOKENS:
+                raise ApiError(
+                    400, f"n times the prompt tokens must be at most {_MOST_PROMPT_TOKENS}", param="n"
+                )
+            max_tokens = asked or min(default, context - len(prompt))
+            if body.min_tokens > max_tokens:
+                raise ApiError(
+                    400, f"min_tokens must be at most max_tokens, {max_tokens}", param="min_tokens"
+                )
+            for repeat in range(body.n):
+                sampling = _sampling(body, vocabulary, max_tokens, repeat)
+                detokenizer = Detokenizer(vocabulary.decode, () if is_chat else prompt)
+                choice = Choice(len(choices), prompt, sampling, salt, detokenizer, StopScanner(body.stop))
+                choice.stands_for_prompt, choice.grammar = repeat == 0, grammar
+                choices.append(choice)
+        return choices
 
 
 def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, param: str) -> None:
@@ -73,7 +131,9 @@ def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, para
         )
 
 
-def _sampling(body: GenerationBody, vocabulary: Vocabulary, max_tokens: int, repeat: int) -> Sampling:
+def _sampling(
+    body: ChatBody | CompletionBody, vocabulary: Vocabulary, max_tokens: int, repeat: int
+) -> Sampling:
     def setting(name: str, neutral: float) -> float:
         """The request's value, else the one that the model's authors recommend."""
         values = (getattr(body, name), getattr(vocabulary.defaults, name), neutral)
@@ -91,6 +151,8 @@ def _sampling(body: GenerationBody, vocabulary: Vocabulary, max_tokens: int, rep
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         min_tokens=body.min_tokens,
+        logit_bias=tuple(body.logit_bias.items()),
+        logprobs=body.output_logprobs,
         stop_token_ids=tuple(
             sorted({*body.stop_token_ids, *(() if body.ignore_eos else vocabulary.end_ids)})
         ),

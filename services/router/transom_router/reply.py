@@ -1,28 +1,32 @@
 """Sends a generation to its client, and stops it when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 
 import msgspec
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from transom.serving.http import client_gone
-from transom_router.choice import Delta
+from transom.serving.http import STALLED_READER_SECONDS, client_gone
+from transom_router.answers.shape import Shape
+from transom_router.bodies.base import Json
 from transom_router.errors import ApiError
-from transom_router.openai_format import Json, OpenAIFormat
+from transom_router.output.choice import Delta
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_STALLED_READER_SECONDS = 300
+_MOST_QUICK_ENTRIES = 2048  # more tokens or scores are shaped in a thread, so that other streams go on
 
 
-def outcome_of(error: ApiError) -> str:
-    return "refused" if error.status < 500 else "failed"
+def outcome_of(error: BaseException) -> str:
+    if isinstance(error, ClientDisconnect):
+        return "cancelled"
+    return "refused" if isinstance(error, ApiError) and error.status < 500 else "failed"
 
 
 class Reply(Response):
@@ -31,7 +35,7 @@ class Reply(Response):
     def __init__(
         self,
         batches: AsyncGenerator[list[Delta], None],
-        shape: OpenAIFormat,
+        shape: Shape,
         stream: bool,
         on_end: Callable[[str], None],
     ) -> None:
@@ -54,36 +58,51 @@ class Reply(Response):
             self._on_end(self._outcome)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        deltas: list[Delta] = []
+        shape, deltas = self._shape, list[Delta]()
         try:
             async with aclosing(self._batches) as batches:
                 async for batch in batches:
                     if self._stream:
-                        await self._send_events(send, self._shape.chunks(batch))
+                        await self._send(send, await self._write(self._events, batch))
                     else:
                         deltas += batch
         except ApiError as error:
             self._outcome = outcome_of(error)
             if self._streaming:
-                await self._send_events(send, [error.body()], last=True)
+                await self._send(send, self._lines(shape.failure(error)), last=True)
             else:
-                await error.response()(scope, receive, send)
+                await error.response(shape.refusal(error))(scope, receive, send)
             return
         self._outcome = "ok"
         if self._stream:
-            await self._send_events(send, self._shape.closing_chunks(), last=True)
+            done = b"" if shape.names_events else b"data: [DONE]\n\n"
+            await self._send(send, self._lines(shape.closing()) + done, last=True)
         else:
-            body = msgspec.json.encode(self._shape.whole(deltas))
+            body = await self._write(lambda all_deltas: msgspec.json.encode(shape.whole(all_deltas)), deltas)
             await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _send_events(self, send: Send, events: Iterable[Json], *, last: bool = False) -> None:
+    async def _write(self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]) -> bytes:
+        choices = self._shape.answer.choices
+        entries = sum(1 + len(score.top) for delta in deltas for score in delta.scores) + len(deltas)
+        if entries > _MOST_QUICK_ENTRIES or choices[0].prompt_logprobs is not None:
+            return await asyncio.to_thread(write, deltas)
+        return write(deltas)
+
+    def _events(self, deltas: Sequence[Delta]) -> bytes:
+        return self._lines(self._shape.events(deltas))
+
+    def _lines(self, events: Iterable[Json]) -> bytes:
+        if self._shape.names_events:
+            return b"".join(
+                b"event: %b\ndata: %b\n\n" % (e["type"].encode(), _one_line_json(e)) for e in events
+            )
+        return b"".join(b"data: %b\n\n" % _one_line_json(event) for event in events)
+
+    async def _send(self, send: Send, body: bytes, *, last: bool = False) -> None:
         if not self._streaming:
             self._streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body = b"".join(b"data: %b\n\n" % _one_line_json(event) for event in events)
-        if last and self._outcome == "ok":
-            body += b"data: [DONE]\n\n"
-        async with asyncio.timeout(_STALLED_READER_SECONDS):
+        async with asyncio.timeout(STALLED_READER_SECONDS):
             await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 

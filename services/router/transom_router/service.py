@@ -18,7 +18,6 @@ from transom_router.fleet import Fleet
 from transom_router.links import Links, Listing
 from transom_router.placement import Placer
 from transom_router.settings import RouterSettings
-from transom_router.vocabulary import Vocabulary
 
 
 async def run(
@@ -37,9 +36,7 @@ async def run(
     spec = read_spec(folder)
     fleet = Fleet(spec.config_digest, time.monotonic)
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
-    api = Api(
-        settings.served_model_name or model, spec, Vocabulary(folder, spec), dispatcher, settings, service
-    )
+    api = Api(settings.served_model_name or model, folder, spec, dispatcher, settings, service)
     links = Links(dispatcher, service)
 
     def use(listed: list[Listing]) -> None:

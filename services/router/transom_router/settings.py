@@ -1,16 +1,18 @@
 """The router's own settings. Each field is a flag, and its docstring is the flag's help."""
 
+import re
 from dataclasses import dataclass
 
 from transom.engine.quantities import require_at_least
+from transom.errors import SetupError
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings:
     served_model_name: str | None = None
     """The name that requests give as their model. By default, MODEL as it was typed."""
-    api_key: str | None = None
-    """Require this bearer token on everything but the probes and the metrics."""
+    api_key: tuple[str, ...] = ()
+    """Require this key. Repeat it, or put spaces in its variable, for tenants that share no cache."""
     max_requests: int = 2048
     """Most requests in progress at once. Further ones get 429."""
     max_queue: int = 1024
@@ -25,3 +27,5 @@ class RouterSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_requests", "max_queue")
         require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout")
+        if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
+            raise SetupError("--api-key must be printable ASCII without spaces, and not empty")

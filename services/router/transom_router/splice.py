@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from transom.wire.media import Inspected, Media, Pads
+from transom_router.bodies.openai import ChatPrompt
+from transom_router.bodies.parts import MediaPart
 from transom_router.errors import ApiError
-from transom_router.parts import MediaPart
-from transom_router.schemas import ChatPrompt
 
 
 class Run(NamedTuple):

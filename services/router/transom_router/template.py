@@ -10,11 +10,7 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from transom.errors import SetupError
-from transom.spec import read_json
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+from transom.spec import read_optional_json
 
 
 def template_source(folder: Path) -> str | None:

@@ -58,7 +58,7 @@ def follow(own: Rank, line: Line, *, leads_domain: bool) -> None:
     """What every other rank does. A domain's ranks sample alike, so one of them sends the tokens."""
 
     def report(number: int, outcome: Outcome) -> None:
-        line.send(number, outcome if leads_domain else replace(outcome, tokens=()))
+        line.send(number, outcome if leads_domain else replace(outcome, step=None))
 
     for number, work in line:
         own.submit(work, partial(report, number))

@@ -11,7 +11,7 @@ from transom.engine.config import EngineConfig
 from transom.engine.device import use_in_this_thread
 from transom.kv.layout import POOLS, PoolName, Tier
 from transom.scheduler.outcome import Outcome
-from transom.scheduler.step import Copy, Introduce, Launch, Read, StoreCall, Work
+from transom.scheduler.step import Compile, Copy, Introduce, Launch, Read, StoreCall, Work
 from transom.serving.vital import start_vital_queue, start_vital_thread
 from transom.transport.agent import Agent
 from transom.transport.reader import PageReader
@@ -41,6 +41,7 @@ class Rank:
         self._launch, self._wait, self._save = (
             start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(3)
         )
+        self._compile = start_vital_queue()
         self._experts = ExpertMeter(runner.model.mixtures) if runner.model.mixtures else None
         self._has_stepped = False
 
@@ -55,6 +56,8 @@ class Rank:
                 self._reader.submit(work, report)
             case StoreCall() if self._store:
                 self._store.submit(work, report)
+            case Compile():
+                self._compile(partial(self._prepare_grammar, work, report))
             case Introduce():
                 self._reader.introduce(work)
 
@@ -67,6 +70,11 @@ class Rank:
             self._has_stepped = False
             self._launch(lambda: self._wait(meter.measure()))
 
+    def _prepare_grammar(self, work: Compile, report: Report) -> None:
+        if self._runner.guides:
+            self._runner.guides.prepare(work.grammar)
+        report(Outcome())
+
     def _run_step(self, launch: Launch, report: Report) -> None:
         result = self._runner.launch(launch.step, launch.outlines)
-        self._wait(lambda: report(Outcome(tokens=result())))
+        self._wait(lambda: report(Outcome(step=result())))

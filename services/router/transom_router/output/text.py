@@ -51,29 +51,30 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
 
     def push(self, fresh: str, *, may_stop: bool = True) -> str:
         if not self._stops:
             return fresh
         text, old = self._held + fresh, len(self._held)
         found = [
-            (start + len(stop), start)
+            (start + len(stop), start, stop)
             for stop in self._stops
             if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
         ]
         if found and may_stop:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+            (_, start, self.matched), self._held = min(found), ""
+            return text[:start]
+        safe = min(first_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
 
-def _first_possible_start(text: str, stop: str) -> int:
+def first_possible_start(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,12 +1,15 @@
 """The parts of a message's content, in OpenAI's, Xiaomi's and vLLM's spellings."""
 
 import binascii
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from pydantic import BeforeValidator
+
 from transom.errors import MediaError
 from transom.wire.media import MediaKind, MediaOptions
+from transom_router.errors import ApiError
 
 _KINDS: dict[str, MediaKind] = {
     "image_url": "image",
@@ -24,6 +27,7 @@ class MediaPart:
     kind: MediaKind
     source: str
     options: MediaOptions
+    origin: str = ""  # its place in a request of another API
 
     @property
     def url(self) -> str:
@@ -53,8 +57,10 @@ def _from_base64(text: bytes) -> bytes:
 
 
 def read_part(part: Any) -> str | MediaPart:
+    if isinstance(part, str | MediaPart):
+        return part
     kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(text := part.get("text"), str):
+    if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
         return text
     if not isinstance(kind, str) or kind not in _KINDS:
         known = f"text with a text string, or one of {', '.join(_KINDS)}"
@@ -67,6 +73,20 @@ def read_part(part: Any) -> str | MediaPart:
     if len(media.url) > _MOST_URL_CHARACTERS:
         raise ValueError(f"a URL may have at most {_MOST_URL_CHARACTERS} characters")
     return media
+
+
+def image_part(url: str, origin: str, detail: str = "auto") -> MediaPart:
+    try:
+        part = read_part({"type": "image_url", "image_url": {"url": url, "detail": detail}})
+    except ValueError as error:
+        raise ApiError(400, f"{origin}: {error}", param=origin, code="invalid_media") from error
+    assert isinstance(part, MediaPart)
+    return replace(part, origin=origin)
+
+
+def text_as_list(kind: str, parts: Any) -> BeforeValidator:
+    """Lets plain text stand for a list of `parts` with one of this kind."""
+    return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v, str | parts)
 
 
 def _options(kind: MediaKind, fields: dict[str, Any]) -> MediaOptions:

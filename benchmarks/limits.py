@@ -1,0 +1,69 @@
+"""How long the router takes to refuse input that is just past each limit.
+
+python -m benchmarks.limits
+"""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from benchmarks.stack import Stack
+from transom_cli.checkpoint.settings import CheckpointSettings
+from transom_cli.checkpoint.write import write_checkpoint
+
+_TURN = {"role": "user", "content": "Hi"}
+
+
+def _chat(**fields: Any) -> dict[str, Any]:
+    return {"messages": [_TURN], "max_tokens": 1} | fields
+
+
+def _schema(schema: Any) -> dict[str, Any]:
+    return _chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
+
+
+def _nested(levels: int) -> Any:
+    return reduce(lambda inner, _: {"items": inner}, range(levels), dict[str, Any]())
+
+
+def _tools(count: int, description: str) -> dict[str, Any]:
+    return _chat(tools=[{"function": {"name": f"t{i}", "description": description}} for i in range(count)])
+
+
+# A request, and what its refusal must say.
+PAST_LIMITS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
+    "body": (lambda: _chat(user="x" * (64 << 20)), "MiB"),
+    "nesting": (lambda: _chat(metadata=_nested(201)), "200 levels"),
+    "messages": (lambda: _chat(messages=[_TURN] * 32_769), "32768"),
+    "context": (lambda: _chat(messages=[{"role": "user", "content": "x" * (1 << 20)}]), "context"),
+    "tools": (lambda: _tools(2049, ""), "2048 tools"),
+    "size of tools": (lambda: _tools(1024, "x" * 4096), "4 MiB"),
+    "size of a schema": (lambda: _schema({"enum": [f"{i:010}" for i in range(81_000)]}), "1 MiB"),
+    "depth of a schema": (lambda: _schema(_nested(64)), "64 levels"),
+    "time to compile": (lambda: _schema({"properties": {f"p{i}": {} for i in range(7000)}}), "0.75 s"),
+    "stop strings": (lambda: _chat(stop=["x"] * 65), "64 items"),
+    "a stop string": (lambda: _chat(stop="x" * 1025), "1024 characters"),
+    "n": (lambda: _chat(n=129), "128"),
+    "logit_bias": (lambda: _chat(logit_bias=dict.fromkeys(map(str, range(1025)), 1)), "1024 items"),
+    "top_logprobs": (lambda: _chat(logprobs=True, top_logprobs=21), "20"),
+}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), CheckpointSettings())
+        with Stack(folder, "--encoder=0", "--device=cpu", "--store=none", "--max-context=131072") as stack:
+            stack.http.post("/v1/chat/completions", json=_schema({})).raise_for_status()
+            for name, (build, cause) in PAST_LIMITS.items():
+                body, began = json.dumps(build()).encode(), time.perf_counter()
+                response = stack.http.post("/v1/chat/completions", content=body)
+                assert cause in response.text, response.text
+                print(f"{name:20} {response.status_code} {time.perf_counter() - began:6.3f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Answers and stream events, in each API's shape."""

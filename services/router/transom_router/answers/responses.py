@@ -1,0 +1,136 @@
+"""OpenAI's responses."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from transom_router.answers.shape import Answer, Shape, new_id
+from transom_router.bodies.base import Json
+from transom_router.bodies.responses import ResponsesBody, pack_reasoning
+from transom_router.errors import ApiError
+from transom_router.output.choice import Delta
+from transom_router.output.pieces import Kind, Piece
+
+_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+class _Item:
+    def __init__(self, kind: Kind, name: str, index: int) -> None:
+        self.kind, self.name, self.texts = kind, name, list[str]()
+        self._id, self._call_id = new_id(_PREFIXES[kind]), new_id("call_")
+        self.place: Json = {"item_id": self._id, "output_index": index}
+        self.place |= {} if kind == "call" else {"content_index": 0}
+        self.extras: Json = {"logprobs": []} if kind == "text" else {}
+
+    def part(self) -> Json:
+        part: Json = {"type": _STREAMS[self.kind], "text": "".join(self.texts)}
+        return part | ({"annotations": [], "logprobs": []} if self.kind == "text" else {})
+
+    def describe(self, status: str) -> Json:
+        item, content = {"id": self._id, "status": status}, [self.part()] if self.texts else []
+        if self.kind == "call":
+            call = {"call_id": self._call_id, "name": self.name, "arguments": "".join(self.texts)}
+            return item | {"type": "function_call"} | call
+        if self.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        return item | {"type": "message", "role": "assistant", "content": content}
+
+
+class ResponsesShape(Shape):
+    def __init__(self, answer: Answer, body: ResponsesBody) -> None:
+        super().__init__(answer)
+        self._body, self._numbers, self._begun = body, count(), False
+        self._done: list[Json] = []
+        self._open: _Item | None = None
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        self.events(self.answer.joined(deltas))
+        response: Json = self.closing()[-1]["response"]
+        return response
+
+    def events(self, deltas: Sequence[Delta]) -> list[Json]:
+        names = () if self._begun else ("created", "in_progress")
+        events, self._begun = (
+            [self._event(name, response=self._response("in_progress")) for name in names],
+            True,
+        )
+        return events + [event for delta in deltas for piece in delta.pieces for event in self._add(piece)]
+
+    def closing(self) -> list[Json]:
+        answer, status = (
+            self.answer,
+            "incomplete" if self.answer.choices[0].finish == "length" else "completed",
+        )
+        events, response = list(self._close(status)), self._response(status)
+        response["usage"] = {
+            "input_tokens": answer.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": answer.total("cached_tokens"), "cache_write_tokens": 0},
+            "output_tokens": answer.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+            "total_tokens": answer.prompt_tokens + answer.output_tokens,
+        }
+        return [*events, self._event(status, response=response | {"kv_report": answer.kv_report()})]
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """Some clients look for the first event, and others for the second."""
+        reason = {"code": "server_error", "message": str(error)}
+        failed = self._event("failed", response=self._response("failed") | {"error": reason})
+        flat = {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **reason}
+        return [failed, flat | error.body()]
+
+    def _add(self, piece: Piece) -> Iterator[Json]:
+        (kind, text), item = piece, self._open
+        if item is None or kind == "call" or kind not in ("arguments", item.kind):
+            yield from self._close("completed")
+            item = self._open = _Item(kind, text if kind == "call" else "", len(self._done))
+            yield self._event(
+                "output_item.added", output_index=len(self._done), item=item.describe("in_progress")
+            )
+            if kind == "call":
+                return
+            yield self._event("content_part.added", **item.place, part=item.part())
+        item.texts.append(text)
+        yield self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if (item := self._open) is None:
+            return
+        text, described, done = "".join(item.texts), item.describe(status), f"{_STREAMS[item.kind]}.done"
+        if item.kind == "call":
+            yield self._event(done, **item.place, name=item.name, arguments=text)
+        else:
+            yield self._event(done, **item.place, **item.extras, text=text)
+            yield self._event("content_part.done", **item.place, part=item.part())
+        if item.kind == "reasoning" and "reasoning.encrypted_content" in self._body.include:
+            described["encrypted_content"] = pack_reasoning(text)
+        yield self._event("output_item.done", output_index=len(self._done), item=described)
+        self._done.append(described)
+
+    def _event(self, event: str, **fields: object) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        body, (mode, names, is_single) = self._body, self._body.tool_choice
+        echoed = (
+            "instructions",
+            "max_output_tokens",
+            "metadata",
+            "parallel_tool_calls",
+            "temperature",
+            "top_p",
+        )
+        return {
+            "id": f"resp_{self.answer.id}",
+            "object": "response",
+            "created_at": self.answer.created,
+            "model": self.answer.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": list(self._done),
+            "usage": None,
+            "store": False,
+            "tools": [tool.model_dump() for tool in body.tools],
+            "tool_choice": {"type": "function", "name": names[0]} if names and is_single else mode,
+            **{name: getattr(body, name) for name in echoed},
+        }

@@ -1,0 +1,1 @@
+"""Request bodies. Those of the other APIs translate to `ChatBody`."""

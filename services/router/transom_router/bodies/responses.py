@@ -1,0 +1,178 @@
+"""The body of OpenAI's responses. Nothing is stored, so each request brings its whole conversation."""
+
+from base64 import b64decode, b64encode
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from transom_router.bodies.base import Body, Json, Unsupported, validate
+from transom_router.bodies.messages import Arguments
+from transom_router.bodies.openai import ChatBody
+from transom_router.bodies.options import Options, Reasoning
+from transom_router.bodies.parts import MediaPart, image_part, text_as_list
+from transom_router.bodies.tools import Choosing, Function, ResponseFormat, ToolChoice, WithinToolLimits
+from transom_router.errors import ApiError
+
+_PACKED = "transom:"
+
+
+def pack_reasoning(text: str) -> str:
+    """Some clients send back only `encrypted_content`. It hides nothing, as they get the text too."""
+    return _PACKED + b64encode(text.encode()).decode()
+
+
+class TextPart(Body):
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+class ImagePart(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: str = "auto"
+
+
+_PartList = Annotated[
+    list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], Field(fail_fast=True)
+]
+_Parts = Annotated[_PartList, text_as_list("input_text", _PartList)]
+
+
+def _translate(parts: _PartList, place: str) -> list[str | MediaPart]:
+    return [
+        part.text or part.refusal
+        if isinstance(part, TextPart)
+        else image_part(part.image_url, f"{place}.{index}", part.detail)
+        for index, part in enumerate(parts)
+    ]
+
+
+class MessageItem(Body):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Parts
+
+
+class ReasoningItem(Body):
+    type: Literal["reasoning"]
+    content: list[TextPart] = Field([], fail_fast=True)
+    summary: list[TextPart] = Field([], fail_fast=True)
+    encrypted_content: str = ""
+
+    @property
+    def text(self) -> str:
+        if not self.content and self.encrypted_content.startswith(_PACKED):
+            with suppress(ValueError):
+                return b64decode(self.encrypted_content.removeprefix(_PACKED)).decode()
+        return "".join(part.text for part in self.content or self.summary)
+
+
+class CallItem(Body):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: Arguments = {}
+
+
+class OutputItem(Body):
+    type: Literal["function_call_output"]
+    call_id: str = ""
+    output: _Parts
+
+
+def _list_items(items: Any) -> Any:
+    """A message need not name its type."""
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    if not isinstance(items, list):
+        return items
+    return [
+        item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items
+    ]
+
+
+_Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
+
+
+class _Typed(Body):
+    type: Literal["function"]
+
+
+class FunctionTool(Function, _Typed):
+    """Its type is checked first, since a hosted tool also lacks a name."""
+
+
+class TextOptions(Body):
+    format: ResponseFormat | None = None
+
+
+class ResponsesBody(Options):
+    unsupported: ClassVar[Unsupported] = Options.unsupported | {
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+        "top_logprobs": (0,),
+        "context_management": ([],),
+    }
+
+    input: Annotated[
+        list[_Item], Field(min_length=1, fail_fast=True), BeforeValidator(_list_items, str | list[_Item])
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: Annotated[list[FunctionTool], WithinToolLimits] = []
+    tool_choice: Choosing = ToolChoice()
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    include: list[str] = Field([], max_length=64)
+    metadata: Json = {}
+
+    def translate(self) -> ChatBody:
+        if "message.output_text.logprobs" in self.include:
+            raise ApiError(400, "include: logprobs are not supported here", param="include")
+        functions = (tool.model_dump(exclude={"type"}, exclude_unset=True) for tool in self.tools)
+        fields = {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [{"type": "function", "function": function} for function in functions],
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning": self.reasoning,
+            "response_format": self.text.format,
+        }
+        return validate(ChatBody, self.options() | fields)
+
+    def _messages(self) -> list[Json]:
+        """One turn of the assistant's is several items: its reasoning, its text and its calls."""
+        messages: list[Json] = (
+            [{"role": "system", "content": [self.instructions]}] if self.instructions else []
+        )
+
+        def turn(*, is_new: bool = False) -> Json:
+            if is_new or not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            return messages[-1]
+
+        for number, item in enumerate(self.input):
+            if isinstance(item, ReasoningItem):
+                turn(is_new=True)["reasoning"] = item.text
+            elif isinstance(item, CallItem):
+                function = {"name": item.name, "arguments": item.arguments}
+                turn()["tool_calls"].append({"id": item.call_id, "function": function})
+            elif isinstance(item, OutputItem):
+                content = _translate(item.output, f"input.{number}.output")
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            else:
+                content = _translate(item.content, f"input.{number}.content")
+                role = "system" if item.role == "developer" else item.role
+                if role == "assistant":
+                    turn()["content"] += content
+                elif role == "system" and [message["role"] for message in messages[-2:]] == [role]:
+                    messages[0]["content"] += content  # most templates take one, at the start
+                else:
+                    messages.append({"role": role, "content": content})
+        return messages

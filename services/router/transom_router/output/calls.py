@@ -1,0 +1,151 @@
+"""Reads one tool call, in MiMo's XML form or in the common JSON form, and streams its arguments as JSON.
+
+<function=NAME><parameter=KEY>VALUE</parameter>...</function>
+{"name": NAME, "arguments": {...}}
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from transom_router.bodies.base import Json
+from transom_router.json_schema import Parameter, parameters_of
+from transom_router.output.cursor import Cursor, Emit, Reading
+from transom_router.output.pieces import Kind, Markers
+
+FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
+_JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+_UNKNOWN = Parameter([])
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class CallReader:
+    def __init__(
+        self, cursor: Cursor, tools: Mapping[str, Json], markers: Markers, emit: Callable[[Kind, str], None]
+    ) -> None:
+        self._cursor, self._tools, self._markers, self._emit = cursor, tools, markers, emit
+
+    def read(self) -> Reading[bool | str]:
+        """Whether the call's arguments are complete. If it is no call after all, the text that was read."""
+        spaces = yield from self._cursor.spaces()
+        if not (opening := (yield from self._cursor.take(FUNCTION, "{"))):
+            return spaces
+        outcome = yield from (self._read_json() if opening == "{" else self._read_xml())
+        return spaces + opening + outcome if isinstance(outcome, str) else outcome
+
+    def _arguments(self, text: str) -> None:
+        self._emit("arguments", text)
+
+    def _close(self) -> Reading[None]:
+        yield from self._cursor.spaces()
+        yield from self._cursor.take(self._markers.call_end)
+
+    def _read_name(self) -> Reading[tuple[str, str]]:
+        name = list[str]()
+        end = yield from self._cursor.until((">", "\n"), name.append)
+        return "".join(name), end
+
+    def _read_xml(self) -> Reading[bool | str]:
+        name, end = yield from self._read_name()
+        if end != ">" or not name.strip():
+            return name + end
+        self._emit("call", name.strip())
+        self._arguments("{")
+        known, separator = parameters_of(self._tools.get(name.strip(), {})), ""
+        tag = yield from self._cursor.until((PARAMETER, FUNCTION_END, self._markers.call_end), _discard)
+        while tag == PARAMETER:
+            key, end = yield from self._read_name()
+            if not end:
+                return False
+            self._arguments(f"{separator}{_quote(key.strip())}: ")
+            separator, following = ", ", (yield from self._read_value(known.get(key.strip(), _UNKNOWN)))
+            if following is None:
+                return False
+            tag = following
+        if not tag:
+            return False
+        self._arguments("}")
+        if tag == FUNCTION_END:
+            yield from self._close()
+        return True
+
+    def _read_value(self, parameter: Parameter) -> Reading[str | None]:
+        """Return the tag that follows it. A closing tag with no other tag after it is part of the value."""
+        cursor, held, is_text = self._cursor, list[str](), False
+
+        def add(text: str) -> None:
+            nonlocal is_text
+            held.append(self._markers.spell(text))
+            if is_text or (parameter.is_mostly_text and parameter.must_be_text("".join(held))):
+                self._arguments(_quote("".join(held))[is_text:-1])
+                held.clear()
+                is_text = True
+
+        while (yield from cursor.until([PARAMETER_END], add)):
+            spaces = yield from cursor.spaces()
+            tag = yield from cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end)
+            if tag or (cursor.ended and not cursor.text):
+                self._arguments('"' if is_text else parameter.to_json("".join(held)))
+                return tag
+            add(PARAMETER_END + spaces)
+        return None
+
+    def _read_json(self) -> Reading[bool | str]:
+        seen = list[str]()
+        tag = yield from self._next_brace(seen.append)
+        if tag == "{" and (head := _JSON_HEAD.fullmatch("".join(seen))):
+            self._emit("call", head[1])
+            self._arguments("{")
+            if (yield from self._rest_of_object(self._arguments, 1)) != "}":
+                return False
+            if (yield from self._rest_of_object(_discard, 1)) == "}":
+                yield from self._close()
+            return True
+        # With its fields in another order, it cannot be streamed.
+        seen.append(tag)
+        if tag == "{" and (tag := (yield from self._rest_of_object(seen.append, 2))) != "}":
+            seen.append(tag)
+        if not (call := _whole_call("{" + self._markers.spell("".join(seen)))):
+            return "".join(seen)
+        self._emit("call", call[0])
+        self._arguments(call[1])
+        yield from self._close()
+        return True
+
+    def _rest_of_object(self, emit: Emit, depth: int) -> Reading[str]:
+        while (tag := (yield from self._next_brace(emit))) in ("{", "}"):
+            emit(tag)
+            if not (depth := depth + (1 if tag == "{" else -1)):
+                break
+        return tag
+
+    def _next_brace(self, emit: Emit) -> Reading[str]:
+        """Outside strings. The call's closing marker ends the search too."""
+        cursor = self._cursor
+        while (tag := (yield from cursor.until(('"', "{", "}", self._markers.call_end), emit))) == '"':
+            emit(tag)
+            while (tag := (yield from cursor.until(('"', "\\"), emit))) == "\\":
+                emit(tag + (yield from cursor.character()))
+            emit(tag)
+        return tag
+
+
+def _discard(text: str) -> None:
+    pass
+
+
+def _whole_call(text: str) -> tuple[str, str] | None:
+    with suppress(ValueError):
+        call = from_json(text, allow_inf_nan=False)
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+        if name and isinstance(name, str):
+            return name, arguments if isinstance(arguments, str) else json.dumps(
+                arguments, ensure_ascii=False
+            )
+    return None

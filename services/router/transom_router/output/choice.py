@@ -1,0 +1,83 @@
+"""One generated sequence: its tokens, what they say, and where it ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from transom.wire.media import Media
+from transom.wire.messages import FinishReason, Sampling, Score, Tokens
+from transom_router.output.parser import Parser
+from transom_router.output.pieces import Markers, Piece, merged
+from transom_router.output.text import Detokenizer, StopScanner
+from transom_router.report import KVReport
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Delta(NamedTuple):
+    choice: int
+    pieces: list[Piece]
+    token_ids: list[int]
+    scores: Sequence[Score]
+    finish: Finish | None
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    index: int
+    prompt: list[int]
+    sampling: Sampling
+    salt: str
+    detokenizer: Detokenizer
+    stops: StopScanner
+    parser: Parser | None = None
+    markers: Markers = field(default_factory=lambda: Markers({}))
+    stands_for_prompt: bool = True  # a prompt counts once, by the first of its choices
+    media: Sequence[Media] = ()
+    grammar: str = ""
+    prompt_logprobs: int | None = None
+    wants_output: bool = True  # a worker always samples a token, even if only the prompt is to be scored
+    output: list[int] = field(default_factory=list)
+    prompt_scores: Sequence[Score] = ()
+    reasoning_tokens: int = 0
+    finish: Finish | None = None
+    report: KVReport = field(default_factory=KVReport)
+
+    def extend(self, update: Tokens) -> Delta:
+        """Take the worker's next tokens. Any that follow a stop string or the only call are dropped."""
+        known, pieces, parser = len(self.output), list[Piece](), self.parser
+        self.prompt_scores = self.prompt_scores or update.prompt_scores
+        finish = update.finish if self.wants_output else "length"
+        for token in update.ids if self.wants_output else ():
+            self.output.append(token)
+            was_reasoning = parser and parser.is_reasoning
+            if token not in self.sampling.stop_token_ids:
+                text = self.detokenizer.push(token)
+                self._read(self.markers.sign(token, text) if parser else text, pieces)
+            self.reasoning_tokens += bool(parser and (was_reasoning or parser.is_reasoning))
+            if self.stops.matched or (parser and parser.is_done):
+                finish = "stop"
+                break
+        if finish and not self.stops.matched:
+            self._read(self.detokenizer.flush(), pieces, last=True)
+            pieces.append(Piece("text", self.stops.flush()))
+        self.finish = finish and self._why_ended(finish)
+        ids = self.output[known:]
+        return Delta(self.index, merged(pieces), ids, update.scores[: len(ids)], self.finish)
+
+    def _read(self, text: str, pieces: list[Piece], *, last: bool = False) -> None:
+        """Stop strings apply to the answer's text alone."""
+        for piece in self.parser.push(text, last=last) if self.parser else [Piece("text", text)]:
+            if piece.kind == "text":
+                may_stop = len(self.output) > self.sampling.min_tokens
+                pieces.append(Piece("text", self.stops.push(piece.text, may_stop=may_stop)))
+                if self.stops.matched:
+                    return
+            else:
+                pieces += [Piece("text", self.stops.flush()), piece]
+
+    def _why_ended(self, finish: FinishReason) -> Finish:
+        if self.stops.matched:
+            return "stop"
+        called = self.parser and self.parser.calls and not self.parser.in_call
+        return "tool_calls" if called and finish == "stop" else finish

@@ -1,0 +1,146 @@
+"""Whatever a grammar allows must parse to valid answers and calls, and it must allow what models write."""
+
+import asyncio
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests import agent_mimo
+from tests.media.web import site
+from tests.router.test_parser import calls_of
+from transom.grammar import GrammarCompiler
+from transom.spec import read_spec
+from transom.wire.messages import Ticket, Tokens
+from transom_router.bodies.openai import ChatBody
+from transom_router.bodies.tools import SchemaFormat
+from transom_router.chat_encoder import ChatEncoder
+from transom_router.grammar_check import GrammarCheck
+from transom_router.grammars import Grammar
+from transom_router.output.pieces import Markers
+from transom_router.prepare import Preparer
+from transom_router.vocabulary import Vocabulary
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": r"^[A-Z]{2}/\d$"},
+        "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "count": {"type": "integer", "minimum": 1, "maximum": 30},
+        "mode": {"enum": ['a "b"', "한", 7, None]},
+        "flag": {"type": ["boolean", "null"]},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "origin": {"$ref": "#/properties/points/items"},
+    },
+    "required": ["code", "count", "origin"],
+    "additionalProperties": False,
+    "$defs": {
+        "point": {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
+    },
+}
+TOOLS = [{"function": {"name": "f", "parameters": SCHEMA, "strict": True}}, {"function": {"name": "g"}}]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+
+
+class Model:
+    def __init__(self, folder):
+        self.vocabulary = Vocabulary(folder, read_spec(folder))
+        self.preparer = Preparer(self.vocabulary, ChatEncoder(folder, self.vocabulary))
+        self.compiler = GrammarCompiler(folder, self.vocabulary.size)
+
+    def begin(self, **fields):
+        body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)
+        [choice] = self.preparer.chat(body, "", 9999, {})
+        return choice, self.compiler.compile(choice.grammar)
+
+    def wander(self, seed, **fields):
+        """Random allowed tokens, with markers and the end made likely."""
+        (choice, matcher), rng, tokens = self.begin(**fields), random.Random(seed), []
+        while not (matcher.is_accepting() and rng.random() < 0.7):
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits[: self.vocabulary.size]).tolist()
+            markers = [token for token in self.vocabulary.markers.ids.values() if token in allowed]
+            if allowed:
+                tokens.append(rng.choice(markers if markers and rng.random() < 0.3 else allowed))
+                assert matcher.consume_token(tokens[-1])
+            assert not matcher.is_error() and len(tokens) < 5000
+        return choice.extend(Tokens(Ticket("", 0), tokens, "stop"))
+
+    def allows(self, output, **fields):
+        matcher, tokens = (
+            self.begin(**fields)[1],
+            self.vocabulary.encode(output, 9999, add_special_tokens=False),
+        )
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@pytest.fixture(scope="module")
+def xml(agent_folder):
+    return Model(agent_folder)
+
+
+@pytest.fixture(scope="module", params=["agent_folder", "mimo_folder"], ids=["xml", "json"])
+def model(request):
+    return Model(request.getfixturevalue(request.param))
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
+def test_forced_calls_are_valid(model, choice):
+    deltas = [model.wander(seed, tools=TOOLS, tool_choice=choice) for seed in range(40)]
+    calls = [calls_of(delta.pieces) for delta in deltas]
+    assert {delta.finish for delta in deltas} == {"tool_calls"}
+    assert {name for made in calls for name, _ in made} == ({"f", "g"} if choice == "required" else {"f"})
+    assert (max(map(len, calls)) > 1) == (choice == "required")
+    for name, arguments in (call for made in calls for call in made):
+        jsonschema.validate(arguments, SCHEMA if name == "f" else {"const": {}})
+
+
+def test_an_answer_is_valid_or_else_a_call(model):
+    deltas = [model.wander(seed, tools=TOOLS, response_format=FORMAT) for seed in range(40)]
+    assert {delta.finish for delta in deltas} == {"stop", "tool_calls"}
+    for delta in (delta for delta in deltas if delta.finish == "stop"):
+        jsonschema.validate(
+            json.loads("".join(text for kind, text in delta.pieces if kind == "text")), SCHEMA
+        )
+
+
+def test_strict_tools_leave_text_free_and_hold_calls(model, xml):
+    calls = {"<function=g>\n</function>": "<function=h>\n</function>"}
+    if model.vocabulary.size != xml.vocabulary.size:
+        calls = {'{"name": "g", "arguments": {}}': '{"name": "f", "arguments": {}}'}
+    [(good, bad)] = calls.items()
+    outputs = ["", "a < b", *(f"<think>a</think>b<tool_call>\n{call}\n</tool_call>" for call in (good, bad))]
+    assert [model.allows(output, tools=TOOLS) for output in outputs] == [True, True, True, False]
+
+
+def test_the_templates_own_rendering_of_a_turn_is_allowed(xml, agent_folder):
+    turn = agent_mimo.DIALOGUE[2] | {"content": ""}
+    text = xml.vocabulary.decode(agent_mimo.reference_tokens(agent_folder, [turn]))
+    assert xml.allows(text[text.index("<think>") :], tools=agent_mimo.TOOLS, tool_choice="required")
+
+
+def test_a_tool_that_is_not_strict_is_not_refused_for_its_keywords(model):
+    odd = {
+        "a": {"type": "string", "pattern": "^(?!x)", "format": "path"},
+        "b": {"type": "array", "uniqueItems": True},
+    }
+    tools = [{"function": {"name": "f", "parameters": {"type": "object", "properties": odd | {"c": True}}}}]
+    assert not model.begin(tools=tools, tool_choice="required")[1].is_error()
+
+
+def test_schemas_that_would_crash_stall_or_fetch_are_named_and_the_check_goes_on(mimo_folder):
+    chain = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(10_000)}
+    wide = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(30_000)}}
+
+    async def problems(schemas):
+        check = GrammarCheck(mimo_folder, 258)
+        wanted = [SchemaFormat(schema=schema) for schema in schemas]
+        return [await check.problem(Grammar(Markers({})).for_text(answer)) for answer in wanted]
+
+    with site() as web:
+        schemas = [{"$ref": "#/$defs/0", "$defs": chain}, wide, {"not": {}}, {"$ref": web.add(b"{}")}, SCHEMA]
+        deep, slow, unknown, remote, fine = asyncio.run(problems(schemas))
+    assert "too deeply nested" in deep and ("0.75 s" in slow or "too" in slow) and '"not"' in unknown
+    assert remote and not web.seen and not fine
