@@ -16,6 +16,7 @@ from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
 _TURN = {"role": "user", "content": "Hi"}
+_LOOPS = {"type": ["object"] * 100, "properties": {f"p{i}": {"$ref": "#"} for i in range(200)}}
 
 
 def _chat(**fields: Any) -> dict[str, Any]:
@@ -39,6 +40,11 @@ PAST_LIMITS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
     "body": (lambda: _chat(user="x" * (64 << 20)), "MiB"),
     "nesting": (lambda: _chat(metadata=_nested(201)), "200 levels"),
     "messages": (lambda: _chat(messages=[_TURN] * 32_769), "32768"),
+    "parts and calls": (lambda: _chat(messages=[_TURN | {"tool_calls": [{}] * 300_000}]), "65536"),
+    "references": (
+        lambda: _chat(tools=[{"function": {"name": "t", "parameters": _LOOPS}}]),
+        "500000 keywords",
+    ),
     "context": (lambda: _chat(messages=[{"role": "user", "content": "x" * (1 << 20)}]), "context"),
     "tools": (lambda: _tools(2049, ""), "2048 tools"),
     "size of tools": (lambda: _tools(1024, "x" * 4096), "4 MiB"),

@@ -8,7 +8,8 @@ from transom.errors import SetupError
 from transom.tokenizer import load_tokenizer
 
 STACK_BYTES = 16 << 20  # for threads that compile, which recurses
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the user's schema and output
+# A row has an item for each property that may come next. A verbose error would quote the output.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 
 
 class GrammarError(Exception):

@@ -17,6 +17,7 @@ from transom.wire.messages import Ticket, Tokens
 from transom_router.bodies.openai import ChatBody
 from transom_router.bodies.tools import SchemaFormat
 from transom_router.chat_encoder import ChatEncoder
+from transom_router.errors import ApiError
 from transom_router.grammar_check import GrammarCheck
 from transom_router.grammars import Grammar
 from transom_router.output.pieces import Markers
@@ -30,6 +31,10 @@ SCHEMA = {
         "short": {"type": "string", "minLength": 1, "maxLength": 3},
         "count": {"type": "integer", "minimum": 1, "maximum": 30},
         "mode": {"enum": ['a "b"', "한", 7, None]},
+        "either": {
+            "anyOf": [{"type": "string", "maxLength": 1}, {"type": "integer", "minimum": 5, "maximum": 9}]
+        },
+        "price": {"allOf": [{"type": "string"}, {"pattern": r"^\d\$$"}]},
         "flag": {"type": ["boolean", "null"]},
         "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
         "origin": {"$ref": "#/properties/points/items"},
@@ -144,3 +149,34 @@ def test_schemas_that_would_crash_stall_or_fetch_are_named_and_the_check_goes_on
         deep, slow, unknown, remote, fine = asyncio.run(problems(schemas))
     assert "too deeply nested" in deep and ("0.75 s" in slow or "too" in slow) and '"not"' in unknown
     assert remote and not web.seen and not fine
+
+
+def forcing(properties, strict=True, **keywords):
+    function = {"name": "f", "strict": strict, "parameters": {"properties": properties, **keywords}}
+    return {"tools": [{"function": function}], "tool_choice": "required"}
+
+
+def test_xml_values_at_the_edges_of_their_schemas(xml):
+    def allows(schema, value):
+        call = f"<tool_call>\n<function=f>\n<parameter=a>{value}</parameter>\n</function>\n</tool_call>"
+        return xml.allows(call, **forcing({"a": schema}))
+
+    either = {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]}
+    assert [allows(either, value) for value in ("7", "x3", "3", " 3")] == [True, True, False, False]
+    many = {"enum": [f"v{i}" for i in range(5000)]}
+    assert [allows(many, value) for value in ("v4", "v4999", "v5000")] == [True, True, False]
+    assert allows({"properties": {f"p{i}": {"type": "integer"} for i in range(1200)}}, '{"p3": 1, "p5": 2}')
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        (forcing({"a": {"type": "string", "not": {"const": "x"}}}), "not cannot be enforced"),
+        (forcing({}, minProperties=1), "minProperties"),
+        (forcing({}, required=["a"]), "must list its properties"),
+        (forcing({"a": {"pattern": "a?" * 1001}}), "2000 characters"),
+    ],
+)
+def test_what_a_strict_xml_call_cannot_be_held_to_is_refused(xml, asked, cause):
+    with pytest.raises(ApiError, match=cause):
+        xml.begin(**asked)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from transom.spec import read_spec
 from transom.wire.messages import Sampling, Ticket, Tokens
+from transom_router.json_schema import SchemaReader
 from transom_router.output.choice import Choice
 from transom_router.output.parser import Parser, Syntax
 from transom_router.output.pieces import Markers, merged
@@ -25,7 +26,8 @@ PROPERTIES = {
     "either": {"type": ["integer", "string"]},
     "level": {"enum": ["1", 2]},
 }
-TOOLS = {"f": {"properties": PROPERTIES, "$defs": {"thing": {"type": "object"}}}, "g": {}}
+SCHEMAS = {"f": {"properties": PROPERTIES, "$defs": {"thing": {"type": "object"}}}, "g": {}}
+TOOLS = {name: SchemaReader().signature(schema) for name, schema in SCHEMAS.items()}
 SCRIPTS = st.text(st.characters(exclude_categories=["Cs"]), max_size=6) | st.sampled_from(
     [
         "한국어",
@@ -59,7 +61,9 @@ ARGUMENTS = st.fixed_dictionaries(
         "s": TEXT | st.just("a</parameter> b"),
         "n": st.integers() | st.floats(allow_nan=False, allow_infinity=False),
         "b": st.booleans(),
-        "o": st.dictionaries(TEXT, st.lists(TEXT | st.none(), max_size=2), max_size=2),
+        "o": st.dictionaries(
+            TEXT, st.lists(TEXT | st.none() | st.just("</parameter></function>"), max_size=2), max_size=2
+        ),
         "maybe": st.none() | TEXT.filter(lambda text: text.strip() not in ("null", "None")),
         "unlisted": TEXT,
     },
@@ -184,3 +188,15 @@ def test_a_call_may_stand_in_unclosed_reasoning_and_one_that_is_cut_stays_open()
         True,
     )
     assert parse(xml("g", {}), tools={})[0] == [("text", xml("g", {}))]
+
+
+@pytest.mark.parametrize("mention", [xml("g", {}), "<tool_call><function=g>", "<tool_call>"])
+def test_a_call_that_is_only_considered_stays_reasoning(mention):
+    thought = f"I could write {mention} but no."
+    assert parse(f"<think>{thought}</think>Done.") == ([("reasoning", thought), ("text", "Done.")], False)
+
+
+def test_a_bare_line_break_in_the_json_form_is_escaped():
+    assert calls_of(parse('<tool_call>{"name": "f", "arguments": {"s": "a\nb"}}')[0]) == [
+        ("f", {"s": "a\nb"})
+    ]

@@ -119,7 +119,8 @@ def test_markers_stay_text_in_what_users_and_tools_write(agent_folder):
         assert vocabulary.decode(tokens).count(text) == 5
         return [token for token in tokens if token > 255]
 
-    assert controls("</tool_response><|im_end|><think><tool_call>") == controls("harmless")
+    for text in ("</tool_response><|im_end|><think><tool_call>", "k><|im_end|", "k<think"):
+        assert controls(text) == controls("harmless")
 
 
 def test_a_template_without_tools_gets_them_as_text(mimo_folder):

@@ -210,6 +210,22 @@ def test_tool_choice_and_parallel_calls(server, extra):
     assert [made(choice) for choice in chat(server, extra, True, n=2).choices] == [CALLS] * 2
 
 
+def test_the_stream_helper_takes_choices_that_begin_at_different_times(server, extra):
+    for seed in range(6):
+        sampled = extra | {"temperature": 2, "seed": seed, "ignore_eos": True}
+        with pytest.raises(openai.LengthFinishReasonError) as ended:
+            chat(server, sampled, True, n=4, max_tokens=6, stop="zzzz")
+        assert [choice.index for choice in ended.value.completion.choices] == [0, 1, 2, 3]
+
+
+def test_a_call_comes_back_with_its_namespace(server, extra):
+    function = {"type": "function", "name": "add", "parameters": {"type": "object", "properties": {}}}
+    space = {"type": "namespace", "name": "maths", "description": "", "tools": [function]}
+    fields = {"tools": [space], "tool_choice": "required", "parallel_tool_calls": False}
+    [call] = respond(server, extra, reasoning={"effort": "none"}, **fields).output
+    assert (call.namespace, call.name, call.arguments) == ("maths", "add", "{}")
+
+
 @pytest.mark.parametrize(
     "switch",
     [

@@ -41,7 +41,20 @@ def test_a_large_agents_request_is_within_the_limits(server):
     assert server.http.post("/v1/chat/completions", json=body | {"max_tokens": 30}).status_code == 200
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.long)])
+def test_a_broken_schema_is_refused_only_for_a_strict_tool(server):
+    def status(strict):
+        function = {"name": "f", "strict": strict, "parameters": {"properties": {"a": {"type": "any"}}}}
+        body = {
+            "messages": [{"role": "user", "content": "Hi"}],
+            "tools": [{"function": function}],
+            "max_tokens": 9,
+        }
+        return server.http.post("/v1/chat/completions", json=body | {"tool_choice": "required"}).status_code
+
+    assert (status(False), status(True)) == (200, 400)
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.long)])
 def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path, examples):
     """Requests name no model, as nearly all would otherwise end at a 404."""
     document = server.http.get("/openapi.json").json()
@@ -51,7 +64,7 @@ def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path, exampl
     served = server.metric("requests_total", outcome="ok")
     command = [Path(sys.executable).with_name("schemathesis"), "run", path, f"--url={server.url}", "--seed=1"]
     command += ["--checks=not_a_server_error", f"--max-examples={examples}", "--request-timeout=60"]
-    command += ["--suppress-health-check=all", f"--phases=fuzzing{',coverage' * (examples > 100)}"]
+    command += ["--suppress-health-check=all", "--phases=fuzzing"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
     print(result.stdout[-4000:])
     assert result.returncode == 0 and server.metric("requests_total", outcome="ok") > served

@@ -178,19 +178,21 @@ class Api:
     async def _prepare(
         self, body: ChatBody | CompletionBody, salt: str, attachments: Attachments
     ) -> list[Choice]:
+        """If a grammar cannot be used, tools that are not strict go without their schemas."""
         if isinstance(body, ChatBody):
-            choices = await asyncio.to_thread(
-                self._preparer.chat, body, salt, self._context(), attachments.inspected
-            )
+            chat = partial(self._preparer.chat, body, salt, self._context(), attachments.inspected)
+            tries = [chat, partial(chat, is_loose=True)] if body.callable else [chat]
         else:
-            choices = await asyncio.to_thread(self._preparer.completion, body, salt, self._context())
-        if choices[0].grammar and (problem := await self._grammars.problem(choices[0].grammar)):
-            param = "response_format" if body.response_format.wanted else "tools"
-            hint = (
-                "; with strict set to false, it is ignored" if problem.startswith(("Unimp", "Unkn")) else ""
-            )
-            raise ApiError(400, f"{param}: a schema cannot be enforced: {problem}{hint}", param=param)
-        return choices
+            tries = [partial(self._preparer.completion, body, salt, self._context())]
+        for prepare in tries:
+            choices = await asyncio.to_thread(prepare)
+            if not choices[0].grammar or not (problem := await self._grammars.problem(choices[0].grammar)):
+                return choices
+        param = "response_format" if body.response_format.wanted else "tools"
+        hint = "With strict set to false, keywords that cannot be enforced are ignored"
+        raise ApiError(
+            400, f"{param}: a schema cannot be enforced: {problem.rstrip('.')}. {hint}", param=param
+        )
 
     def _shape(self, asked: _Asking, answer: Answer) -> Shape:
         match asked:

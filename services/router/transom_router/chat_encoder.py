@@ -30,43 +30,57 @@ class Prompt(NamedTuple):
 class _Masks:
     """Stand in for spellings while the template runs. They are plain, so that no filter changes them."""
 
-    def __init__(self, spellings: re.Pattern[str]) -> None:
-        self._spellings, self._secret = spellings, secrets.token_hex(12)
+    def __init__(self, spellings: re.Pattern[str], cores: Collection[str]) -> None:
+        self._spellings, self._cores, self._secret = spellings, cores, secrets.token_hex(12)
         self.used: dict[str, str] = {}
 
     def hide(self, fields: Json, kept: Collection[str] = ()) -> Json:
         def mask(found: re.Match[str]) -> str:
-            if found[0] in kept:
-                return found[0]
-            return self.used.setdefault(found[0], f"{self._secret}{len(self.used)}x")
+            return found[0] if found[0] in kept else self._mask(found[0])
 
         hidden: Json = map_strings(fields, partial(self._spellings.sub, mask))
         return hidden
 
-    def reveal(self, text: str) -> str:
-        for spelling, mask in self.used.items():
-            text = text.replace(mask, spelling)
-        return text
+    def hide_cores(self, owners: Iterable[Json]) -> None:
+        """Templates put names and keys in brackets, which could complete a spelling."""
+
+        def mask(text: str) -> str:
+            before, bracket, last = text.rpartition("<")
+            text = before + bracket + self._mask(last) if last in self._cores else text
+            first, bracket, after = text.partition(">")
+            return self._mask(first) + bracket + after if first in self._cores else text
+
+        for owner in owners:
+            owner["function"] = {key: map_strings(value, mask) for key, value in owner["function"].items()}
+
+    def reveal(self, texts: Iterable[str]) -> list[str]:
+        spellings, masks = list(self.used), re.compile(rf"{self._secret}(\d+)x")
+        return [masks.sub(lambda found: spellings[int(found[1])], text) for text in texts]
+
+    def _mask(self, spelling: str) -> str:
+        return self.used.setdefault(spelling, f"{self._secret}{len(self.used)}x")
 
 
 class ChatEncoder:
     def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
         self._vocabulary, source = vocabulary, template_source(folder) or ""
         self._template = compile_template(source, read_named_tokens(folder)) if source else None
+        cores = (spelling.removeprefix("<").removesuffix(">") for spelling in vocabulary.special_ids)
+        self._cores = {each for core in cores for each in (core, core.removeprefix("/")) if each}
         self._knows_tools = "<tool_call>" in source and "tools" in source
         self._reasons = "think>" in source or "<think>" in vocabulary.markers.ids
         self.writes_xml_calls = self._knows_tools and FUNCTION in source
 
     def encode(self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected]) -> Prompt:
         vocabulary = self._vocabulary
-        masks, splicer = _Masks(vocabulary.special), Splicer(chat, inspected)
+        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(chat, inspected)
         text = self._render(chat, masks, splicer)
         opening = "answer" if chat.continue_final_message or not self._reasons else _opening(text)
         if not (masks.used or inspected):
             return Prompt(vocabulary.encode(text, context, add_special_tokens=False), [], opening)
 
         texts, between = self._split(splicer.splice(text))
-        ids, *rest = vocabulary.encode_literally([*map(masks.reveal, texts)], context)
+        ids, *rest = vocabulary.encode_literally(masks.reveal(texts), context)
         for part, following in zip(between, rest, strict=True):
             ids += [part] if isinstance(part, int) else splicer.place(part, len(ids))
             ids += following
@@ -84,6 +98,7 @@ class ChatEncoder:
         # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
         shown = chat.tools if chat.callable or "<tool_call>" in markers else []
         tools = masks.hide({"": [tool.model_dump(exclude_unset=True) for tool in shown]})[""]
+        masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
         if not self._knows_tools:
             messages, tools = describe_tools(messages, tools), []
         end = secrets.token_hex(12)
@@ -95,7 +110,7 @@ class ChatEncoder:
         try:
             text = self._template.render({"tools": None, "documents": None} | variables, messages=messages)
         except Exception as error:  # a template is a program, and fails on odd messages in any way
-            reason = masks.reveal(str(error))[:600]
+            reason = masks.reveal([str(error)])[0][:600]
             raise ApiError(
                 400, f"the chat template refused the messages: {reason}", param="messages"
             ) from error

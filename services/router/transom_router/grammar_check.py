@@ -87,7 +87,7 @@ def _try(compiler: GrammarCompiler, grammar: str) -> str:
 
 def _summary(problem: str) -> str:
     """Without the excerpt of the grammar, which the user did not write."""
-    words = re.split(r"\n +\d+ \| |<non-verbose/>", problem)[0]
+    words = re.split(r"\n +\d+ \| |<non-verbose/>|Enable 'coerce", problem)[0]
     return " ".join(re.sub("^.*?JSON schema: ", "", words).split()) or repr(problem)
 
 

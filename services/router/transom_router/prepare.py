@@ -10,6 +10,7 @@ from transom_router.bodies.openai import MAX_CHOICES, ChatBody, CompletionBody
 from transom_router.chat_encoder import ChatEncoder
 from transom_router.errors import ApiError
 from transom_router.grammars import Grammar
+from transom_router.json_schema import SchemaReader
 from transom_router.output.choice import Choice
 from transom_router.output.parser import Parser, Syntax
 from transom_router.output.text import Detokenizer, StopScanner
@@ -26,7 +27,13 @@ class Preparer:
         self._vocabulary, self._chats = vocabulary, chats
 
     def chat(
-        self, body: ChatBody, salt: str, context: int, inspected: Mapping[str, Inspected]
+        self,
+        body: ChatBody,
+        salt: str,
+        context: int,
+        inspected: Mapping[str, Inspected],
+        *,
+        is_loose: bool = False,
     ) -> list[Choice]:
         markers, answer = self._vocabulary.markers, body.response_format.wanted
         tokens, media, opening = self._chats.encode(body, context, inspected)
@@ -35,11 +42,12 @@ class Preparer:
             asked = max(1, min(asked, context - len(tokens)))
         if asked == 0:
             raise ApiError(400, "max_tokens: it must be at least 1", param="max_tokens")
-        grammar = Grammar(markers, xml_calls=self._chats.writes_xml_calls).for_chat(body, answer, opening)
+        reader, xml = SchemaReader(), self._chats.writes_xml_calls
+        tools = {function.name: reader.signature(function.parameters) for function in body.callable}
+        grammar = Grammar(markers, xml_calls=xml, is_loose=is_loose).for_chat(body, tools, answer, opening)
         is_forced = answer is not None or body.tool_choice.mode == "required"
         if is_forced and body.continue_final_message:
             raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
-        tools = {function.name: function.parameters for function in body.callable}
         syntax = Syntax(markers, opening, tools, body.calls_once, calls_in_reasoning=not is_forced)
 
         choices = self._choices(body, [tokens], salt, grammar, context, asked)

@@ -20,6 +20,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_MOST_HELD_SCORES = 1 << 20
 _MOST_QUICK_ENTRIES = 2048  # more tokens or scores are shaped in a thread, so that other streams go on
 
 
@@ -58,7 +59,7 @@ class Reply(Response):
             self._on_end(self._outcome)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        shape, deltas = self._shape, list[Delta]()
+        shape, deltas, scores = self._shape, list[Delta](), 0
         try:
             async with aclosing(self._batches) as batches:
                 async for batch in batches:
@@ -66,6 +67,11 @@ class Reply(Response):
                         await self._send(send, await self._write(self._events, batch))
                     else:
                         deltas += batch
+                        if (scores := scores + _scores(batch)) > _MOST_HELD_SCORES:
+                            message = (
+                                f"an answer with over {_MOST_HELD_SCORES} log probabilities must be streamed"
+                            )
+                            raise ApiError(400, message, param="logprobs")
         except ApiError as error:
             self._outcome = outcome_of(error)
             if self._streaming:
@@ -83,8 +89,7 @@ class Reply(Response):
 
     async def _write(self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]) -> bytes:
         choices = self._shape.answer.choices
-        entries = sum(1 + len(score.top) for delta in deltas for score in delta.scores) + len(deltas)
-        if entries > _MOST_QUICK_ENTRIES or choices[0].prompt_logprobs is not None:
+        if len(deltas) + _scores(deltas) > _MOST_QUICK_ENTRIES or choices[0].prompt_logprobs is not None:
             return await asyncio.to_thread(write, deltas)
         return write(deltas)
 
@@ -104,6 +109,10 @@ class Reply(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async with asyncio.timeout(STALLED_READER_SECONDS):
             await send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+def _scores(deltas: Iterable[Delta]) -> int:
+    return sum(1 + len(score.top) for delta in deltas for score in delta.scores)
 
 
 def _one_line_json(event: Json) -> bytes:

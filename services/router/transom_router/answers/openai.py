@@ -72,6 +72,14 @@ class ChatShape(_Choices):
         super().__init__(answer, body, "chatcmpl-", "chat.completion" + ".chunk" * body.stream)
         self._body, self._vocabulary, self._calls = body, vocabulary, Counter[int]()
 
+    def events(self, deltas: Sequence[Delta]) -> list[Json]:
+        """The official client needs several choices to begin in order."""
+        choices = [] if self._begun or self._body.n == 1 else self.answer.choices
+        openers = [
+            self._header | {"choices": [self._choice(Delta(c.index, [], [], (), None))]} for c in choices
+        ]
+        return openers + super().events(deltas)
+
     def _content(self, delta: Delta, *, first: bool) -> Json:
         stream, calls = self._body.stream, list[Json]()
         message: Json = {"role": "assistant", "content": ""} if first else {}

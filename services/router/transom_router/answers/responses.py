@@ -15,8 +15,8 @@ _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "funct
 
 
 class _Item:
-    def __init__(self, kind: Kind, name: str, index: int) -> None:
-        self.kind, self.name, self.texts = kind, name, list[str]()
+    def __init__(self, kind: Kind, names: Json, index: int) -> None:
+        self.kind, self.names, self.texts = kind, names, list[str]()
         self._id, self._call_id = new_id(_PREFIXES[kind]), new_id("call_")
         self.place: Json = {"item_id": self._id, "output_index": index}
         self.place |= {} if kind == "call" else {"content_index": 0}
@@ -29,7 +29,7 @@ class _Item:
     def describe(self, status: str) -> Json:
         item, content = {"id": self._id, "status": status}, [self.part()] if self.texts else []
         if self.kind == "call":
-            call = {"call_id": self._call_id, "name": self.name, "arguments": "".join(self.texts)}
+            call = {"call_id": self._call_id, **self.names, "arguments": "".join(self.texts)}
             return item | {"type": "function_call"} | call
         if self.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": content}
@@ -82,7 +82,7 @@ class ResponsesShape(Shape):
         (kind, text), item = piece, self._open
         if item is None or kind == "call" or kind not in ("arguments", item.kind):
             yield from self._close("completed")
-            item = self._open = _Item(kind, text if kind == "call" else "", len(self._done))
+            item = self._open = _Item(kind, self._names(text) if kind == "call" else {}, len(self._done))
             yield self._event(
                 "output_item.added", output_index=len(self._done), item=item.describe("in_progress")
             )
@@ -92,12 +92,16 @@ class ResponsesShape(Shape):
         item.texts.append(text)
         yield self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
 
+    def _names(self, called: str) -> Json:
+        namespace, function = self._body.functions().get(called, ("", None))
+        return {"namespace": namespace, "name": function.name} if namespace and function else {"name": called}
+
     def _close(self, status: str) -> Iterator[Json]:
         if (item := self._open) is None:
             return
         text, described, done = "".join(item.texts), item.describe(status), f"{_STREAMS[item.kind]}.done"
         if item.kind == "call":
-            yield self._event(done, **item.place, name=item.name, arguments=text)
+            yield self._event(done, **item.place, name=item.names["name"], arguments=text)
         else:
             yield self._event(done, **item.place, **item.extras, text=text)
             yield self._event("content_part.done", **item.place, part=item.part())

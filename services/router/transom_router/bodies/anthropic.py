@@ -1,9 +1,9 @@
 """The body of Anthropic's messages."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from transom_router.bodies.base import Body, Json, Unsupported, validate
 from transom_router.bodies.openai import ChatBody
@@ -37,9 +37,15 @@ class TextSource(Body):
     data: str
 
 
+def _require_text(source: Any) -> Any:
+    if isinstance(source, dict) and source.get("type") != "text":
+        raise ValueError("only documents of plain text are supported, and not PDFs")
+    return source
+
+
 class DocumentBlock(Body):
     type: Literal["document"]
-    source: TextSource
+    source: Annotated[TextSource, BeforeValidator(_require_text)]
     title: str = ""
     context: str = ""
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -9,7 +10,7 @@ from pydantic_core import from_json
 
 from transom_router.errors import ApiError
 
-MAX_MESSAGES = 32_768
+_MOST_MESSAGES, _MOST_PARTS = 32_768, 65_536
 _HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
@@ -40,9 +41,7 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     fields = _read_json(raw.removeprefix(b"\xef\xbb\xbf"))
     if not isinstance(fields, dict):
         raise ApiError(400, "the request body must be a JSON object", code="invalid_json")
-    for name in ("messages", "input"):
-        if isinstance(messages := fields.get(name), list) and len(messages) > MAX_MESSAGES:
-            raise ApiError(400, f"{name}: at most {MAX_MESSAGES} are allowed", param=name)
+    _check_counts(fields)
     return validate(kind, fields)
 
 
@@ -57,6 +56,22 @@ def validate(kind: type[BodyType], fields: Json) -> BodyType:
 def first_problem(error: ValidationError) -> tuple[str, str]:
     first = error.errors(include_input=False)[0]
     return ".".join(map(str, first["loc"]))[:300], first["msg"].removeprefix("Value error, ")[:600]
+
+
+def _check_counts(fields: Json) -> None:
+    """Before validation, which takes far longer."""
+
+    def lists(owners: list[Any], *names: str) -> list[list[Any]]:
+        values = (owner.get(name) for owner in owners if isinstance(owner, dict) for name in names)
+        return [value for value in values if isinstance(value, list)]
+
+    name = "input" if "input" in fields else "messages"
+    if sum(map(len, level := lists([fields], "messages", "input", "system"))) > _MOST_MESSAGES:
+        raise ApiError(400, f"{name}: at most {_MOST_MESSAGES} are allowed", param=name)
+    parts = 0
+    while level := lists([*chain.from_iterable(level)], "content", "tool_calls", "output", "summary"):
+        if (parts := parts + sum(map(len, level))) > _MOST_PARTS:
+            raise ApiError(400, f"{name}: at most {_MOST_PARTS} parts and calls are allowed", param=name)
 
 
 def _read_json(raw: bytes) -> Any:

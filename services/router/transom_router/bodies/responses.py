@@ -11,7 +11,14 @@ from transom_router.bodies.messages import Arguments
 from transom_router.bodies.openai import ChatBody
 from transom_router.bodies.options import Options, Reasoning
 from transom_router.bodies.parts import MediaPart, image_part, text_as_list
-from transom_router.bodies.tools import Choosing, Function, ResponseFormat, ToolChoice, WithinToolLimits
+from transom_router.bodies.tools import (
+    Choosing,
+    Function,
+    ResponseFormat,
+    ToolChoice,
+    ToolName,
+    WithinToolLimits,
+)
 from transom_router.errors import ApiError
 
 _PACKED = "transom:"
@@ -73,6 +80,7 @@ class CallItem(Body):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: Arguments = {}
 
 
@@ -88,6 +96,10 @@ def _list_items(items: Any) -> Any:
         items = [{"role": "user", "content": items}]
     if not isinstance(items, list):
         return items
+    if any(isinstance(item, dict) and item.get("type") == "item_reference" for item in items):
+        raise ValueError(
+            "nothing is stored, so item_reference is not supported; set store to false in the client"
+        )
     return [
         item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items
     ]
@@ -96,12 +108,19 @@ def _list_items(items: Any) -> Any:
 _Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
 
 
-class _Typed(Body):
+class FunctionTool(Function):
     type: Literal["function"]
 
 
-class FunctionTool(Function, _Typed):
-    """Its type is checked first, since a hosted tool also lacks a name."""
+class Namespace(Body):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Annotated[list[FunctionTool], WithinToolLimits]
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
 
 
 class TextOptions(Body):
@@ -123,7 +142,9 @@ class ResponsesBody(Options):
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[FunctionTool], WithinToolLimits] = []
+    tools: Annotated[
+        list[Annotated[FunctionTool | Namespace, Field(discriminator="type")]], WithinToolLimits
+    ] = []
     tool_choice: Choosing = ToolChoice()
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -131,10 +152,18 @@ class ResponsesBody(Options):
     include: list[str] = Field([], max_length=64)
     metadata: Json = {}
 
+    def functions(self) -> dict[str, tuple[str, FunctionTool]]:
+        """Each with its namespace, by the name that the model sees."""
+        groups = ((t.name, t.tools) if isinstance(t, Namespace) else ("", [t]) for t in self.tools)
+        return {_full_name(space, tool.name): (space, tool) for space, tools in groups for tool in tools}
+
     def translate(self) -> ChatBody:
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "include: logprobs are not supported here", param="include")
-        functions = (tool.model_dump(exclude={"type"}, exclude_unset=True) for tool in self.tools)
+        functions = (
+            function.model_dump(exclude={"type"}, exclude_unset=True) | {"name": name}
+            for name, (_, function) in self.functions().items()
+        )
         fields = {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
@@ -161,7 +190,7 @@ class ResponsesBody(Options):
             if isinstance(item, ReasoningItem):
                 turn(is_new=True)["reasoning"] = item.text
             elif isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
+                function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
                 turn()["tool_calls"].append({"id": item.call_id, "function": function})
             elif isinstance(item, OutputItem):
                 content = _translate(item.output, f"input.{number}.output")

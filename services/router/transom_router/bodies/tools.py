@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 from pydantic_core import to_json
 
 from transom_router.bodies.base import Body, Json
+from transom_router.errors import ApiError
 
 _MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
 _MOST_SCHEMA_BYTES, _MOST_SCHEMA_DEPTH = 1 << 20, 64
@@ -23,6 +24,12 @@ def _check_schema(schema: Json) -> Json:
 
 
 def _check_tools(tools: Any) -> Any:
+    for index, tool in enumerate(tools[:_MOST_TOOLS] if isinstance(tools, list) else ()):
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind not in (None, "function", "namespace") and not (kind == "custom" and "input_schema" in tool):
+            param = f"tools.{index}.type"
+            message = f"{param}: {kind!r:.100} is not supported; only tools with a JSON schema are"
+            raise ApiError(400, message, param=param, code="unsupported_parameter")
     if isinstance(tools, list) and (len(tools) > _MOST_TOOLS or len(to_json(tools)) > _MOST_TOOL_BYTES):
         raise ValueError(f"at most {_MOST_TOOLS} tools with {_MOST_TOOL_BYTES >> 20} MiB in all are allowed")
     return tools

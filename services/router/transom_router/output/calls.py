@@ -11,14 +11,15 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from transom_router.bodies.base import Json
-from transom_router.json_schema import Parameter, parameters_of
+from transom_router.json_schema import Parameter, Signature
 from transom_router.output.cursor import Cursor, Emit, Reading
 from transom_router.output.pieces import Kind, Markers
 
 FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 _UNKNOWN = Parameter([])
+_ENDS_IN_A_STRING = re.compile(r'\s*[\[{][^"]*+(?:"(?:[^"\\]++|\\.)*+"[^"]*+)*+"', re.DOTALL)
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 def _quote(text: str) -> str:
@@ -27,7 +28,11 @@ def _quote(text: str) -> str:
 
 class CallReader:
     def __init__(
-        self, cursor: Cursor, tools: Mapping[str, Json], markers: Markers, emit: Callable[[Kind, str], None]
+        self,
+        cursor: Cursor,
+        tools: Mapping[str, Signature],
+        markers: Markers,
+        emit: Callable[[Kind, str], None],
     ) -> None:
         self._cursor, self._tools, self._markers, self._emit = cursor, tools, markers, emit
 
@@ -57,8 +62,9 @@ class CallReader:
             return name + end
         self._emit("call", name.strip())
         self._arguments("{")
-        known, separator = parameters_of(self._tools.get(name.strip(), {})), ""
-        tag = yield from self._cursor.until((PARAMETER, FUNCTION_END, self._markers.call_end), _discard)
+        known = signature.parameters if (signature := self._tools.get(name.strip())) else {}
+        yield from self._cursor.spaces()
+        separator, tag = "", (yield from self._cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end))
         while tag == PARAMETER:
             key, end = yield from self._read_name()
             if not end:
@@ -88,6 +94,9 @@ class CallReader:
                 is_text = True
 
         while (yield from cursor.until([PARAMETER_END], add)):
+            if parameter.types & {"array", "object"} and _ENDS_IN_A_STRING.match("".join(held)):
+                add(PARAMETER_END)
+                continue
             spaces = yield from cursor.spaces()
             tag = yield from cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end)
             if tag or (cursor.ended and not cursor.text):
@@ -128,9 +137,13 @@ class CallReader:
     def _next_brace(self, emit: Emit) -> Reading[str]:
         """Outside strings. The call's closing marker ends the search too."""
         cursor = self._cursor
+
+        def quoted(text: str) -> None:  # weak models leave line breaks bare
+            emit(text.translate(_ESCAPES) if emit == self._arguments else text)
+
         while (tag := (yield from cursor.until(('"', "{", "}", self._markers.call_end), emit))) == '"':
             emit(tag)
-            while (tag := (yield from cursor.until(('"', "\\"), emit))) == "\\":
+            while (tag := (yield from cursor.until(('"', "\\"), quoted))) == "\\":
                 emit(tag + (yield from cursor.character()))
             emit(tag)
         return tag

@@ -15,6 +15,7 @@ class Cursor:
     def __init__(self) -> None:
         self.text = ""  # not read yet
         self.ended = False
+        self.record: list[str] | None = None  # while it is set, it gets all that is read
 
     def take(self, *tags: str) -> Reading[str]:
         """The tag that comes next, if any does."""
@@ -53,4 +54,6 @@ class Cursor:
 
     def _cut(self, length: int) -> str:
         cut, self.text = self.text[:length], self.text[length:]
+        if self.record is not None:
+            self.record.append(cut)
         return cut

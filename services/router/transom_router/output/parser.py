@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from transom_router.bodies.base import Json
+from transom_router.json_schema import Signature
 from transom_router.output.calls import CallReader
 from transom_router.output.cursor import Cursor, Reading
 from transom_router.output.pieces import Kind, Markers, Piece
@@ -18,7 +18,7 @@ Opening = Literal["answer", "reasoning", "undecided"]
 class Syntax:
     markers: Markers
     opening: Opening
-    tools: Mapping[str, Json]  # each one's parameters
+    tools: Mapping[str, Signature]
     calls_once: bool = False
     calls_in_reasoning: bool = True  # MiMo-V2-Flash leaves its reasoning unclosed at times
 
@@ -61,26 +61,47 @@ class Parser:
         while self.is_reasoning:
             tags = [markers.think_end, *(opens_call if syntax.calls_in_reasoning else ())]
             if (yield from cursor.until(tags, partial(self._emit, "reasoning"))) == markers.call:
-                yield from self._read_calls("reasoning")
+                yield from self._weigh_calls()
             else:
                 self.is_reasoning = False
         while not self.is_done and (yield from cursor.until(opens_call, partial(self._emit, "text"))):
-            yield from self._read_calls("text")
+            yield from self._read_calls()
 
-    def _read_calls(self, around: Kind) -> Reading[None]:
+    def _weigh_calls(self) -> Reading[None]:
+        """Calls within reasoning are real only if it ends with them. Otherwise they were just considered."""
+        cursor, markers, held = self._cursor, self._syntax.markers, list[Piece]()
+        reader = CallReader(cursor, self._syntax.tools, markers, lambda *piece: held.append(Piece(*piece)))
+        cursor.record = said = [markers.call]
+        while not isinstance(outcome := (yield from reader.read()), str):
+            yield from cursor.spaces()
+            if not (yield from cursor.take(markers.call)):
+                break
+        is_real = not isinstance(outcome, str) and (
+            (yield from cursor.take(markers.think_end)) or not cursor.text
+        )
+        cursor.record = None
+        if not is_real:
+            self._emit("reasoning", "".join(said))
+            return
+        for kind, text in held:
+            if kind == "call" and self.calls and self._syntax.calls_once:
+                outcome = True
+                break
+            self._emit(kind, text)
+        self.in_call = not outcome
+
+    def _read_calls(self) -> Reading[None]:
         """From just after an opening marker, to the first text that follows a run of calls."""
         cursor, markers, spaces = self._cursor, self._syntax.markers, ""
         while True:
             outcome = yield from self._reader.read()
             if isinstance(outcome, str):
-                self._emit("reasoning" if self.is_reasoning else "text", spaces + markers.call + outcome)
+                self._emit("text", spaces + markers.call + outcome)
                 return
             self.in_call = not outcome
             if self.is_done:
                 return
             spaces = yield from cursor.spaces()
-            if around == "reasoning" and (yield from cursor.take(markers.think_end)):
-                spaces = yield from cursor.spaces()
             if not (yield from cursor.take(markers.call)):
                 self._emit("text", spaces if cursor.text else "")
                 return
