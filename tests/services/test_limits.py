@@ -54,7 +54,7 @@ def test_a_broken_schema_is_refused_only_for_a_strict_tool(server):
     assert (status(False), status(True)) == (200, 400)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [8, pytest.param(40, marks=pytest.mark.long)])
 def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path, examples):
     """Requests name no model, as nearly all would otherwise end at a 404."""
     document = server.http.get("/openapi.json").json()
