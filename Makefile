@@ -5,7 +5,7 @@ MODEL ?=
 ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q --durations=10 -n 2 --dist loadfile
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 MOONCAKE_TESTS := tests/mooncake
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
