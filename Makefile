@@ -5,7 +5,7 @@ MODEL ?=
 ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest -q --durations=10 -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q --durations=10
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 MOONCAKE_TESTS := tests/mooncake
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
@@ -16,7 +16,7 @@ serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
 
 test-long: $(INSTALLED)
 	$(PYTEST) -m long --ignore $(MOONCAKE_TESTS) $(ARGS)

@@ -63,7 +63,8 @@ class Subject:
 
 
 @pytest.fixture(
-    scope="module", params=["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long), "smollm2"]
+    scope="module",
+    params=["small-mimo", *(pytest.param(name, marks=pytest.mark.long) for name in ("gpt-neo", "smollm2"))],
 )
 def subject(request, mimo_folder):
     setup = SETUPS[request.param]
@@ -108,9 +109,12 @@ def evict_windows(subject):
 def test_after_preemption(subject):
     server = subject.server
     prompts = [subject.prompt(37 * index + 11, length) for index, length in enumerate(subject.setup.crowd)]
-    for prompt, response in zip(prompts, server.complete_all(prompts), strict=True):
-        subject.check(prompt, response)
-    assert server.metric("preemptions_total", server.workers("decode")[0]["url"]) > 0
+    for _ in range(8):  # on a busy machine, some end before others arrive
+        for prompt, response in zip(prompts, server.complete_all(prompts), strict=True):
+            subject.check(prompt, response)
+        if preemptions := server.metric("preemptions_total", server.workers("decode")[0]["url"]):
+            break
+    assert preemptions
 
 
 def test_sixteen_at_once_sharing_a_long_prefix(subject):

@@ -111,12 +111,8 @@ def test_a_prefiller_that_freezes_mid_read_and_thaws_corrupts_nothing(server, ba
     with frozen_mid_read(server, background) as (request, _):
         with pytest.raises(openai.InternalServerError, match="prefill worker was lost: it was silent"):
             request.result()
-        pools = decoder_state(server)["pools"]
-        assert (pools["full"]["quarantined"], pools["window"]["quarantined"], pools["full"]["pinned"]) == (
-            25,
-            3,
-            0,
-        )
+        wait_for(lambda: not decoder_state(server)["pools"]["full"]["pinned"])  # the router may notice first
+        assert [pool["quarantined"] for pool in decoder_state(server)["pools"].values()] == [25, 3]
         wait_for(lambda: not server.workers("prefill")[0]["ready"])
         # The decoder prefills this one itself. It would be given the pages that the late bytes are bound for.
         stream = server.complete(prompt, 600, stream=True)

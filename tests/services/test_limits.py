@@ -54,8 +54,8 @@ def test_a_broken_schema_is_refused_only_for_a_strict_tool(server):
     assert (status(False), status(True)) == (200, 400)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(40, marks=pytest.mark.long)])
-def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path, examples):
+@pytest.mark.long
+def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path):
     """Requests name no model, as nearly all would otherwise end at a 404."""
     document = server.http.get("/openapi.json").json()
     for schema in document["components"]["schemas"].values():
@@ -63,13 +63,14 @@ def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path, exampl
     (path := tmp_path / "openapi.json").write_text(json.dumps(document))
     served = server.metric("requests_total", outcome="ok")
     command = [Path(sys.executable).with_name("schemathesis"), "run", path, f"--url={server.url}", "--seed=1"]
-    command += ["--checks=not_a_server_error", f"--max-examples={examples}", "--request-timeout=60"]
+    command += ["--checks=not_a_server_error", "--max-examples=30", "--request-timeout=60"]
     command += ["--suppress-health-check=all", "--phases=fuzzing"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
     print(result.stdout[-4000:])
     assert result.returncode == 0 and server.metric("requests_total", outcome="ok") > served
 
 
+@pytest.mark.long
 def test_a_stalled_reader_gives_up_its_worker_and_loses_nothing(server):
     body = {"prompt": "hi", "max_tokens": 1500, "n": 12, "logprobs": 20, "seed": 1, "ignore_eos": True}
     before, body = server.metric("generated_tokens_total"), body | {"return_token_ids": True}

@@ -57,6 +57,7 @@ def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
         assert_single_rank_output(server, folder, model)
 
 
+@long
 def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafter, drafter_folder):
     with Server(drafter_folder, *FLAGS, "--decode-dp=2", "--graphs=on") as server:
         url = server.workers("decode")[0]["url"]
@@ -82,7 +83,8 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=long)])
+@long
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_a_lost_rank_takes_its_worker_down_and_the_stream_goes_on(drafter, drafter_folder, fault):
     prompt = random_tokens(50, seed=0)
     with Server(drafter_folder, *FLAGS, "--decode-tp=2", "--link-timeout=4") as server:

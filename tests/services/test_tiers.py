@@ -46,6 +46,7 @@ def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(nam
         assert server.workers("prefill")[0]["store"]["read_bytes"] - read == window_bytes
 
 
+@pytest.mark.long
 def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
     model, keys = Model.named("small-mimo", mimo_folder), ["none", "a", "b", "c", "d"]
 
