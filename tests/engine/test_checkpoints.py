@@ -10,7 +10,8 @@ from tests import small_mimo
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
 from transom.errors import SetupError
-from transom.models.source import fetch_model, weights_digest
+from transom.models.files import weights_digest
+from transom.models.source import fetch_model
 
 PROMPT = random_tokens(70, seed=0)
 

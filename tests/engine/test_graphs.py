@@ -1,4 +1,4 @@
-"""Steps over fixed, padded buffers: CUDA graphs on a GPU, and the same functions uncaptured on a CPU."""
+"""Steps over fixed, padded buffers: CUDA graphs on a GPU, and tapes on a CPU."""
 
 from unittest.mock import patch
 
@@ -9,9 +9,12 @@ from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
 from transom.engine import build, runner
 from transom.engine.graphs import Graphs
+from transom.kernels.cpu.backend import CpuKernels
+from transom.kernels.cpu.tape import Tape
 from transom.kernels.triton import router
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.tuning import Card
+from transom.models.layers import Decoder
 from transom.scheduler.step import FED_BACK, Row, Step
 from transom.wire.messages import Sampling
 
@@ -33,6 +36,41 @@ def test_output_is_exact_as_the_batch_passes_through_the_buckets(drafter, drafte
         assert_greedy(drafter, tokens, output, length)
     assert {shape.rows for shape in shapes} == {1, 2, 4, 8, 11}
     assert {shape.decode_query_len for shape in shapes} == {1, 1 + mtp}
+
+
+def test_a_cpu_runs_the_layers_python_once_for_each_size_of_step(drafter, drafter_folder):
+    engine = LocalEngine(drafter_folder, device="cpu", mtp=0, max_running=3, kv_memory="16MiB")
+    prompts, lengths = [random_tokens(5, seed) for seed in range(3)], [20, 40, 60]
+    with patch.object(Decoder, "__call__", autospec=True, side_effect=Decoder.__call__) as forward:
+        outputs = engine.generate(prompts, [Sampling(length) for length in lengths])
+    for tokens, output, length in zip(prompts, outputs, lengths, strict=True):
+        assert_greedy(drafter, tokens, output, length)
+    assert [len(call.args[1].tokens) for call in forward.call_args_list] == [15, 3, 2, 1]
+
+
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_tape_gives_what_its_function_would(reads_values):
+    kernels, x, out, runs = CpuKernels(1), torch.zeros(3, 8), torch.zeros(3, 4), []
+    weight = torch.ones(8)
+    kernels.rms_norm(x, weight, 1e-5)  # loads the library
+
+    def function():
+        runs.append(1)
+        y = kernels.rms_norm(x * (x.sum().item() if reads_values else 2), weight, 1e-5)
+        kept = y[:, :4]
+        for _ in range(3):  # a view keeps its buffer from being used again
+            y = kernels.rms_norm(y.add(1).relu_(), weight, 1e-5)
+        y[0] = x[1]
+        torch.add(kernels.silu_gate(y), kept, out=out)
+
+    tape = Tape(function)
+    for seed in range(4):
+        x.normal_(generator=torch.Generator().manual_seed(seed))
+        tape()
+        taped = out.clone()
+        function()
+        assert torch.equal(taped, out)
+    assert len(runs) == (8 if reads_values else 5)
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])

@@ -16,6 +16,7 @@ from transom.spec import AttentionShape
 CPU = torch.device("cpu")
 # Vector width follows the instruction set, so narrower machines are tested by switching features off.
 BUILDS = {"native": ([], torch.float32), "bfloat16": ([], torch.bfloat16)}
+BUILDS["pairs"] = (["-DPLAIN_PAIRS"], torch.bfloat16)
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": (["-mno-avx512f"], torch.float32), "sse": (["-mno-avx"], torch.float32)}
 

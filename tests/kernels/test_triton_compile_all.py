@@ -46,8 +46,10 @@ def assert_products_fit_their_card(reports):
 
 
 @pytest.fixture(scope="module")
-def audits():
-    yield from run_audits(PRODUCT_JOBS | POINTWISE_JOBS | JOBS)
+def audits(request):
+    jobs = PRODUCT_JOBS | POINTWISE_JOBS | JOBS
+    chosen = [item.callspec.params["job"] for item in request.session.items if item.path == request.path]
+    yield from run_audits({name: jobs[name] for name in chosen})
 
 
 @pytest.mark.parametrize("job", PRODUCT_JOBS)

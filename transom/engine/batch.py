@@ -1,7 +1,7 @@
 """A step's rows as one array of integers, so that it takes one copy and can lie in a graph's fixed buffer."""
 
+from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -38,34 +38,33 @@ def pack(
     rows: Sequence[Row], shape: Shape, domain_tokens: Sequence[int], spare_slot: int
 ) -> NDArray[np.int64]:
     counts = [len(row.tokens) + row.drafts for row in rows]
-    offsets = [*accumulate(counts, initial=0)]
     per_row = np.zeros((shape.rows, _ROW_FIELDS), np.int64)
     per_row[:, 0] = spare_slot
     per_token = np.zeros((_TOKEN_FIELDS, shape.tokens), np.int64)
     per_token[2] = -1
     tokens: list[int] = []
-    for row in rows:
+    fields: list[int] = []
+    for row, count in zip(rows, counts, strict=True):
         tokens += row.tokens
-        tokens += [FED_BACK] * row.drafts
+        if row.drafts:
+            tokens += [FED_BACK] * row.drafts
+        fields += (
+            row.slot,
+            FED_BACK if row.tokens[0] == FED_BACK else row.start,
+            count,
+            row.first_window_position,
+            row.first_full_write,
+            row.first_provisional,
+            row.sampling is not None,
+            row.sampling.seed if row.sampling else 0,
+        )
     if rows:
-        per_row[: len(rows), :-1] = [
-            (
-                row.slot,
-                FED_BACK if row.tokens[0] == FED_BACK else row.start,
-                count,
-                row.first_window_position,
-                row.first_full_write,
-                row.first_provisional,
-                row.sampling is not None,
-                row.sampling.seed if row.sampling else 0,
-            )
-            for row, count in zip(rows, counts, strict=True)
-        ]
+        per_row[: len(rows), :-1] = np.frombuffer(array("q", fields), np.int64).reshape(len(rows), -1)
         temperatures = [row.sampling.temperature if row.sampling else 0.0 for row in rows]
         per_row[: len(rows), -1] = np.array(temperatures, np.float64).view(np.int64)
-        owners = np.arange(len(rows)).repeat(counts)
-        per_token[:3, : len(tokens)] = tokens, owners, np.arange(len(tokens)) - np.array(offsets)[owners]
-    offsets += offsets[-1:] * (shape.rows - len(rows))
+    offsets, owners = np.append(0, per_row[:, 2].cumsum()), np.arange(shape.rows).repeat(per_row[:, 2])
+    per_token[0, : len(tokens)] = array("q", tokens)
+    per_token[1:3, : len(tokens)] = owners, np.arange(len(tokens)) - offsets[owners]
     return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, domain_tokens])
 
 

@@ -8,29 +8,35 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, GPU_MEMORY_SHARE, EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
 from transom.engine.device import (
     choose_device,
     choose_dtype,
+    choose_kv_dtype,
     default_host_memory,
     default_kv_memory,
+    dtype_name,
+    graph_recorder,
     require_fp8,
     use_in_this_thread,
 )
+from transom.engine.graphs import EXACT_BUCKETS, PADDED_BUCKETS
 from transom.engine.numa import bind_to_gpu
-from transom.engine.quantities import parse_bucket
 from transom.engine.readiness import check_kernels, warm_up
 from transom.engine.runner import ModelRunner
+from transom.engine.share import apply_options, fullest_layout, gpu_allowance, rank_share
 from transom.engine.sizing import size_scheduler, wanted_context
 from transom.errors import SetupError
+from transom.flags import parse_bucket
+from transom.kernels.cpu.tape import Tape
+from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
 from transom.kv.layout import KVLayout, PoolName, PoolSizes
 from transom.models.checkpoint import Checkpoint
+from transom.models.files import weight_files, weights_digest
 from transom.models.load import count_draft_layers, load_model, weight_bytes
-from transom.models.parallel import Group, Heads, Mesh
-from transom.models.source import weight_files, weights_digest
+from transom.models.parallel import Heads, Mesh
 from transom.scheduler.config import SchedulerConfig
-from transom.scheduler.drafting import MOST_DRAFTS
 from transom.spec import ModelSpec, read_spec
 from transom.wire.media import WORKER_PAGES
 from transom.wire.messages import Role
@@ -67,12 +73,14 @@ def build_engine(
     if spec.is_quantised or config.kv_dtype == "fp8":
         require_fp8(device, "an FP8 checkpoint" if spec.is_quantised else "--kv-dtype fp8")
     checkpoint = Checkpoint(weight_files(folder))
-    spec = _apply_options(spec, config, count_draft_layers(checkpoint))
+    spec = apply_options(spec, config, count_draft_layers(checkpoint))
+    if spec.family == "mimo_v2" and config.mtp is None and not spec.draft_layers:
+        logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
     threads = config.threads or max(1, len(os.sched_getaffinity(0)) // config.local_ranks)
     kernels = select_kernels(config.kernels, device, dtype, threads)
-    logger.info("loading weights: %s on %s, %s kernels", _name(dtype), device, kernels.name)
-    value_bytes = 1 if config.kv_dtype == "fp8" else dtype.itemsize
-    own = _share(spec, mesh.tensor)
+    logger.info("loading weights: %s on %s, %s kernels", dtype_name(dtype), device, kernels.name)
+    value_bytes = choose_kv_dtype(config.kv_dtype, dtype).itemsize
+    own = rank_share(spec, mesh.tensor)
     try:
         if device.type == "cuda":
             _require_room(spec, config, dtype, torch.cuda.mem_get_info(device)[1])
@@ -83,10 +91,8 @@ def build_engine(
         runner = ModelRunner(model, kernels, own, sizes, limits, config)
         if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
             warm_up(runner, limits, config.page_size)
-        if role == "decode" and (
-            config.graphs == "on" or (config.graphs == "auto" and device.type == "cuda")
-        ):
-            runner.capture_graphs()
+        if role == "decode" and config.graphs != "off":
+            _capture_graphs(runner, kernels, config)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
@@ -110,38 +116,23 @@ def build_engine(
     return Engine(spec, runner, heads, layout, sizes, limits)
 
 
-def _apply_options(spec: ModelSpec, config: EngineConfig, stored_drafts: int) -> ModelSpec:
-    if config.window_keys:
-        if spec.windowed.window is None:
-            raise SetupError("--window-keys is set, but the model has no window layers")
-        spec = replace(spec, windowed=replace(spec.windowed, window=config.window_keys))
-    drafts = min(stored_drafts, MOST_DRAFTS) if config.mtp is None else config.mtp
-    if spec.family == "mimo_v2" and config.mtp is None and not drafts:
-        logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
-    if drafts > stored_drafts:
-        raise SetupError(f"--mtp {drafts} is more than the checkpoint's {stored_drafts} MTP layers")
-    if drafts and (spec.windowed.window or 0) <= drafts:
-        raise SetupError(f"{drafts} MTP layers need a window of more than {drafts} keys; set --mtp 0")
-    return spec.with_drafts(drafts)
+def _capture_graphs(runner: ModelRunner, kernels: Kernels, config: EngineConfig) -> None:
+    can_tape = kernels.name == "cpu" and config.ranks == 1  # a tape misses collectives
+    if config.graphs == "on" or runner.device.type == "cuda":
+        runner.capture_graphs(Tape if can_tape else graph_recorder(runner.device), PADDED_BUCKETS)
+    elif can_tape:
+        runner.capture_graphs(Tape, EXACT_BUCKETS)
 
 
 def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu_bytes: int) -> None:
     """Loading takes minutes, so what cannot fit is refused first."""
-    share = 1 if config.kv_memory else GPU_MEMORY_SHARE * config.gpu_share
+    share = gpu_allowance(config)
     if (weights := weight_bytes(spec, dtype, config.tp, config.dp, on_gpu=True)) >= share * gpu_bytes:
         remedy = "use more ranks" if config.kv_memory else "use more ranks, or set --kv-memory"
         raise SetupError(
             f"a rank's weights take {weights / 2**30:.1f} GiB, and it may fill {share:.0%} of a GPU of "
             f"{gpu_bytes / 2**30:.1f} GiB; {remedy} ('transom doctor' suggests sizes)"
         )
-
-
-def _share(spec: ModelSpec, group: Group) -> ModelSpec:
-    full, windowed = (
-        replace(shape, query_heads=len(group.heads(shape).queries), kv_heads=len(group.heads(shape).kv))
-        for shape in (spec.full, spec.windowed)
-    )
-    return replace(spec, full=full, windowed=windowed)
 
 
 def _size_pools(
@@ -152,9 +143,9 @@ def _size_pools(
     device: torch.device,
     least: Callable[[int], int],
 ) -> tuple[PoolSizes, SchedulerConfig]:
-    """The flags count all of a worker's memory, and the last rank holds the most heads."""
+    """The flags count all of a worker's memory."""
     ranks = config.ranks
-    cost = KVLayout.of(_share(spec, Group(config.tp - 1, config.tp)), config.page_size, value_bytes * ranks)
+    cost = fullest_layout(spec, config.tp, config.page_size, value_bytes * ranks)
     if (memory := config.memory_bytes()[0]) is None:
         memory = ranks * least(default_kv_memory(device, config.gpu_share, ranks))
     host_memory = ranks * least(default_host_memory(device, memory // ranks))
@@ -166,7 +157,7 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
     identity = (
         spec.config_digest,
         weights_digest(folder),
-        _name(dtype),
+        dtype_name(dtype),
         config.page_size,
         _KV_LAYOUT_VERSION,
     )
@@ -178,10 +169,6 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
     if spec.draft_layers:
         words.append(f"mtp={spec.draft_layers} mtp-state={config.mtp_state} prefill-mtp={config.prefill_mtp}")
     return " ".join(words)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _log_pools(layout: KVLayout, sizes: PoolSizes, limits: SchedulerConfig, wanted: int) -> None:

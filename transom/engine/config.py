@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from transom.engine.parallel_config import ParallelConfig
-from transom.engine.quantities import parse_bucket, parse_size, require_at_least
 from transom.engine.store_config import StoreConfig
 from transom.errors import SetupError
+from transom.flags import parse_bucket, parse_size, require_at_least
 from transom.scheduler.drafting import MOST_DRAFTS, Drafting
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
@@ -35,7 +35,8 @@ class SchedulingConfig:
     window_memory: str | None = None
     """The window pool's part of --kv-memory. By default, worked out from the other limits."""
     host_kv_memory: str | None = None
-    """Host memory per worker for KV that its device has no room for. By default 0 on a CPU and in a plan."""
+    """Host memory per worker for KV that its device has no room for. By default, up to three times
+    --kv-memory on a GPU, and 0 on a CPU and in a plan."""
     local_prefill_tokens: int = 256
     """A decoder prefills up to this many uncached tokens itself. 0 always disaggregates."""
     queue_patience: float = 10.0
@@ -95,7 +96,7 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """auto follows --dtype. fp8 holds more, and changes the output a little."""
     graphs: Literal["auto", "on", "off"] = "auto"
-    """CUDA graphs for decode steps; auto is on for a GPU. On a CPU, on only pads steps as graphs do."""
+    """Decode steps are recorded once and replayed. On a CPU, on also pads them as a GPU does."""
     mtp: int | None = None
     """Draft layers to use, from 0 to 3. By default, all that the checkpoint has."""
     drafting: Drafting = "auto"

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from transom.engine.config import GPU_MEMORY_SHARE
 from transom.errors import SetupError
+from transom.kernels.operands import FP8
 
 _CPU_KV_BYTES = 2 << 30
 _HOST_TIMES_DEVICE, _HOST_SHARE_OF_RAM = 3, 1 / 16  # so that eight ranks take half of a machine
 _thread = threading.local()
+
+Recorder = Callable[[Callable[[], object]], Callable[[], object]]
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -34,6 +37,14 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         return torch.float32 if device.type == "cpu" else torch.bfloat16
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def choose_kv_dtype(name: str, activations: torch.dtype) -> torch.dtype:
+    return FP8 if name == "fp8" else activations
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def require_fp8(device: torch.device, subject: str) -> None:
@@ -109,7 +120,7 @@ def mark(device: torch.device) -> Mark:
     return Mark(event)
 
 
-def graph_recorder(device: torch.device) -> Callable[[Callable[[], object]], Callable[[], object]]:
+def graph_recorder(device: torch.device) -> Recorder:
     """It turns functions over fixed buffers into CUDA graphs, which share one memory pool."""
     if device.type != "cuda":
         return lambda function: function

@@ -1,4 +1,4 @@
-"""Decode and verify steps as CUDA graphs, one set for each bucket of batch sizes."""
+"""Decode and verify steps as CUDA graphs or a CPU's tapes, one set for each bucket of batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from transom.engine.batch import Batch, Shape, pack
-from transom.engine.device import graph_recorder, upload
+from transom.engine.device import Recorder, upload
 from transom.engine.drafter import Drafter
 from transom.models.layers import Decoder
 from transom.scheduler.step import Outline
 
-_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, 513, 64))
+PADDED_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, 513, 64))
+# A CPU pays for padding in full, and in larger steps its Python no longer matters.
+EXACT_BUCKETS = range(1, 33)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,19 +41,19 @@ class Graphs:
         drafter: Drafter | None,
         slots: int,
         domains: int,
+        record: Recorder,
+        buckets: Sequence[int],
     ) -> None:
-        most = min(slots, _BUCKETS[-1])
-        self._buckets = [*(rows for rows in _BUCKETS if rows < most), most]
+        most = min(slots, buckets[-1])
+        self._buckets = [*(rows for rows in buckets if rows < most), most]
         self._verify_len = 1 + len(model.draft_layers)
         table = model.embedding.table
         states = table.new_zeros(most * self._verify_len, table.shape[1], dtype=model.embedding.dtype)
-        record = graph_recorder(table.device)
 
         def capture(rows: int, query_len: int) -> Graph:
             shape = Shape(rows * query_len, rows, rows, query_len, domains, rows * query_len)
-            packed = upload(
-                pack([], shape, [0] * domains, slots), np.int64, table.device
-            )  # padding writes nothing
+            only_padding = pack([], shape, [0] * domains, slots)  # which writes nothing
+            packed = upload(only_padding, np.int64, table.device)
             batch, own = Batch(packed, shape), states[: shape.tokens]
             run = record(lambda: own.copy_(forward(batch)))
             draft = (

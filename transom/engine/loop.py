@@ -13,7 +13,7 @@ from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Launch, Step, Work
 from transom.wire.messages import Generate, Load, Message, Prefill, Release, Watch
 
-_STEP_LIMIT_SECONDS = 600
+_DEFAULT_STEP_SECONDS = 600
 
 
 class EngineLoop:
@@ -25,7 +25,9 @@ class EngineLoop:
         submit: Callable[[int, Work], None],
         send: Callable[[list[tuple[str, Message]], list[Load]], None],
         on_tick: Callable[[], None],
+        step_seconds: float | None = None,
     ) -> None:
+        self._step_seconds = step_seconds or _DEFAULT_STEP_SECONDS
         self._schedulers, self._submit, self._send, self._on_tick = schedulers, submit, send, on_tick
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._in_flight: list[deque[bool]] = [deque() for _ in schedulers]  # whether each step was planned
@@ -58,8 +60,8 @@ class EngineLoop:
             self._on_tick()
         if not any(self._in_flight):
             self._step_began = now
-        elif now - self._step_began > _STEP_LIMIT_SECONDS:
-            raise TimeoutError(f"a step has run for over {_STEP_LIMIT_SECONDS} s")
+        elif now - self._step_began > self._step_seconds:
+            raise TimeoutError(f"a step has run for over {self._step_seconds:g} s (--step-timeout)")
         while max(map(len, self._in_flight)) < STEPS_IN_FLIGHT and self._launch():
             pass
         self._report(everything=ticked)

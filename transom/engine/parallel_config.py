@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
+from transom.flags import require_at_least
 
 _MOST_RANKS = 256
 

@@ -3,11 +3,11 @@
 import torch
 
 from transom.engine.config import EngineConfig
+from transom.engine.device import choose_kv_dtype
 from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
 from transom.kernels.check import Span, assert_matches_reference, make_case
 from transom.kernels.check_products import check_products
-from transom.kernels.operands import FP8
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.tuning import WARM_UP_TOKENS
 from transom.kv.layout import POOLS
@@ -21,7 +21,7 @@ def check_kernels(
     kernels: Kernels, spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, device: torch.device
 ) -> None:
     spans = [Span(1, 1500), Span(1 + spec.draft_layers, 5), Span(150, 700)]
-    kv_dtype = FP8 if config.kv_dtype == "fp8" else dtype
+    kv_dtype = choose_kv_dtype(config.kv_dtype, dtype)
     try:
         check_products(kernels, dtype, device, fp8=spec.is_quantised)
         for shape in (spec.full, spec.windowed):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,14 +11,13 @@ from torch import Tensor
 
 from transom.engine.batch import Batch, Shape, pack
 from transom.engine.config import EngineConfig
-from transom.engine.device import download, mark, upload
+from transom.engine.device import Recorder, choose_kv_dtype, download, mark, upload
 from transom.engine.drafter import Drafter
 from transom.engine.graphs import Graphs
 from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
 from transom.engine.scores import OutputScores, Scores, score_prompt
 from transom.engine.slots import Slots
-from transom.kernels.operands import FP8
 from transom.kernels.paged import LayerKV, allocate_pool
 from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
@@ -53,7 +52,7 @@ class ModelRunner:
     ) -> None:
         self.model, self._domains = model, config.dp
         self.device = device = model.embedding.table.device
-        dtype = FP8 if config.kv_dtype == "fp8" else model.embedding.dtype
+        dtype = choose_kv_dtype(config.kv_dtype, model.embedding.dtype)
         full, full_layers = allocate_pool(spec.full, sizes.full, config.page_size, dtype, device)
         window, window_layers = allocate_pool(spec.windowed, sizes.window, config.page_size, dtype, device)
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
@@ -69,12 +68,14 @@ class ModelRunner:
         self._graphs: Graphs | None = None
         self.guides: Guides | None = None  # only a domain's first rank needs them, as its tokens prevail
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, record: Recorder, buckets: Sequence[int]) -> None:
         def forward(batch: Batch) -> Tensor:
             inputs = StepInputs(batch.tokens, batch.positions, *self._slots.resolve(batch), batch.live())
             return self.model(inputs, iter(self._kv))
 
-        self._graphs = Graphs(self.model, forward, self._drafter, self._slots.spare, self._domains)
+        self._graphs = Graphs(
+            self.model, forward, self._drafter, self._slots.spare, self._domains, record, buckets
+        )
 
     @torch.inference_mode()
     def launch(self, step: Step, outlines: Sequence[Outline] = ()) -> Callable[[], StepResult]:
@@ -111,13 +112,15 @@ class ModelRunner:
         def result() -> StepResult:
             ended.block_thread()
             lines, scores, errors = iter(sampled.tokens()), sampled.scores(), sampled.errors
+            if self._drafter:
+                lines = ([token for token in line if token >= 0] for line in lines)
             return StepResult(
-                [[token for token in next(lines) if token >= 0] if row.sampling else [] for row in rows],
+                [next(lines) if row.sampling else [] for row in rows],
                 [
                     Note(
                         number, scores.get(row.slot, ()), prompts.get(row.slot, list)(), errors.get(row.slot)
                     )
-                    for number, row in enumerate(rows)
+                    for number, row in enumerate(rows if prompts or scores or errors else ())
                     if row.scoring or row.slot in scores or row.slot in errors
                 ],
             )
@@ -138,12 +141,9 @@ class ModelRunner:
         return self.model(StepInputs(*views, None, wants_output, depth, self._media(rows)), layers)
 
     def _media(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
-        if not any(row.media_rows for row in rows):
+        if not [row for row in rows if row.media_rows]:
             return None
-        starts = accumulate((len(row.tokens) + row.drafts for row in rows), initial=0)
-        places = [
-            start + place for row, start in zip(rows, starts, strict=False) for place in row.media_tokens
-        ]
+        places = [start + place for row, start in _with_starts(rows) for place in row.media_tokens]
         lines = upload([places, [source for row in rows for source in row.media_rows]], np.int64, self.device)
         return lines[0], self.embeddings.flatten(0, 2)[lines[1]]
 
@@ -151,30 +151,44 @@ class ModelRunner:
         return self.model.head(self.model.norm(states))
 
     def _score_prompts(self, rows: Sequence[Row], states: Tensor) -> dict[int, Scores]:
-        starts = accumulate((len(row.tokens) + row.drafts for row in rows), initial=0)
+        if not [row for row in rows if row.scoring]:
+            return {}
         return {
             row.slot: score_prompt(row, states[start:], self._logits)
-            for row, start in zip(rows, starts, strict=False)
+            for row, start in _with_starts(rows)
             if row.scoring
         }
 
     def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> _Sampled:
-        ends = accumulate(len(row.tokens) + row.drafts for row in rows)
-        sampling = [(row, end - row.drafts - 1) for row, end in zip(rows, ends, strict=True) if row.sampling]
-        if not sampling:
+        if not (sampling := [row for row in rows if row.sampling]):
             return _Sampled(list, dict, {})
-        lines = [first + draft for row, first in sampling for draft in range(1 + row.drafts)]
-        indices = upload(
-            [*lines, *(first for _, first in sampling), *(row.slot for row, _ in sampling)],
-            np.int64,
-            self.device,
-        )
-        scored, firsts, slots = indices.split([len(lines), len(sampling), len(sampling)])
-        logits, rows = self._logits(states[scored]), [row for row, _ in sampling]
-        asks = any(row.sampling and row.sampling.logprobs is not None for row in rows)
+        if len(sampling) == len(states):  # each row is one token, so its lines need no picking out
+            slots, firsts = batch.slots[: len(rows)], batch.positions[: len(rows)]
+            logits, positions = self._logits(states), firsts
+        else:
+            ends = accumulate(len(row.tokens) + row.drafts for row in rows)
+            spans = [
+                range(end - row.drafts - 1, end) for row, end in zip(rows, ends, strict=True) if row.sampling
+            ]
+            parts = [*chain.from_iterable(spans)], [span[0] for span in spans], [row.slot for row in sampling]
+            lines, first_lines, slots = upload([*chain(*parts)], np.int64, self.device).split(
+                [*map(len, parts)]
+            )
+            logits, positions, firsts = (
+                self._logits(states[lines]),
+                batch.positions[lines],
+                batch.positions[first_lines],
+            )
+        rows = sampling
+        asks = [row for row in rows if row.sampling and row.sampling.logprobs is not None]
         scores = OutputScores(rows, logits) if asks else None
         masks, errors = self.guides.masks(rows) if self.guides else ({}, {})
-        drafts = self._slots.upcoming[slots, 1:] if len(lines) > len(sampling) else None
-        sampled = self._sampler(logits, rows, batch.positions[scored], drafts, masks)
-        self._slots.feed_back(slots, batch.positions[firsts], sampled)
+        drafts = self._slots.upcoming[slots, 1:] if len(logits) > len(rows) else None
+        sampled = self._sampler(logits, rows, positions, drafts, masks)
+        self._slots.feed_back(slots, firsts, sampled)
         return _Sampled(download(sampled), scores.of(sampled) if scores else dict, errors)
+
+
+def _with_starts(rows: Sequence[Row]) -> Iterator[tuple[Row, int]]:
+    """Each row with the place of its first token in the step."""
+    return zip(rows, accumulate((len(row.tokens) + row.drafts for row in rows), initial=0), strict=False)

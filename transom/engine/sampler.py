@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from transom.wire.messages import Sampling
 _GREEDY_BELOW = 1e-5
 
 
-class _Line(NamedTuple):
+@dataclass(slots=True)
+class _Line:
     """Of logits."""
 
     row: int
@@ -47,18 +49,12 @@ class Sampler:
         `logits`, which are overwritten, and `positions` have 1 + `row.drafts` lines for each row. `masks`
         has a bit for each token that a line may take.
         """
-        lines = [
-            _Line(index, depth, row.sampling)
-            for index, row in enumerate(rows)
-            if row.sampling
-            for depth in range(1 + row.drafts)
-        ]
-        self._add_biases(logits, lines)
-        penalised = [i for i, line in enumerate(lines) if _has_penalty(line.options)]
-        if penalised:
-            chosen = self._integers(penalised)
-            logits[chosen] = self._penalise(logits[chosen], rows, [lines[i] for i in penalised], drafts)
-        self._forbid_early_stops(logits, rows, lines, positions)
+        options = [row.sampling for row in rows if row.sampling]
+        penalised = self._adjust(logits, rows, positions, drafts) if any(map(_adjusts, options)) else []
+        if drafts is not None:
+            options = [
+                option for option, row in zip(options, rows, strict=True) for _ in range(1 + row.drafts)
+            ]
         if masks:
             chosen, packed = self._integers(list(masks)), upload(list(masks.values()), np.uint8, self._device)
             bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
@@ -67,18 +63,36 @@ class Sampler:
             )
 
         tokens = argmax(logits)
-        if drawn := [i for i, line in enumerate(lines) if line.options.temperature >= _GREEDY_BELOW]:
+        if drawn := [i for i, option in enumerate(options) if option.temperature >= _GREEDY_BELOW]:
             chosen = self._integers(drawn)
-            tokens[chosen] = self._draw(logits[chosen], [lines[i].options for i in drawn], positions[chosen])
+            tokens[chosen] = self._draw(logits[chosen], [options[i] for i in drawn], positions[chosen])
         self._group.agree(tokens)  # a GPU's cumulative sums may differ in the last bit
         sampled = tokens[:, None] if drafts is None else self._verify(tokens, rows, drafts)
-        if counted := [(lines[i].row, rows[lines[i].row].slot) for i in penalised if not lines[i].depth]:
+        if counted := [(line.row, rows[line.row].slot) for line in penalised if not line.depth]:
             chosen, slots = self._integers(counted).unbind(1)
             entries = slots[:, None] * logits.shape[1] + sampled[chosen].clamp(min=0)
             self._occurrences.view(-1).index_add_(
                 0, entries.flatten(), 2 * (sampled[chosen] >= 0).flatten().int()
             )
         return sampled
+
+    def _adjust(
+        self, logits: Tensor, rows: Sequence[Row], positions: Tensor, drafts: Tensor | None
+    ) -> list[_Line]:
+        """Return the lines that have a penalty."""
+        lines = [
+            _Line(index, depth, row.sampling)
+            for index, row in enumerate(rows)
+            if row.sampling
+            for depth in range(1 + row.drafts)
+        ]
+        self._add_biases(logits, lines)
+        indices = [i for i, line in enumerate(lines) if _has_penalty(line.options)]
+        if penalised := [lines[i] for i in indices]:
+            chosen = self._integers(indices)
+            logits[chosen] = self._penalise(logits[chosen], rows, penalised, drafts)
+        self._forbid_early_stops(logits, rows, lines, positions)
+        return penalised
 
     def _verify(self, tokens: Tensor, rows: Sequence[Row], drafts: Tensor) -> Tensor:
         counts = self._integers([1 + row.drafts for row in rows])[:, None]
@@ -91,8 +105,8 @@ class Sampler:
         return upload(values, np.int64, self._device)
 
     def _columns(self, options: Sequence[Sampling], *names: str) -> Sequence[Tensor]:
-        values = [[[getattr(option, name)] for option in options] for name in names]
-        return upload(values, np.float32, self._device).unbind()
+        values = [[*map(attrgetter(name), options)] for name in names]
+        return upload(values, np.float32, self._device)[:, :, None].unbind()
 
     def _add_biases(self, logits: Tensor, lines: Sequence[_Line]) -> None:
         if biases := [(i, *entry) for i, line in enumerate(lines) for entry in line.options.logit_bias]:
@@ -114,7 +128,7 @@ class Sampler:
             [line.options for line in lines], "repetition_penalty", "presence_penalty", "frequency_penalty"
         )
         owners, depths, slots = self._integers(
-            [(row, depth, rows[row].slot) for row, depth, _ in lines]
+            [(line.row, line.depth, rows[line.row].slot) for line in lines]
         ).unbind(1)
         occurrences = self._occurrences[slots]
         if drafts is not None:  # a line counts only if the drafts before it are accepted
@@ -128,10 +142,10 @@ class Sampler:
         self, logits: Tensor, rows: Sequence[Row], lines: Sequence[_Line], positions: Tensor
     ) -> None:
         stops = [
-            (index, token, rows[row].prompt_length + options.min_tokens - 1)
-            for index, (row, _, options) in enumerate(lines)
-            if options.min_tokens
-            for token in options.stop_token_ids
+            (index, token, rows[line.row].prompt_length + line.options.min_tokens - 1)
+            for index, line in enumerate(lines)
+            if line.options.min_tokens
+            for token in line.options.stop_token_ids
         ]
         if stops:
             indices, tokens, allowed_from = self._integers(stops).unbind(1)
@@ -169,6 +183,10 @@ def _pick(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 def _has_penalty(option: Sampling) -> bool:
     return option.repetition_penalty != 1 or option.presence_penalty != 0 or option.frequency_penalty != 0
+
+
+def _adjusts(option: Sampling) -> bool:
+    return bool(option.logit_bias or option.min_tokens or _has_penalty(option))
 
 
 def argmax(values: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Slots:
         _, slots, width = self.page_tables.shape
         entries: list[int] = []
         pages: list[int] = []
-        for row in rows:
+        for row in [row for row in rows if row.new_full_pages[1] or row.new_window_pages[1]]:
             for table, (first, new_pages) in enumerate((row.new_full_pages, row.new_window_pages)):
                 if new_pages:
                     start = (table * slots + row.slot) * width + first

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
 
-from transom.engine.quantities import parse_size, require_at_least
 from transom.errors import SetupError
+from transom.flags import parse_size, require_at_least
+from transom.text import host_port
 
 _MOONCAKE_PORT = 50051
 _MOONCAKE_OPTIONS = ("protocol", "devices", "host", "offload")
@@ -20,8 +21,7 @@ class MooncakeAddress:
 
     @property
     def master(self) -> str:
-        host, port = self.master_socket
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return host_port(*self.master_socket)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Judges a back end's products, router, experts, norm and gates against the reference."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -18,9 +17,9 @@ QUANTISED_EXPERT_TOLERANCE = 0.12
 class Operands:
     """Seeded inputs and weights."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int = 0) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator, device=self.device)
@@ -85,7 +84,6 @@ def check_products(
     device: torch.device,
     *,
     fp8: bool,
-    token_counts: Sequence[int] | None = None,
 ) -> None:
     """Raise AssertionError if an operation is wrong on small shapes. A GPU gets a long step as well."""
     make, reference, tolerance = Operands(dtype, device), Kernels(), TOLERANCES[dtype]
@@ -96,7 +94,7 @@ def check_products(
         make.weight(3, 2 * width, hidden, scale_rows=rows),
         make.weight(3, hidden, width, scale_rows=rows),
     )
-    for tokens in token_counts or ((5, 2100) if device.type == "cuda" else (5,)):
+    for tokens in (5, 2100) if device.type == "cuda" else (5,):
         x, residual = make.activations(tokens, hidden), make.activations(tokens, hidden) / 16
         added, gains = make.activations(tokens, 320), make.normal(hidden)
         chosen, shares = make.choices(tokens, 6, 2)

@@ -27,6 +27,7 @@ class PageTable:
     first_exact_window: int = 0  # earlier window pages only serve a rebuild, and are never published
     handed_over: int = 0  # leading pages that their prefiller writes to the lower tiers
     finished: int = 0  # leading pages whose KV is whole and published
+    next_change: int = 0  # until this position is committed, no page is finished or slides out
 
     @property
     def window_end(self) -> int:
@@ -191,6 +192,11 @@ class KVCache:
             del table.window[:expired]
             table.window_start += expired
             self._window_shares += table.window_share
+        table.next_change = (table.finished + 1) * self.layout.page_size
+        if window := self.layout.window:
+            table.next_change = min(
+                table.next_change, (table.window_start + 1) * self.layout.page_size + window - 1
+            )
 
     def close(self, table: PageTable) -> None:
         """Release a request's pages, retaining the window where it stopped."""

@@ -79,6 +79,10 @@ class KVLayout:
     def reusable_pages(self, length: int) -> int:
         return self.prefilled(length) // self.page_size
 
+    def require_full_layer(self) -> None:
+        if not self.full_page_bytes:
+            raise SetupError("the model has no full-attention layer, and Transom needs at least one")
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -112,8 +116,7 @@ def size_pools(
     window_memory: int | None = None,
 ) -> PoolSizes:
     """Give the window pool what running requests, chunks in flight and retained windows need."""
-    if layout.full_page_bytes == 0:
-        raise SetupError("the model has no full-attention layer, and Transom needs at least one")
+    layout.require_full_layer()
     window = 0
     if layout.window is not None:
         one_request = layout.window_pages + 1

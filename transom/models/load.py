@@ -10,7 +10,7 @@ from transom.kernels.reference import Kernels
 from transom.models.checkpoint import Checkpoint, Expected
 from transom.models.layers import Decoder
 from transom.models.parallel import Group, Mesh
-from transom.models.source import check_supported
+from transom.models.support import check_supported
 from transom.models.weights import Weights
 from transom.spec import ModelSpec
 

@@ -5,7 +5,6 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +35,7 @@ from transom.wire.messages import (
     RankMemory,
     Released,
     Ticket,
+    Waits,
     Watch,
 )
 
@@ -43,13 +43,11 @@ _REMEMBERED_TICKETS = 16384
 _TURNOVER_HALF_LIFE_SECONDS = 300
 
 
-class _Planned(NamedTuple):
-    request: Request
-    row: Row
+_Planned = tuple[Request, Row]
 
 
 class Scheduler(ABC):
-    """Call `handle` with messages, `plan` and `commit` with steps, and `tick` about once a second.
+    """Call `handle` with messages, `plan` and `commit` with steps, and `tick` every `TICK_SECONDS`.
 
     Whatever must be sent as a result comes from `take_transfers` and `take_outbox`. A step may be planned
     while earlier ones are in flight; they run and are committed in order.
@@ -80,7 +78,8 @@ class Scheduler(ABC):
         self._last_refusal: tuple[Request, int, int, int, int] | None = None
         self._steps = self._computed_tokens = self._preemptions = 0
         self._step_began = self._ticked_at = clock()
-        self._turnover = 0.0
+        self._turnover = self._backlog_seconds = 0.0
+        self._waits = Waits()
 
     @abstractmethod
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
@@ -123,6 +122,7 @@ class Scheduler(ABC):
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
         self.embeddings.tick()
+        self._backlog_seconds = self._queue.backlog_seconds()
         self._meter.age(now - self._ticked_at)
         self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
         self._turnover += full.allocations / full.total
@@ -176,6 +176,8 @@ class Scheduler(ABC):
             decoding_keys=sum(contexts),
             turnover=self._turnover + self.cache.full.allocations / self.cache.full.total,
             rates=self._meter.rates,
+            waits=self._waits,
+            backlog_seconds=self._backlog_seconds,
         )
 
     def plan(self, drafting: bool | None = None) -> Step | None:
@@ -184,16 +186,19 @@ class Scheduler(ABC):
         for request in list(self._running):
             # An older one may just have preempted it.
             if request in self._running and request not in self._queue.prompts:
-                self._plan_row(request, 0, planned)
+                if row := request.next_plain_row():
+                    planned.append((request, row))
+                else:
+                    self._plan_row(request, 0, planned)
         loading = self._plan_prompts(planned) if self._queue.prompts else []
         if not (planned or loading):
             return None
-        planned.sort(key=lambda entry: len(entry.row.tokens))
+        planned.sort(key=lambda entry: len(entry[1].tokens))
         if not self._in_flight:
             self._step_began = self.clock()
         rows = [row for _, row in planned]
         drafts = self._drafts.choose(rows, drafting)
-        for request, row in planned:
+        for request, row in planned if self.cache.layout.draft_layers else ():
             if request.seat:
                 request.seat.drafts = drafts if row.sampling else 0
         step = Step(rows, [load for r in loading if r.seat for load in r.seat.loads], drafts > 0)
@@ -211,19 +216,22 @@ class Scheduler(ABC):
         for request in loading:
             self._loaded(request)
         for note in result.notes:
-            planned[note.row].request.take_note(note)
+            planned[note.row][0].take_note(note)
         for (request, row), sampled in zip(planned, result.tokens, strict=True):
             seat = request.seat
             assert seat is not None
-            accepted = max(0, len(sampled) - 1)
             self._computed_tokens += len(row.tokens) + row.drafts
-            seat.computed += len(row.tokens) + accepted
-            seat.scheduled -= row.drafts - accepted
+            seat.computed += len(row.tokens)
+            if row.drafts:
+                accepted = max(0, len(sampled) - 1)
+                seat.computed += accepted
+                seat.scheduled -= row.drafts - accepted
             recorded = request.record(sampled) if request.ticket in self.requests else None
-            # After its end, a step may still compute tokens that were never recorded.
-            committed = min(seat.computed, request.length)
-            provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
-            self.cache.advance(seat.pages, committed, provisional)
+            if seat.computed >= seat.pages.next_change:
+                # After its end, a step may still compute tokens that were never recorded.
+                committed = min(seat.computed, request.length)
+                provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
+                self.cache.advance(seat.pages, committed, provisional)
             if request.media:
                 self.embeddings.advance(request, seat.computed)
             if request in self._queue.prompts:
@@ -322,6 +330,7 @@ class Scheduler(ABC):
         cache.expect_resumes(pages, request.prompt_length)
         self._queue.start(request, position)
         del self._waiting[request]
+        self._waits = self._waits.plus(self.clock() - request.queued_at)
         self._last_refusal = None
         first_window_position = pages.window_start * cache.layout.page_size
         first_provisional = max(0, request.length - cache.layout.draft_layers)
@@ -375,7 +384,7 @@ class Scheduler(ABC):
             return 0
         row = request.next_row(reach)
         self.embeddings.place(request, row)
-        planned.append(_Planned(request, row))
+        planned.append((request, row))
         return 0 if decodes else len(row.tokens)
 
     def _preempt(self, request: Request) -> None:

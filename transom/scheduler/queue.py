@@ -79,6 +79,9 @@ class PromptQueue:
         if position >= request.prefilled:
             self.remove(request)
 
+    def backlog_seconds(self) -> float:
+        return sum(self._meter.rates.prompt_seconds(r.position, r.length) for r in self.prompts)
+
     def in_order(self) -> list[Request]:
         """A request that waits for another's prefix lends that one its turn."""
         for request in self.prompts:

@@ -9,9 +9,11 @@ from transom.kv.keys import page_keys
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
-from transom.scheduler.step import FED_BACK, Copy, Note, Row, Scoring
+from transom.scheduler.step import FED_BACK, NO_PAGES, Copy, Note, Row, Scoring
 from transom.wire.media import Media
 from transom.wire.messages import FinishReason, Sampling, Score, Ticket
+
+_FED_BACK_TOKENS = (FED_BACK,)
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +29,7 @@ class Seat:
     full_pages_sent: int = 0
     window_pages_sent: int = 0
     has_sampled: bool = False
+    paged_until: int = 0  # once it has sampled, how far it can go on the pages that the device knows
     drafts: int = 0  # that wait on the device for its next step
     loads: Sequence[Copy] = ()  # until the step that carries them is committed
 
@@ -65,15 +68,15 @@ class Request:
     position: int = 0
     leader: "Request | None" = None  # computes this one's prefix, up to `position`
     branches: dict[int, Reason] = field(default_factory=dict)  # where its followers will resume
+    finish_reason: FinishReason | None = None
+    goal: int = field(init=False)  # the most positions that will ever need KV; the last token's is never used
+
+    def __post_init__(self) -> None:
+        self.goal = self.prompt_length + self.sampling.max_tokens - 1 if self.sampling else self.prefilled
 
     @property
     def length(self) -> int:
         return len(self.tokens)
-
-    @property
-    def goal(self) -> int:
-        """The most positions that will ever need KV. The last token's is never used."""
-        return self.prompt_length + self.sampling.max_tokens - 1 if self.sampling else self.prefilled
 
     @property
     def prefilled(self) -> int:
@@ -92,23 +95,19 @@ class Request:
     def reusable_keys(self) -> list[bytes]:
         return self.keys[: self.reusable_pages]
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        if self.sampling is None or len(self.tokens) == self.prompt_length:
-            return None
-        if self.tokens[-1] in self.sampling.stop_token_ids:
-            return "stop"
-        return "length" if len(self.tokens) > self.goal else None
-
     def record(self, sampled: Sequence[int]) -> list[int]:
         """Return the tokens that count, which is none after a stop."""
-        known = len(self.tokens)
+        tokens, counted = self.tokens, []
         for token in sampled:
-            self.tokens.append(token)
-            if self.finish_reason:
+            assert self.sampling is not None
+            tokens.append(token)
+            counted.append(token)
+            if not len(tokens) % self.layout.page_size:
+                self.update_keys()
+            if (stops := token in self.sampling.stop_token_ids) or len(tokens) > self.goal:
+                self.finish_reason = "stop" if stops else "length"
                 break
-        self.update_keys()
-        return self.tokens[known:].tolist()
+        return counted
 
     def take_note(self, note: Note) -> None:
         self.note = note
@@ -155,4 +154,21 @@ class Request:
             row.depth = layout.replay_depth(end - 1, pages.first_exact_window)
         seat.scheduled, seat.has_sampled = end, samples
         seat.full_pages_sent, seat.window_pages_sent = len(pages.full), pages.window_end
+        paged = min(len(pages.full), pages.window_end) if layout.window else len(pages.full)
+        seat.paged_until = min(self.goal, paged * layout.page_size) if samples else 0
+        return row
+
+    def next_plain_row(self) -> Row | None:
+        """`next_row` for most decode steps: the token is still on the device, and no page is needed."""
+        seat = self.seat
+        assert seat is not None
+        start = seat.scheduled
+        if start < len(self.tokens) or (end := start + 1 + seat.drafts) > seat.paged_until:
+            return None
+        seat.scheduled = end
+        row = Row(
+            seat.slot, start, _FED_BACK_TOKENS, NO_PAGES, NO_PAGES, seat.pages.shared * self.layout.page_size,
+            seat.first_window_position, self.sampling, self.prompt_length, None,
+        )  # fmt: skip
+        row.drafts, row.first_provisional = seat.drafts, seat.first_provisional
         return row

@@ -8,6 +8,7 @@ from transom.kv.layout import PoolName, Tier
 from transom.wire.messages import RankMemory, Region, Sampling, Score, Ticket
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
+NO_PAGES: tuple[int, Sequence[int]] = (0, ())
 STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
 
 
@@ -65,12 +66,14 @@ class Step:
     drafting: bool = False  # each row that samples also guesses the tokens after its new one
 
     def outline(self) -> "Outline":
-        drafts = sum(row.drafts for row in self.rows)
-        tokens = drafts + sum(len(row.tokens) for row in self.rows)
-        decodes = tokens - drafts == len(self.rows) and all(
-            row.sampling and not row.media_rows for row in self.rows
-        )
-        return Outline(tokens, len(self.rows), decodes and not self.loads, drafts > 0)
+        drafts = known = 0
+        decodes = not self.loads
+        for row in self.rows:
+            drafts += row.drafts
+            known += len(row.tokens)
+            if row.sampling is None or row.media_rows:
+                decodes = False
+        return Outline(known + drafts, len(self.rows), decodes and known == len(self.rows), drafts > 0)
 
 
 class Outline(NamedTuple):

@@ -1,1 +1,1 @@
-"""Moves KV between processes."""
+"""Moves KV and embeddings between processes, and KV to and from the store."""

@@ -54,46 +54,90 @@ INLINE float initial_peak(const block *k, int64_t row) {
     return k->b->sinks ? k->b->sinks[k->slot[row] % k->b->query_heads] : NO_SCORE;
 }
 
-// For `count` items, sums[item] += the sum over steps of scalars[item, step] * columns[step].
-INLINE void accumulate(vec (*sums)[ROW_VECTORS], int count, const element *scalars, int64_t item_stride,
-                       int64_t step_stride, vec (*columns)[ROW_VECTORS], int64_t steps) {
+// What the products across rows multiply: single values, or with PAIRS, pairs of them.
+#define PAIRED (PAIRS && KEY_DIM % 2 == 0 && VALUE_DIM % LANES == 0)
+#if PAIRED
+typedef pair factor;
+#define PER_FACTOR 2
+#define ADD_PRODUCT(sum, one, many) add_pairs(sum, one, (uvec)(many))
+
+// In place: each two successive lines become one line of pairs.
+INLINE void pair_lines(vec (*lines)[ROW_VECTORS], int64_t count) {
+    for (int64_t i = 0; i < count; i += 2)
+        EACH_VECTOR {
+            uvec odd = i + 1 < count ? (uvec)lines[i + 1][v] : (uvec){0};
+            lines[i / 2][v] = (vec)(((uvec)lines[i][v] + 0x8000) >> 16 | ((odd + 0x8000) & 0xffff0000));
+        }
+}
+
+INLINE const factor *pair_values(const run *r, uvec *paired) {
+    for (int64_t j = 0; j < r->count; j += 2)
+        UNROLL for (int d = 0; d < VALUE_DIM; d += LANES) {
+            uvec odd = j + 1 < r->count ? (uvec)load(r->values + (j + 1) * VALUE_DIM + d) : (uvec){0};
+            paired[(j / 2 * VALUE_DIM + d) / LANES] = (uvec)load(r->values + j * VALUE_DIM + d) >> 16 | odd;
+        }
+    return (const factor *)paired;
+}
+#else
+typedef element factor;
+#define PER_FACTOR 1
+#define ADD_PRODUCT(sum, one, many) ((sum) + widen(one) * (many))
+#define pair_lines(lines, count)
+#define pair_values(r, paired) ((r)->values)
+#endif
+#define KEY_FACTORS (KEY_DIM / PER_FACTOR)
+
+// For `count` items, sums[item] = sums[item] * keep + the sum over steps of
+// scalars[item, step] * columns[step]. Without `keep`, the old sums are not read.
+INLINE void accumulate(vec (*sums)[ROW_VECTORS], int count, const vec *keep, const factor *scalars,
+                       int64_t item_stride, int64_t step_stride, vec (*columns)[ROW_VECTORS], int64_t steps) {
     vec held[TILE][ROW_VECTORS];
-    UNROLL for (int i = 0; i < count; i++) EACH_VECTOR held[i][v] = sums[i][v];
+    UNROLL for (int i = 0; i < count; i++)
+        EACH_VECTOR {
+            held[i][v] = splat(0);
+            if (keep) held[i][v] = sums[i][v] * keep[v];
+        }
     for (int64_t step = 0; step < steps; step++)
         UNROLL for (int i = 0; i < count; i++)
-            EACH_VECTOR held[i][v] += widen(scalars[i * item_stride + step * step_stride]) * columns[step][v];
+            EACH_VECTOR {
+                factor scalar = scalars[i * item_stride + step * step_stride];
+                held[i][v] = ADD_PRODUCT(held[i][v], scalar, columns[step][v]);
+            }
     UNROLL for (int i = 0; i < count; i++) EACH_VECTOR sums[i][v] = held[i][v];
 }
 
-INLINE void accumulate_all(vec (*sums)[ROW_VECTORS], int64_t items, const element *scalars, int64_t item_stride,
-                           int64_t step_stride, vec (*columns)[ROW_VECTORS], int64_t steps) {
+INLINE void accumulate_all(vec (*sums)[ROW_VECTORS], int64_t items, const vec *keep, const factor *scalars,
+                           int64_t item_stride, int64_t step_stride, vec (*columns)[ROW_VECTORS],
+                           int64_t steps) {
     int64_t i = 0;
     for (; i + TILE <= items; i += TILE)
-        accumulate(sums + i, TILE, scalars + i * item_stride, item_stride, step_stride, columns, steps);
+        accumulate(sums + i, TILE, keep, scalars + i * item_stride, item_stride, step_stride, columns, steps);
     for (; i < items; i++)
-        accumulate(sums + i, 1, scalars + i * item_stride, item_stride, step_stride, columns, steps);
+        accumulate(sums + i, 1, keep, scalars + i * item_stride, item_stride, step_stride, columns, steps);
 }
 
 static void attend_across_rows(const block *k) {
     const batch *b = k->b;
-    _Alignas(64) vec q[KEY_DIM][ROW_VECTORS], out[VALUE_DIM][ROW_VECTORS] = {0}, scores[RUN_KEYS][ROW_VECTORS];
-    vec peak[ROW_VECTORS], total[ROW_VECTORS];
+    _Alignas(64) vec q[KEY_DIM][ROW_VECTORS], out[VALUE_DIM][ROW_VECTORS] = {0};
+    _Alignas(64) vec scores[RUN_KEYS][ROW_VECTORS];
+    vec peak[ROW_VECTORS], total[ROW_VECTORS], decay[ROW_VECTORS];
     for (int row = 0; row < BLOCK_ROWS; row++) {
         const element *query = b->queries + k->slot[row] * KEY_DIM;
-        for (int d = 0; d < KEY_DIM; d++) q[d][row / LANES][row % LANES] = widen(query[d]) * b->scale;
+        for (int d = 0; d < KEY_DIM; d++) q[d][row / LANES][row % LANES] = widen(query[d]);
         peak[row / LANES][row % LANES] = initial_peak(k, row);
         total[row / LANES][row % LANES] = b->sinks != NULL;
     }
+    pair_lines(q, KEY_DIM);
     for (int32_t position = k->first[0], end = k->last[k->rows - 1] + 1; position < end;) {
         _Alignas(64) run_scratch scratch;
         run r = run_at(k, position, end, &scratch);
-        memset(scores, 0, r.count * sizeof scores[0]);
-        accumulate_all(scores, r.count, r.keys, KEY_DIM, 1, q, KEY_DIM);
+        accumulate_all(scores, r.count, NULL, (const factor *)r.keys, KEY_FACTORS, 1, q, KEY_FACTORS);
         int at_edge = position < k->first[k->rows - 1] || position + r.count - 1 > k->last[0];
         EACH_VECTOR {
             ivec first = ((const ivec *)k->first)[v], last = ((const ivec *)k->last)[v];
             vec top = peak[v], sum = {0};
             for (int32_t j = 0; j < r.count; j++) {
+                scores[j][v] *= b->scale;
                 if (at_edge) {
                     ivec seen = (first <= position + j) & (last >= position + j);
                     scores[j][v] = choose(seen, scores[j][v], splat(-INFINITY));
@@ -101,11 +145,13 @@ static void attend_across_rows(const block *k) {
                 top = larger(top, scores[j][v]);
             }
             for (int j = 0; j < r.count; j++) sum += scores[j][v] = vector_exp(scores[j][v] - top);
-            vec decay = vector_exp(peak[v] - top);
-            for (int d = 0; d < VALUE_DIM; d++) out[d][v] *= decay;
-            total[v] = total[v] * decay + sum, peak[v] = top;
+            decay[v] = vector_exp(peak[v] - top);
+            total[v] = total[v] * decay[v] + sum, peak[v] = top;
         }
-        accumulate_all(out, VALUE_DIM, r.values, 1, VALUE_DIM, scores, r.count);
+        _Alignas(64) uvec paired[RUN_KEYS / 2 * VALUE_VECTORS];
+        pair_lines(scores, r.count);
+        accumulate_all(out, VALUE_DIM, decay, pair_values(&r, paired), 1, VALUE_DIM, scores,
+                       CEIL_DIV(r.count, PER_FACTOR));
         position += r.count;
     }
     for (int d = 0; d < VALUE_DIM; d++) EACH_VECTOR out[d][v] /= total[v];
@@ -123,7 +169,8 @@ INLINE void attend_row_to_run(row_state *s, const run *r, int64_t from, int64_t 
     for (int64_t j = 0; j < count; j++) {
         const element *key = r->keys + (from + j) * KEY_DIM;
         vec dot = {0};
-        UNROLL for (int d = 0; d < KEY_VECTORS; d++) dot += s->q[d] * load_some(key + d * LANES, KEY_DIM - d * LANES);
+        UNROLL for (int d = 0; d < KEY_VECTORS; d++)
+            dot += s->q[d] * load_some(key + d * LANES, KEY_DIM - d * LANES);
         for (size_t at = 0; at < VALUE_DIM * sizeof(element); at += 64)
             __builtin_prefetch((const char *)(r->values + (from + j) * VALUE_DIM) + at, 0, 2);
         scores.at[j] = lane_sum(dot);
@@ -132,11 +179,14 @@ INLINE void attend_row_to_run(row_state *s, const run *r, int64_t from, int64_t 
     *(vec *)(scores.at + count) = splat(-INFINITY);
     vec decay = vector_exp(splat(s->peak - top)), out[VALUE_VECTORS];
     s->total *= decay, s->peak = top;
-    for (int j = 0; j * LANES < count; j++) s->total += scores.vectors[j] = vector_exp(scores.vectors[j] - top);
+    for (int j = 0; j * LANES < count; j++)
+        s->total += scores.vectors[j] = vector_exp(scores.vectors[j] - top);
     UNROLL for (int d = 0; d < VALUE_VECTORS; d++) out[d] = s->out[d] * decay;
-    for (int64_t j = 0; j < count; j++)
+    for (int64_t j = 0; j < count; j++) {
+        const element *value = r->values + (from + j) * VALUE_DIM;
         UNROLL for (int d = 0; d < VALUE_VECTORS; d++)
-            out[d] += scores.at[j] * load_some(r->values + (from + j) * VALUE_DIM + d * LANES, VALUE_DIM - d * LANES);
+            out[d] += scores.at[j] * load_some(value + d * LANES, VALUE_DIM - d * LANES);
+    }
     UNROLL for (int d = 0; d < VALUE_VECTORS; d++) s->out[d] = out[d];
 }
 
@@ -145,8 +195,9 @@ static void attend_along_heads(const block *k) {
     row_state states[FEW_ROWS];
     for (int row = 0; row < k->rows; row++) {
         states[row] = (row_state){.total = {b->sinks != NULL}, .peak = initial_peak(k, row)};
+        const element *query = b->queries + k->slot[row] * KEY_DIM;
         for (int d = 0; d < KEY_DIM; d += LANES)
-            states[row].q[d / LANES] = load_some(b->queries + k->slot[row] * KEY_DIM + d, KEY_DIM - d) * b->scale;
+            states[row].q[d / LANES] = load_some(query + d, KEY_DIM - d) * b->scale;
     }
     for (int64_t position = k->first[0], end = k->last[k->rows - 1] + 1; position < end;) {
         _Alignas(64) run_scratch scratch;
@@ -186,18 +237,18 @@ static void attend(const void *job, int64_t task) {
 }
 
 void attention(const element *queries, const stored *keys, const stored *values, const float *sinks,
-               element *out, const int32_t *query_starts, const int32_t *lengths, const int32_t *first_positions,
-               const int32_t *table_rows, const int32_t *page_table, int64_t requests, int64_t query_heads,
-               int64_t kv_heads, int64_t page_size, int64_t page_stride, int64_t head_stride,
-               int64_t table_stride, int64_t window, float scale) {
+               element *out, const int32_t *query_starts, const int32_t *lengths,
+               const int32_t *first_positions, const int32_t *table_rows, const int32_t *page_table,
+               int64_t requests, int64_t query_heads, int64_t kv_heads, int64_t page_size,
+               int64_t page_stride, int64_t head_stride, int64_t table_stride, int64_t window, float scale) {
     int64_t first_tasks[requests + 1];
     first_tasks[0] = 0;
     for (int64_t i = 0; i < requests; i++) {
         int64_t rows = (query_starts[i + 1] - query_starts[i]) * (query_heads / kv_heads);
         first_tasks[i + 1] = first_tasks[i] + CEIL_DIV(rows, BLOCK_ROWS) * kv_heads;
     }
-    batch b = {queries, keys, values, sinks, out, query_starts, lengths, first_positions, table_rows, page_table,
-               requests, query_heads, kv_heads, page_size, page_stride, head_stride, table_stride, window,
-               scale, first_tasks};
+    batch b = {queries, keys, values, sinks, out, query_starts, lengths, first_positions, table_rows,
+               page_table, requests, query_heads, kv_heads, page_size, page_stride, head_stride, table_stride,
+               window, scale, first_tasks};
     run_tasks(attend, &b, first_tasks[requests]);
 }

@@ -18,6 +18,6 @@ static void copy_page(const void *job, int64_t page) {
 
 void copy_pages(char *target, const int64_t *target_pages, const char *source, const int64_t *source_pages,
                 int64_t pages, int64_t heads, int64_t page_stride, int64_t head_stride, int64_t run) {
-    run_tasks(copy_page, &(gather){target, target_pages, source, source_pages, heads, page_stride, head_stride, run},
-              pages);
+    gather job = {target, target_pages, source, source_pages, heads, page_stride, head_stride, run};
+    run_tasks(copy_page, &job, pages);
 }

@@ -49,9 +49,9 @@ static void choose_experts(const void *job, int64_t task) {
     }
 }
 
-void route(const float *x, const char *weights, const float *choice_bias, const uint8_t *live, float *logits,
-           int32_t *chosen, float *shares, int64_t *tally, int64_t tokens, int64_t hidden, int64_t experts,
-           int64_t choices, int64_t normalise, float scale) {
+void route(const operand *x, const char *weights, const float *choice_bias, const uint8_t *live,
+           float *logits, int32_t *chosen, float *shares, int64_t *tally, int64_t tokens, int64_t hidden,
+           int64_t experts, int64_t choices, int64_t normalise, float scale) {
     int64_t stride = CEIL_DIV(experts, PANEL) * PANEL;
     multiply(&(product){x, weights, tokens, hidden, stride, sizeof(float), .sums = logits});
     routing job = {logits, choice_bias, live, chosen, shares, tokens, experts, stride, choices,
@@ -70,7 +70,7 @@ typedef struct {
     const char *gate_and_up;  // each panel is LANES gate outputs, then the up outputs that they gate
     const char *down;
     int32_t *row_of_choice;      // -1 for an expert that is not held
-    float *inputs, *activations;  // [rows][hidden] and [rows][width]
+    operand *inputs, *activations;  // [rows][hidden] and [rows][width]
     float *outputs;               // [rows][hidden in whole panels], over the spent inputs
     const block *blocks;
     int64_t tokens, choices, hidden, width, up_bytes, down_bytes, up_panels, down_panels;
@@ -102,7 +102,7 @@ static void spread_inputs(const void *job, int64_t task) {
             int64_t row = j->row_of_choice[token * j->choices + choice];
             if (row < 0) continue;
             for (int64_t i = 0; i < j->hidden; i++)
-                j->inputs[row * j->hidden + i] = widen(j->x[token * j->hidden + i]);
+                j->inputs[row * j->hidden + i] = as_operand(j->x[token * j->hidden + i]);
         }
 }
 
@@ -114,11 +114,11 @@ static void activate_block(const void *job, int64_t task) {
     product p = {j->inputs + b.first_row * j->hidden, NULL, b.rows, j->hidden, PANEL, j->up_bytes,
                  .sums = (float *)sums};
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, j->up_panels); panel++) {
-        p.weights = j->gate_and_up + (b.expert * j->up_panels + panel) * j->hidden * PANEL * j->up_bytes;
+        p.weights = j->gate_and_up + (b.expert * j->up_panels + panel) * PANEL_BYTES(j->hidden, j->up_bytes);
         multiply_panel(&p, 0, 0);
-        float *activations = j->activations + b.first_row * j->width + panel * LANES;
+        operand *activations = j->activations + b.first_row * j->width + panel * LANES;
         for (int64_t row = 0; row < b.rows; row++)
-            *(vec *)(activations + row * j->width) = silu(sums[row][0]) * sums[row][1];
+            store_operands(activations + row * j->width, silu(sums[row][0]) * sums[row][1]);
     }
 }
 
@@ -156,8 +156,8 @@ void experts(const element *x, const int32_t *chosen, const float *shares, const
              int64_t up_bytes, int64_t down_bytes) {
     block blocks[held + tokens * choices / BLOCK_ROWS + 1];
     float *rows = scratch + tokens * choices * width;
-    mixture job = {x, residual, shares, out, gate_and_up, down, row_of_choice, rows, scratch, rows, blocks,
-                   tokens, choices, hidden, width, up_bytes, down_bytes,
+    mixture job = {x, residual, shares, out, gate_and_up, down, row_of_choice, (operand *)rows,
+                   (operand *)scratch, rows, blocks, tokens, choices, hidden, width, up_bytes, down_bytes,
                    width / LANES, CEIL_DIV(hidden, PANEL)};
     int64_t block_count = sort_choices(&job, chosen, first, held, blocks);
     run_tasks(spread_inputs, &job, CEIL_DIV(tokens, TASK_TOKENS));

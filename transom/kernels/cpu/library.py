@@ -1,8 +1,11 @@
 """Which C files make which library, and how their functions are called."""
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +27,7 @@ _ARGUMENT_COUNTS = {
     "rope_and_write": (6, 7, 0),
     "attention": (10, 8, 1),
 }
+_functions: list[Any] = []  # of every library that is loaded
 
 
 @cache
@@ -58,6 +62,27 @@ def address(tensor: Tensor | None) -> int | None:
     return tensor.data_ptr()
 
 
+@contextmanager
+def noting_calls(calls: list[Callable[[], object]]) -> Iterator[None]:
+    """Add this thread's calls of kernels to `calls`. Their libraries must be loaded already."""
+    thread, watched = threading.get_ident(), list(_functions)
+
+    def note(result: None, function: Any, arguments: tuple[Any, ...]) -> None:
+        if threading.get_ident() == thread:
+            # Converted now, the arguments cost half as much at each repeat.
+            converted = [kind(value) for kind, value in zip(function.argtypes, arguments, strict=True)]
+            calls.append(partial(function, *converted))
+
+    for function in watched:
+        function.errcheck = note  # ctypes' hook after each call
+    try:
+        yield
+    finally:
+        for function in watched:
+            del function.errcheck
+    assert len(watched) == len(_functions)
+
+
 def _load(sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool = False) -> ctypes.CDLL:
     library = load_library(sources, flags, shared_symbols=shared_symbols)
     for name, (pointers, integers, floats) in _ARGUMENT_COUNTS.items():
@@ -66,4 +91,5 @@ def _load(sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool 
             function.argtypes = (
                 [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
             )
+            _functions.append(function)
     return library

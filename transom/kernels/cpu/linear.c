@@ -2,28 +2,49 @@
 #include "linear.h"
 
 #define PREFETCH_BYTES 4096
+#define MOST_TASK_PANELS 16
 
 int64_t panel_width(void) { return PANEL; }
+int64_t multiplies_pairs(void) { return PAIRS; }
 
-INLINE void finish_row(const product *p, int64_t row, int64_t column, vec sum) {
-    int64_t count = p->outputs - column, at = row * p->outputs + column;
-    if (p->sums) {
-        *(vec *)(p->sums + at) = sum;
-        return;
-    }
-    if (p->bias) sum += load_some(p->bias + column, count);
-    if (p->residual) sum += load_some(p->residual + at, count);
-    store_some(p->out + at, sum, count);
+// Inlined into every tile size, this would take most of the time to compile.
+static __attribute__((noinline)) void finish_tile(const product *p, int64_t row, int64_t panel, int rows,
+                                                  const vec (*sums)[2]) {
+    for (int r = 0; r < rows; r++)
+        for (int half = 0; half < 2; half++) {
+            int64_t column = panel * PANEL + half * LANES, count = p->outputs - column;
+            int64_t at = (row + r) * p->outputs + column;
+            vec sum = sums[r][half];
+            if (p->bias) sum += load_some(p->bias + column, count);
+            if (p->residual) sum += load_some(p->residual + at, count);
+            if (p->sums) *(vec *)(p->sums + at) = sum;
+            else store_some(p->out + at, sum, count);
+        }
 }
 
 INLINE void multiply_tile(const product *p, int64_t row, int64_t panel, int rows, int weight_bytes) {
     const int64_t inputs = p->inputs;
-    const float *x = p->x + row * inputs;
-    const char *w = p->weights + panel * inputs * PANEL * weight_bytes;
+    const operand *x = p->x + row * inputs;
+    const char *w = p->weights + panel * PANEL_BYTES(inputs, weight_bytes);
     // A panel's first tile waits on memory, so later tiles fetch the next panel while they compute.
-    const int64_t ahead = row % BLOCK_ROWS ? inputs * PANEL * weight_bytes : PREFETCH_BYTES;
+    const int64_t ahead = row % BLOCK_ROWS ? PANEL_BYTES(inputs, weight_bytes) : PREFETCH_BYTES;
     vec low[TILE_ROWS], high[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
+#if PAIRS
+    for (int64_t k = 0; k + 1 < inputs; k += 2, w += 2 * sizeof(uvec)) {
+        __builtin_prefetch(w + ahead, 0, 2);
+        __builtin_prefetch(w + ahead + 64, 0, 2);
+        UNROLL for (int r = 0; r < rows; r++) {
+            low[r] = add_pairs(low[r], *(const pair *)(x + r * inputs + k), ((const uvec *)w)[0]);
+            high[r] = add_pairs(high[r], *(const pair *)(x + r * inputs + k), ((const uvec *)w)[1]);
+        }
+    }
+    if (inputs % 2)
+        UNROLL for (int r = 0; r < rows; r++) {
+            low[r] = add_pairs(low[r], x[(r + 1) * inputs - 1], ((const uvec *)w)[0]);
+            high[r] = add_pairs(high[r], x[(r + 1) * inputs - 1], ((const uvec *)w)[1]);
+        }
+#else
     for (int64_t k = 0; k < inputs; k++, w += PANEL * weight_bytes) {
         __builtin_prefetch(w + ahead, 0, 2);
         if (PANEL * weight_bytes > 64) __builtin_prefetch(w + ahead + 64, 0, 2);
@@ -35,10 +56,10 @@ INLINE void multiply_tile(const product *p, int64_t row, int64_t panel, int rows
             high[r] += x[r * inputs + k] * w_high;
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) {
-        finish_row(p, row + r, panel * PANEL, low[r]);
-        finish_row(p, row + r, panel * PANEL + LANES, high[r]);
-    }
+#endif
+    vec sums[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = low[r], sums[r][1] = high[r];
+    finish_tile(p, row, panel, rows, sums);
 }
 
 // Constant tile sizes let the compiler keep the accumulators in registers.
@@ -59,19 +80,26 @@ void multiply_panel(const product *p, int64_t first_row, int64_t panel) {
         }
 }
 
+// Few rows wait on memory, and a thread's prefetches serve it only while its panels are contiguous.
+static int64_t task_panels(const product *p) {
+    int64_t share = CEIL_DIV(p->outputs, PANEL * thread_count());
+    return p->rows > BLOCK_ROWS ? TASK_PANELS : CEIL_DIV(share, CEIL_DIV(share, MOST_TASK_PANELS));
+}
+
 static void multiply_block(const void *job, int64_t task) {
     const product *p = job;
-    int64_t panels = CEIL_DIV(p->outputs, PANEL), groups = CEIL_DIV(panels, TASK_PANELS);
-    int64_t first_panel = task % groups * TASK_PANELS;
-    for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, panels); panel++)
+    int64_t panels = CEIL_DIV(p->outputs, PANEL), each = task_panels(p), groups = CEIL_DIV(panels, each);
+    int64_t first_panel = task % groups * each;
+    for (int64_t panel = first_panel; panel < MIN(first_panel + each, panels); panel++)
         multiply_panel(p, task / groups * BLOCK_ROWS, panel);
 }
 
 void multiply(const product *p) {
-    run_tasks(multiply_block, p, CEIL_DIV(p->rows, BLOCK_ROWS) * CEIL_DIV(p->outputs, PANEL * TASK_PANELS));
+    int64_t groups = CEIL_DIV(p->outputs, PANEL * task_panels(p));
+    run_tasks(multiply_block, p, CEIL_DIV(p->rows, BLOCK_ROWS) * groups);
 }
 
-void linear(const float *x, const char *weights, const element *bias, const element *residual, element *out,
+void linear(const operand *x, const char *weights, const element *bias, const element *residual, element *out,
             int64_t rows, int64_t inputs, int64_t outputs, int64_t weight_bytes) {
     multiply(&(product){x, weights, rows, inputs, outputs, weight_bytes, bias, residual, out});
 }

@@ -2,7 +2,8 @@
 // depend on what else is in the batch.
 //
 // Weights lie in panels of 2 * LANES outputs: [panel][input][output]. A bfloat16 panel pairs output i with
-// output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors.
+// output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors. With PAIRS,
+// a word holds two successive inputs of one output instead: [panel][input / 2][output][2].
 #pragma once
 #include "simd.h"
 
@@ -11,9 +12,20 @@
 #define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
 #define TASK_PANELS 2
 #define INTERNAL __attribute__((visibility("hidden")))
+#define PANEL_BYTES(inputs, weight_bytes) (((inputs) + (PAIRS & (inputs))) * PANEL * (weight_bytes))
+
+#if PAIRS
+typedef element operand;
+#define store_operands store
+#define as_operand(x) (x)
+#else
+typedef float operand;
+#define store_operands(p, v) (*(vec *)(p) = (v))
+#define as_operand widen
+#endif
 
 typedef struct {
-    const float *x;
+    const operand *x;
     const char *weights;
     int64_t rows, inputs, outputs, weight_bytes;
     const element *bias, *residual;

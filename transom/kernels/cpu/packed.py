@@ -10,12 +10,16 @@ from transom.kernels.cpu.library import address
 from transom.kernels.operands import Routing
 
 
-def _pack(weight: Tensor, panel_width: int, dtype: torch.dtype) -> Tensor:
+def _pack(weight: Tensor, library: ctypes.CDLL, dtype: torch.dtype) -> Tensor:
     """Cut the rows of [..., outputs, inputs] into panels, for activations of `dtype`."""
+    panel_width = library.panel_width()
     # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
     narrow = torch.bfloat16 in (dtype, weight.dtype)
     weight = weight.to(torch.bfloat16 if narrow else torch.float32)
     padded = F.pad(weight, (0, 0, 0, -weight.shape[-2] % panel_width))
+    if library.multiplies_pairs():
+        pairs: Tensor = F.pad(padded, (0, weight.shape[-1] % 2)).unflatten(-1, (-1, 2))
+        return pairs.reshape(-1, panel_width, *pairs.shape[-2:]).transpose(1, 2).contiguous()
     halves = padded.reshape(-1, 2, panel_width // 2, weight.shape[-1])
     return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
 
@@ -25,16 +29,18 @@ class PackedLinear:
         self._multiply = library.linear
         self._outputs, self._inputs = weight.shape
         self._bias = None if bias is None else bias.to(dtype)
-        self._panels = _pack(weight, library.panel_width(), dtype)
-        self._dtype = dtype
+        self._panels = _pack(weight, library, dtype)
+        self._dtype, self._operands = dtype, dtype if library.multiplies_pairs() else torch.float32
+        self._weights = address(self._panels), address(self._bias)
+        self._sizes = self._inputs, self._outputs, self._panels.element_size()
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, inputs = x.shape
         assert inputs == self._inputs
-        x = x.float()
+        if x.dtype is not self._operands:
+            x = x.to(self._operands)
         out = torch.empty(rows, self._outputs, dtype=self._dtype)
-        pointers = map(address, (x, self._panels, self._bias, residual, out))
-        self._multiply(*pointers, rows, inputs, self._outputs, self._panels.element_size())
+        self._multiply(address(x), *self._weights, address(residual), out.data_ptr(), rows, *self._sizes)
         return out
 
 
@@ -46,7 +52,7 @@ class PackedRouter:
         assert routing.weight.dtype == routing.choice_bias.dtype == torch.float32
         assert routing.tally.dtype == torch.int64
         assert routing.experts_per_token <= self._experts == len(routing.tally) == len(routing.choice_bias)
-        self._panels = _pack(routing.weight, library.panel_width(), torch.float32)
+        self._panels = _pack(routing.weight, library, torch.float32)
         self._padded_experts = len(self._panels) * library.panel_width()
 
     def __call__(self, x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -81,8 +87,8 @@ class PackedExperts:
         # A panel holds gates beside the values that they gate, so the activation needs no pass of its own.
         halves = F.pad(gate_and_up.unflatten(1, (2, width)), (0, 0, 0, spare))
         paired = halves.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1, 3)
-        self._gate_and_up = _pack(paired, panel_width, dtype)
-        self._down = _pack(F.pad(down, (0, spare)), panel_width, dtype)
+        self._gate_and_up = _pack(paired, library, dtype)
+        self._down = _pack(F.pad(down, (0, spare)), library, dtype)
         self._scratch_width = self._width + self._hidden + -self._hidden % panel_width
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -26,7 +26,8 @@ static void rope_rows(const void *job, int64_t task) {
         const element *k = q + j->query_heads * KEY_DIM, *v = k + j->kv_heads * KEY_DIM;
         const float *rotation = j->rotation + token * 2 * j->half;
         for (int64_t head = 0; head < j->query_heads; head++)
-            rotate(q + head * KEY_DIM, j->queries + (token * j->query_heads + head) * KEY_DIM, rotation, j->half);
+            rotate(q + head * KEY_DIM, j->queries + (token * j->query_heads + head) * KEY_DIM, rotation,
+                   j->half);
         if (j->slots[token] < 0) continue;
         int64_t page = j->slots[token] / j->page_size, offset = j->slots[token] % j->page_size;
         for (int64_t head = 0; head < j->kv_heads; head++) {

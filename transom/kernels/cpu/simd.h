@@ -1,5 +1,5 @@
 // Vector arithmetic in GCC's portable notation, sized to the widest unit of the machine that builds it.
-// ELEMENT_BYTES (4 for float32, 2 for bfloat16) is the type of activations. Arithmetic is float32.
+// ELEMENT_BYTES (4 for float32, 2 for bfloat16) is the type of activations. Sums are float32.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -70,6 +70,24 @@ INLINE vec load(const element *p) { return (vec)(__builtin_convertvector(*(const
 INLINE void store(element *p, vec v) { *(hvec *)p = __builtin_convertvector(ROUND_TO_EVEN((uvec)v), hvec); }
 #endif
 
+// A processor that can multiplies two pairs of bfloat16 in each lane, into a float32 sum. -DPLAIN_PAIRS
+// spells that out, so that the code around it can be tested on any machine.
+typedef uint32_t pair __attribute__((aligned(2), may_alias));
+#if ELEMENT_BYTES == 2 && defined(PLAIN_PAIRS)
+#define PAIRS 1
+INLINE vec add_pairs(vec sum, uint32_t one, uvec many) {
+    return sum + widen(one >> 16) * (vec)(many & 0xffff0000) + widen(one) * (vec)(many << 16);
+}
+#elif ELEMENT_BYTES == 2 && defined(__AVX512BF16__)
+#include <immintrin.h>
+#define PAIRS 1
+INLINE vec add_pairs(vec sum, uint32_t one, uvec many) {
+    return (vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)many, (__m512bh)_mm512_set1_epi32(one));
+}
+#else
+#define PAIRS 0
+#endif
+
 // The first `count` lanes, for the end of a row. Other lanes read as zero and are not written.
 INLINE vec load_some(const element *p, int64_t count) {
     if (count >= LANES) return load(p);
@@ -92,6 +110,7 @@ INLINE void store_some(element *p, vec v, int64_t count) {
 
 typedef void (*task_function)(const void *job, int64_t task);
 void run_tasks(task_function function, const void *job, int64_t count);
+int64_t thread_count(void);
 
 // For kernels that treat each token alone.
 #define TASK_TOKENS 32

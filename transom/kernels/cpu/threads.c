@@ -53,6 +53,8 @@ void start_threads(int64_t threads) {
     while (helpers + 1 < threads && pthread_create(&thread, NULL, help, NULL) == 0) helpers++;
 }
 
+int64_t thread_count(void) { return helpers + 1; }
+
 void run_tasks(task_function function, const void *job, int64_t count) {
     if (count == 1) {
         function(job, 0);

@@ -1,8 +1,8 @@
 """SmolVLM's text model, which is a Llama."""
 
 from transom.models.families import llama
+from transom.models.files import tower_pattern
 from transom.models.layers import Decoder
-from transom.models.source import tower_pattern
 from transom.models.weights import Weights
 from transom.spec import ModelSpec
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.errors import SetupError
-from transom.models.source import AUDIO_TOKENIZER_FILES, tower_files, tower_pattern
+from transom.models.files import tower_files, tower_pattern
+from transom.models.source import AUDIO_TOKENIZER_FILES
 from transom.models.towers.inputs import Batch, to_device
 from transom.models.towers.mimo_audio import AudioTokenizer, AudioTower
 from transom.models.towers.mimo_plans import MimoPlans, PixelUnit, SoundUnit

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from transom.errors import MediaError, SetupError
-from transom.models.source import tower_files, tower_pattern
+from transom.models.files import tower_files, tower_pattern
 from transom.models.towers.inputs import Batch, clock, frame_runs, shown_at, spread_frames, to_device, whole
 from transom.models.towers.lanczos import resize
 from transom.models.towers.plan import MOST_UNIT_ROWS, Plan, Slice, SoundFacts, Towers, Unit, VideoFacts
