@@ -77,11 +77,13 @@ class _Bench:
 
     def _client(self) -> httpx.AsyncClient:
         """One for each lane, since httpx's pool slows down with many connections."""
-        key = self._target.api_key
-        headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
         timeout = httpx.Timeout(self._target.timeout, connect=10)
         return httpx.AsyncClient(
-            base_url=self._target.base_url, headers=headers, timeout=timeout, verify=self._tls
+            base_url=self._target.base_url,
+            headers={"content-type": "application/json"} | self._target.headers,
+            timeout=timeout,
+            verify=self._tls,
+            trust_env=self._target.may_use_proxy,
         )
 
     async def _choose_model(self) -> None:

@@ -10,6 +10,8 @@ from contextlib import suppress
 import httpx
 from rich.console import Console
 
+from transom_cli.load.settings import Target
+
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
 _notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -18,16 +20,15 @@ class _Refused(Exception):
     pass
 
 
-def converse(
-    url: str, api_key: str | None, system: str | None, message: str | None, options: Mapping[str, object]
-) -> int:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+def converse(target: Target, system: str | None, message: str | None, options: Mapping[str, object]) -> int:
+    base, timeout = target.base_url, httpx.Timeout(target.timeout, connect=5)
     history = [{"role": "system", "content": system}] if system else []
     interactive = message is None and sys.stdin.isatty()
     try:
-        with httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(900, connect=5)) as client:
-            model = _checked(client.get("/v1/models")).json()["data"][0]["id"]
+        with httpx.Client(
+            base_url=base, headers=target.headers, timeout=timeout, trust_env=target.may_use_proxy
+        ) as client:
+            model = _checked(client.get("models")).json()["data"][0]["id"]
             if interactive:
                 _notes.print(
                     f"Chatting with {model}. Ctrl-C stops an answer, and Ctrl-D leaves.", style="dim"
@@ -72,7 +73,7 @@ def _checked(response: httpx.Response) -> httpx.Response:
 def _stream_answer(client: httpx.Client, body: Mapping[str, object]) -> dict[str, str]:
     body = {**body, "stream": True, "stream_options": {"include_usage": True}}
     answer, reasoning, summary, began = "", "", "interrupted", time.monotonic()
-    with suppress(KeyboardInterrupt), client.stream("POST", "/v1/chat/completions", json=body) as response:
+    with suppress(KeyboardInterrupt), client.stream("POST", "chat/completions", json=body) as response:
         for line in _checked(response).iter_lines():
             if not line.startswith("data: {"):
                 continue

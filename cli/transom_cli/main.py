@@ -1,6 +1,9 @@
 """The commands and their flags. Each command imports only its own service."""
 
+import os
+import re
 import shlex
+import signal
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -20,7 +23,7 @@ from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
 from transom_encoder.settings import MediaSettings
-from transom_router.settings import RouterSettings
+from transom_router.settings import KubernetesSettings, RouterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,7 +50,7 @@ Load = Annotated[LoadSettings, Parameter(name="*", group="Load")]
 Output = Annotated[OutputSettings, Parameter(name="*", group="Output")]
 _LOAD, _MADE_UP, _OUTPUT = LoadSettings(), ConversationSettings(), OutputSettings()
 _TARGET, _FLEET, _SCHEDULING = Target(), FleetSettings(), SchedulingConfig()
-_CHECKPOINT = CheckpointSettings()
+_CHECKPOINT, _KUBERNETES = CheckpointSettings(), KubernetesSettings()
 
 
 @app.command
@@ -90,7 +93,7 @@ def serve(
     """
     from transom_cli.supervisor import supervise
 
-    configure_logging("serve", service.log_level)
+    configure_logging("serve", service)
     sizes: dict[Role, tuple[int | None, ...]] = {
         "prefill": (prefill_tp, prefill_dp),
         "decode": (decode_tp, decode_dp),
@@ -112,6 +115,7 @@ def router(
     decode_url: list[str] | None = None,
     encoder_url: list[str] | None = None,
     workers_file: Path | None = None,
+    kubernetes: Annotated[KubernetesSettings, Parameter(name="*", group="Kubernetes")] = _KUBERNETES,
     service: Service = _SERVICE,
     router: Router = _ROUTER,
 ) -> int:
@@ -130,13 +134,13 @@ def router(
     """
     from transom_router.service import run
 
-    configure_logging("router", service.log_level)
+    configure_logging("router", service)
     urls: dict[Role, list[str]] = {
         "prefill": prefill_url or [],
         "decode": decode_url or [],
         "encoder": encoder_url or [],
     }
-    return uvloop.run(run(model, service, router, urls, workers_file))
+    return uvloop.run(run(model, service, router, urls, workers_file, kubernetes))
 
 
 @app.command
@@ -144,7 +148,7 @@ def prefill(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine
     """Run a prefill worker."""
     from transom_prefill.front import run
 
-    configure_logging("prefill", service.log_level)
+    configure_logging("prefill", service)
     return uvloop.run(run(model, service, engine))
 
 
@@ -153,7 +157,7 @@ def decode(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine:
     """Run a decode worker."""
     from transom_decode.front import run
 
-    configure_logging("decode", service.log_level)
+    configure_logging("decode", service)
     return uvloop.run(run(model, service, engine))
 
 
@@ -169,7 +173,7 @@ def encoder(
     from transom.serving.vital import run_and_exit
     from transom_encoder.service import Encoder
 
-    configure_logging("encoder", service.log_level)
+    configure_logging("encoder", service)
     run_and_exit(lambda: uvloop.run(Encoder(service, media).run(model, device)))
 
 
@@ -206,7 +210,7 @@ def chat(
     from transom_cli.chat import converse
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    return converse(url or f"http://127.0.0.1:{port}", api_key, system, message, options)
+    return converse(Target(url=url, port=port, api_key=api_key), system, message, options)
 
 
 @app.command
@@ -271,7 +275,18 @@ def checkpoint(
     print(f"Wrote {folder}. Serve it with: transom serve {shlex.quote(str(folder))}")
 
 
+def _forget_service_links() -> None:
+    """For a Service named transom, Kubernetes sets TRANSOM_PORT=tcp://… and TRANSOM_PORT_8000_TCP…"""
+    for name, value in list(os.environ.items()):
+        is_link = name.endswith("_PORT") and re.match("(tcp|udp|sctp)://", value)
+        if name.startswith("TRANSOM_") and (is_link or re.search(r"_PORT_\d+_|_SERVICE_(HOST|PORT)", name)):
+            del os.environ[name]
+
+
 def main() -> None:
+    _forget_service_links()
+    if os.getpid() == 1:  # a container's first process would not hear it while it starts
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         app()
     except SetupError as error:

@@ -17,13 +17,14 @@ from pathlib import Path
 import httpx
 
 from transom.engine.config import EngineConfig
-from transom.engine.quantities import deal_buckets
 from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.flags import deal_buckets
 from transom.models.source import fetch_model
 from transom.serving import http
 from transom.serving.process import describe_exit, start_module
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
+from transom.text import host_port
 from transom.wire.messages import Role
 from transom_cli.gpus import place_encoders, spread_over_gpus
 from transom_encoder.settings import MediaSettings
@@ -131,7 +132,9 @@ def supervise(
             takes_media if encoders is None else encoders, engines["decode"], configs
         ):
             add("encoder", asdict(device) | asdict(media))
-        children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))
+        # Its workers stop with it, so it ends its streams at once.
+        at_once = {"drain_delay": 0, "drain_timeout": 0}
+        children.append(_Child("router", folder, asdict(service) | asdict(router) | urls | at_once))
         return asyncio.run(_Supervisor(children, service, router, folder).run())
 
 
@@ -141,7 +144,7 @@ class _Supervisor:
     ) -> None:
         self._children, self._router, self._folder = children, router, folder
         host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(service.host, service.host)
-        self._url = f"http://[{host}]:{service.port}" if ":" in host else f"http://{host}:{service.port}"
+        self._url = f"http://{host_port(host, service.port)}"
         self._ready = False
         self._status = 0
 
@@ -204,4 +207,4 @@ class _Supervisor:
         words = shlex.join(
             ["curl", self._url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
         )
-        return words + (' -H "Authorization: Bearer $TRANSOM_API_KEY"' if self._router.api_key else "")
+        return words + (' -H "Authorization: Bearer <your key>"' if self._router.api_key else "")

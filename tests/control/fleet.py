@@ -11,7 +11,7 @@ from transom.scheduler.config import SchedulerConfig
 from transom.wire.messages import LinkLost, Sampling
 from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.store import SimulatedStore
-from transom_router.dispatcher import TICK_SECONDS, Flight
+from transom_router.dispatcher import DISPATCH_TICK_SECONDS, Flight
 from transom_router.errors import ApiError
 from transom_router.placement import Placer
 from transom_router.report import KVReport
@@ -79,13 +79,13 @@ class World(Cluster):
     def wait(self, seconds):
         until = self.clock.now + seconds
         while self.clock.now < until:
-            self.clock.run(min(until, self.clock.now + TICK_SECONDS))
+            self.clock.run(min(until, self.clock.now + DISPATCH_TICK_SECONDS))
             for router in self.routers.values():
                 router.tick()
 
     def finish(self, *calls):
         for _ in range(5000):
-            self.wait(TICK_SECONDS)
+            self.wait(DISPATCH_TICK_SECONDS)
             if all(call.done for call in calls):
                 return calls
         raise AssertionError("no progress")

@@ -1,8 +1,8 @@
 import pytest
 
 from benchmarks.capacity import ALL_FULL, HYBRID, MEMORY, admitted
-from transom.engine.quantities import parse_size
 from transom.errors import SetupError
+from transom.flags import parse_size
 from transom.kv.layout import size_pools
 
 LIMITS = {"max_running": 256, "chunk_size": 8192, "max_context": 2**20}

@@ -4,7 +4,7 @@ import pytest
 
 from tests.control.fleet import Cost, World
 from tests.oracle import random_tokens
-from transom.engine.quantities import deal_buckets, parse_bucket
+from transom.flags import deal_buckets, parse_bucket
 from transom.kv.layout import PoolSizes
 from transom.wire.messages import Changes
 from transom_cli.plan.policies import FullKVAffinity

@@ -14,6 +14,7 @@ from PIL import Image
 from tests.media.samples import clip, corrupted, image_file, tone, video_file
 from transom.errors import MediaError
 from transom_encoder.files import frames as frames_module
+from transom_encoder.files import packets as packets_module
 from transom_encoder.files import video as video_module
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.limits import FileLimits
@@ -96,6 +97,18 @@ def test_any_choice_of_frames_equals_a_sequential_decode(kind):
     with ThreadPoolExecutor(3) as pool:
         for frames, pixels in zip(choices, pool.map(video.decode, choices), strict=True):
             assert np.array_equal(pixels, expected[frames]), frames
+
+
+def test_a_frame_with_the_stamp_of_the_next_is_kept(monkeypatch):
+    read = packets_module.read_packets
+
+    def misstamped(container, stream):
+        found = list(read(container, stream))
+        found[30].dts = found[31].dts = found[0].dts + round(31 / 25 / stream.time_base)
+        return found
+
+    monkeypatch.setattr(packets_module, "read_packets", misstamped)
+    np.testing.assert_allclose(load(sample("ps h264")).times, np.arange(60) / 25, atol=1e-3)
 
 
 def test_only_needed_frames_are_decoded(monkeypatch):

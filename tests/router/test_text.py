@@ -19,8 +19,8 @@ def vocabulary(smollm_folder):
     return Vocabulary(smollm_folder, read_spec(smollm_folder))
 
 
-def stream(decode, tokens, prompt=()):
-    detokenizer = Detokenizer(decode, prompt)
+def stream(decode, tokens, prompt=(), **options):
+    detokenizer = Detokenizer(decode, prompt, **options)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -34,7 +34,9 @@ def test_characters_split_over_tokens_arrive_whole(vocabulary, text):
 @seeded
 @given(st.lists(st.integers(0, 400) | st.integers(0, 49151), max_size=20))
 def test_any_tokens_stream_to_what_they_decode_to(vocabulary, tokens):
-    assert "".join(stream(vocabulary.decode, tokens)) == vocabulary.decode(tokens)
+    pieces = stream(vocabulary.decode, tokens)
+    assert "".join(pieces) == vocabulary.decode(tokens)
+    assert stream(vocabulary.decode, tokens, fixed_text=vocabulary.fixed_text) == pieces
 
 
 def test_a_prompt_ending_inside_a_character_is_not_echoed(vocabulary):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.stack import wait_for
+from benchmarks.stack import free_port, wait_for
 from tests.oracle import random_tokens
 from tests.services.server import SMALL, Server, cached, ids
 
@@ -125,6 +126,14 @@ def test_a_client_that_leaves_stops_its_request(server, stream):
     assert server.metric("requests_total", outcome="cancelled") == cancelled + 1
 
 
+def test_a_client_that_leaves_while_uploading_counts_as_cancelled(server):
+    cancelled = server.metric("requests_total", outcome="cancelled")
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
+    wait_for(lambda: server.metric("requests_total", outcome="cancelled") == cancelled + 1)
+    assert "Traceback" not in server.log()
+
+
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
@@ -232,8 +241,9 @@ def test_the_printed_curl_line_works(server):
 
 def test_the_chat_command_keeps_the_conversation(server):
     command = [sys.executable, "-m", "transom_cli", "chat", "--url", server.url, "--max-tokens=8"]
+    env = {**os.environ, "http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}  # to be passed by
     result = subprocess.run(
-        command, input="Good morning\nAnd again\n", capture_output=True, text=True, timeout=60
+        command, input="Good morning\nAnd again\n", capture_output=True, text=True, timeout=60, env=env
     )
     first, second = (int(line.split()[0]) for line in result.stderr.splitlines())
     assert result.returncode == 0 and second > 2 * first - 10

@@ -34,6 +34,7 @@ def test_a_taken_port_a_missing_folder_and_an_absent_server_are_named(mimo_folde
         assert "already in use" in run("serve", mimo_folder, f"--port={taken.getsockname()[1]}").stderr
     assert "neither a folder nor" in run("serve", tmp_path / "absent", f"--port={free_port()}").stderr
     assert "cannot talk to" in run("chat", "hi", f"--port={free_port()}").stderr
+    assert "printable ASCII" in run("chat", "hi", f"--port={free_port()}", "--api-key=é").stderr
     assert "needs TRANSOM_INTERNAL_SECRET" in run("decode", mimo_folder, "--host=0.0.0.0").stderr
 
 

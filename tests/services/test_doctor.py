@@ -13,6 +13,7 @@ import torch
 from transom.engine.config import EngineConfig
 from transom.errors import SetupError
 from transom.models.load import weight_bytes
+from transom.serving.shared_memory import free_shared_memory
 from transom.spec import parse_spec
 from transom_cli.doctor import host, kernels, rdma, report
 from transom_cli.doctor.finding import Finding
@@ -131,7 +132,7 @@ def test_dockers_default_shared_memory_fails_only_under_nccl(tmp_path):
     assert host.check_shared_memory(64 << 20, uses_nccl=False).status == "ok"
     assert host.check_shared_memory(512 << 20, uses_nccl=True).status == "warning"
     assert host.check_shared_memory(8 * GIB, uses_nccl=True).status == "ok"
-    assert host.check_shared_memory(host.free_shared_memory(tmp_path), uses_nccl=False).status == "warning"
+    assert host.check_shared_memory(free_shared_memory(tmp_path), uses_nccl=False).status == "warning"
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,8 @@ def test_room_for_kv_follows_the_settings():
         ({"max_context": 1 << 20}, "warning", "1,048,576 tokens is --tp 4"),
         ({"kv_memory": "20GiB"}, "failed", "Set --kv-memory to"),
         ({"tp": 128}, "failed", "attention heads"),
+        ({"mtp": 3}, "failed", "MTP layers"),
+        ({"window_keys": 64}, "failed", "no window layers"),
         ({"max_context": 1 << 21}, "failed", "positions"),
     ],
 )

@@ -1,1 +1,1 @@
-"""What the services share: settings, probes, links, and a worker's two processes."""
+"""What the services share: settings, probes, links, and a worker's front and ranks."""

@@ -14,9 +14,11 @@ import msgspec
 import torch
 
 from transom.engine.build import build_engine
+from transom.engine.device import choose_device
 from transom.engine.guides import Guides
 from transom.engine.loop import EngineLoop
 from transom.errors import SetupError
+from transom.garbage import settle_collector
 from transom.grammar import STACK_BYTES, GrammarCompiler
 from transom.kv.cache import KVCache
 from transom.models.source import fetch_model
@@ -29,6 +31,7 @@ from transom.serving.ranks.crew import Crew, follow
 from transom.serving.ranks.line import Ready
 from transom.serving.ranks.meeting import meet
 from transom.serving.ranks.rank import Rank
+from transom.serving.shared_memory import free_shared_memory, require_shared_memory
 from transom.serving.vital import start_vital_thread
 from transom.wire.codec import FrameSplitter, decode, encode
 from transom.wire.messages import Load, Message, Role, WorkerInfo
@@ -43,9 +46,12 @@ class EngineProcess:
         self._payloads = self._read_payloads()
         start = msgspec.msgpack.decode(next(self._payloads), type=EngineStart)
         self._service, name = start.service, f"{role} rank {start.rank}" if start.rank else role
-        configure_logging(name, start.service.log_level)
+        configure_logging(name, start.service)
 
         torch.set_num_threads(1)  # the CPU kernels have threads of their own, and two pools would fight
+        if start.rank % start.engine.local_ranks == 0:
+            uses_nccl = start.engine.ranks > 1 and choose_device(start.engine.device).type == "cuda"
+            require_shared_memory(free_shared_memory(), uses_nccl=uses_nccl)
         self._meeting = meeting = meet(start, role)
         folder = fetch_model(start.model, weights=True)
         self._engine = build_engine(folder, role, meeting.config, meeting.mesh, meeting.least)
@@ -56,7 +62,8 @@ class EngineProcess:
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
         self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank)
-        configure_logging(name, start.service.log_level)  # importing NIXL closes existing handlers
+        configure_logging(name, start.service)  # importing NIXL closes existing handlers
+        settle_collector()
 
     def run(self, make_scheduler: MakeScheduler) -> None:
         meeting, rank = self._meeting, self._rank
@@ -94,7 +101,7 @@ class EngineProcess:
             )
             for domain in range(config.dp)
         ]
-        loop = EngineLoop(schedulers, submit, self._send, self._rank.measure_experts)
+        loop = EngineLoop(schedulers, submit, self._send, self._rank.measure_experts, service.step_timeout)
         crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
         start_vital_thread(partial(self._receive, loop, crew))
         info = schedulers[0].describe(engine.spec.config_digest, [rank.memory for rank in ranks])

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from transom.engine.config import EngineConfig
 from transom.serving import http
-from transom.serving.host import HEARTBEAT_SECONDS, LinkHost
+from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.serving.peers import Peers
 from transom.serving.pipe import FRONT, pack, unpack
 from transom.serving.ranks.node import run_node

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,13 +13,15 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from transom.errors import SetupError
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 _SHUTDOWN_SECONDS = 3
 STALLED_READER_SECONDS = 300
+# In a request's scope, the server's own `send`. Middleware only reads headers, and would cost every token.
+DIRECT_SEND = "transom.send"
 
 # A probe gives the reason for its failure, or None.
 Probe = Callable[[], str | None]
@@ -109,10 +111,39 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
+            scope[DIRECT_SEND] = send
+            await app(scope, receive, send)
+
+        config = uvicorn.Config(
+            with_direct_send,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        super().__init__(config)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `serve` takes the signals, so that streams can be ended before uvicorn waits for them
+        yield  # services take the signals, so that streams can be ended before uvicorn waits for them
+
+    async def serve_until(
+        self, bound: socket.socket, stop: Awaitable[object], end_streams: Callable[[], None]
+    ) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.serve([bound]))
+            await stop
+            end_streams()
+            self.should_exit = True
+
+    def stop_listening(self) -> None:
+        """Open connections are served as before."""
+        for listener in self.servers if self.started else ():
+            listener.close()
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -125,17 +156,4 @@ def stop_on_signals() -> asyncio.Event:
 async def serve(
     app: FastAPI, bound: socket.socket, stop: asyncio.Event, end_streams: Callable[[], None]
 ) -> None:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    server = _Server(config)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(server.serve([bound]))
-        await stop.wait()
-        end_streams()
-        server.should_exit = True
+    await Server(app).serve_until(bound, stop.wait(), end_streams)

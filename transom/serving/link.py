@@ -14,6 +14,7 @@ from transom.wire.codec import FrameSplitter, WireError, decode
 from transom.wire.messages import WIRE_VERSION, Message
 
 LINK_PATH = "/internal/v{version}/links/{link}"
+_TICKS_IN_TIMEOUT = 16
 
 
 class LinkError(Exception):
@@ -45,6 +46,7 @@ class Link:
         self._settings, self._receive = settings, receive
         self._commands = Outlet()
         self._greeted = asyncio.Event()
+        self._ticks_awaiting = {"stream": 0}
 
     def send(self, payload: bytes) -> None:
         self._commands.put(payload)
@@ -53,10 +55,10 @@ class Link:
         """Return why the link broke."""
         try:
             async with internal_client(self._settings) as client, asyncio.TaskGroup() as tasks:
+                client.timeout = httpx.Timeout(None)
+                tasks.create_task(self._watch())
                 tasks.create_task(self._read(client))
                 tasks.create_task(self._write(client))
-        except* httpx.TimeoutException:
-            reason = f"it was silent for {self._settings.link_timeout:g} s"
         except* httpx.ConnectError:
             reason = "it takes no connections"
         except* httpx.HTTPError:
@@ -65,11 +67,20 @@ class Link:
             reason = str(errors.exceptions[0])
         return reason
 
+    async def _watch(self) -> None:
+        """Silence is counted in ticks. By the clock, a pause of this process would lose all its links."""
+        while max(self._ticks_awaiting.values()) <= _TICKS_IN_TIMEOUT:
+            await asyncio.sleep(self._settings.link_timeout / _TICKS_IN_TIMEOUT)
+            for awaited in self._ticks_awaiting:
+                self._ticks_awaiting[awaited] += 1
+        raise LinkError(f"it was silent for {self._settings.link_timeout:g} s")
+
     async def _read(self, client: httpx.AsyncClient) -> None:
         async with client.stream("GET", self._url) as response:
             await _check(response)
             splitter = FrameSplitter()
             async for data in response.aiter_raw():
+                self._ticks_awaiting["stream"] = 0
                 for payload in splitter.feed(data):
                     self._receive(decode(payload))
                     self._greeted.set()
@@ -78,10 +89,12 @@ class Link:
     async def _write(self, client: httpx.AsyncClient) -> None:
         await self._greeted.wait()
         async for body in self._commands:
+            self._ticks_awaiting["answer"] = 0
             try:
                 response = await client.post(self._url, content=body)
             except (httpx.NetworkError, httpx.RemoteProtocolError):
                 response = await client.post(self._url, content=body)  # a kept-alive connection may have died
+            del self._ticks_awaiting["answer"]
             await _check(response)
         raise LinkError("too many commands were waiting for it")
 

@@ -4,8 +4,8 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
+from transom.flags import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,13 @@ class ServiceSettings:
     queue_timeout: float = 600.0
     """Seconds that a request may wait in a queue."""
     drain_timeout: float = 30.0
-    """Seconds that a worker which is told to stop gives its requests to finish or move."""
+    """Seconds that a service which is told to stop gives its requests to finish or move."""
+    step_timeout: float | None = None
+    """Seconds after which a step that has not ended ends its worker. By default 600, or an encoder's 1800."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to print."""
+    log_format: Literal["text", "json"] = "text"
+    """json also logs each request, as text does at the debug level."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -31,7 +35,7 @@ class ServiceSettings:
         if not (self.internal_secret.isascii() and self.internal_secret.isprintable()):
             raise SetupError("--internal-secret must be printable ASCII on one line")
         require_at_least(self, 2, "link_timeout")
-        require_at_least(self, 1, "queue_timeout")
+        require_at_least(self, 1, "queue_timeout", "step_timeout")
         require_at_least(self, 0, "drain_timeout")
 
     @property

@@ -1,19 +1,21 @@
 """A worker's metrics, summed over its cache domains' latest load reports when they are scraped."""
 
 from collections.abc import Collection, Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from transom.kv.layout import POOLS
-from transom.wire.messages import ExpertUse, Load, Role, StoreUse
+from transom.wire.messages import WAIT_BOUNDS, ExpertUse, Load, Role, StoreUse, Waits
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 # Each metric's kind, name and meaning, and the fields that it reads.
 _TOTALS = (
     (_Gauge, "running_requests", "Requests that hold KV pages", "running"),
     (_Gauge, "waiting_requests", "Requests that wait for KV pages", "waiting"),
+    (_Gauge, "prompt_backlog_seconds", "Predicted time to compute the queued prompts", "backlog_seconds"),
     (_Counter, "steps", "Engine steps", "steps"),
     (_Counter, "computed_tokens", "Tokens run through the model", "computed_tokens"),
     (_Counter, "preemptions", "Requests paused for want of full pages", "preemptions"),
@@ -45,10 +47,20 @@ class _LoadCollector(Collector):
                 for state in ("free", "cached", "pinned", "quarantined"):
                     pages.add_metric([self._role, pool, state], sum(getattr(use, state) for use in uses))
             yield pages
+        yield self._collect_waits([load.waits for load in loads])
         if stores := [load.store for load in loads if load.store]:
             yield from self._collect_store(stores)
         if experts := loads[0].experts:
             yield from self._collect_experts(experts)
+
+    def _collect_waits(self, waits: list[Waits]) -> Metric:
+        metric = HistogramMetricFamily(
+            "transom_queue_seconds", "Waits for KV pages and a turn", labels=["role"]
+        )
+        counts = accumulate(map(sum, zip(*(each.counts for each in waits), strict=True)))
+        buckets = list(zip([*map(str, map(float, WAIT_BOUNDS)), "+Inf"], counts, strict=True))
+        metric.add_metric([self._role], buckets, sum(each.seconds for each in waits))
+        return metric
 
     def _collect_store(self, stores: list[StoreUse]) -> Iterator[Metric]:
         sick = _Gauge("transom_store_sick", "Whether calls are held back", labels=["role", "direction"])

@@ -1,6 +1,7 @@
 """What services say to each other. Plain dataclasses, so that the scheduler needs no codec."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -287,6 +288,22 @@ class ExpertUse:
     expert_balance: float
 
 
+WAIT_BOUNDS = (0.005, 0.02, 0.08, 0.3, 1.25, 5, 20, 80, 320)
+
+
+@dataclass(frozen=True, slots=True)
+class Waits:
+    """A histogram of the seconds that requests waited for their pages."""
+
+    counts: tuple[int, ...] = (0,) * (len(WAIT_BOUNDS) + 1)
+    seconds: float = 0.0
+
+    def plus(self, seconds: float) -> "Waits":
+        counts = list(self.counts)
+        counts[bisect_left(WAIT_BOUNDS, seconds)] += 1
+        return Waits(tuple(counts), self.seconds + seconds)
+
+
 @dataclass(frozen=True, slots=True)
 class Load:
     """Also the heartbeat."""
@@ -309,6 +326,8 @@ class Load:
     decoding_keys: int = 0  # their contexts, summed
     turnover: float = 0.0  # how many times the full pool was refilled in the last few minutes
     rates: Rates = Rates()
+    waits: Waits = Waits()
+    backlog_seconds: float = 0.0  # predicted, to compute all the queued prompts
 
 
 @dataclass(frozen=True, slots=True)

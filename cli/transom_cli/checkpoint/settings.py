@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.engine.quantities import require_at_least
+from transom.flags import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from transom.kernels.operands import FP8
 from transom_cli.checkpoint.config import BLOCK, Config
 from transom_cli.checkpoint.tokenizer import END_OF_TEXT, END_OF_TURN, READABLE_TOKENS
 
 DRAFT_LAYERS = 3
-_FP8 = torch.float8_e4m3fn
 
 
 def seeded_tensors(config: Config, seed: int) -> dict[str, Tensor]:
@@ -35,8 +35,8 @@ def _quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """FP8 values and a scale per block. The last row of blocks may be short."""
     rows, columns = matrix.shape
     blocks = pad(matrix, (0, 0, 0, -rows % BLOCK)).view(-1, BLOCK, columns // BLOCK, BLOCK)
-    scales = blocks.abs().amax(dim=(1, 3)) / torch.finfo(_FP8).max
-    return (blocks / scales[:, None, :, None]).view(-1, columns)[:rows].to(_FP8), scales
+    scales = blocks.abs().amax(dim=(1, 3)) / torch.finfo(FP8).max
+    return (blocks / scales[:, None, :, None]).view(-1, columns)[:rows].to(FP8), scales
 
 
 class _Maker:

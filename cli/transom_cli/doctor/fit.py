@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from transom.engine.config import GPU_MEMORY_SHARE, EngineConfig
-from transom.engine.device import choose_dtype
+from transom.engine.config import EngineConfig
+from transom.engine.device import choose_dtype, choose_kv_dtype
+from transom.engine.share import apply_options, fullest_layout, gpu_allowance
 from transom.engine.sizing import wanted_context
 from transom.errors import SetupError
-from transom.kv.layout import KVLayout
 from transom.models.load import weight_bytes
-from transom.models.parallel import Group
 from transom.scheduler.drafting import MOST_DRAFTS
-from transom.spec import AttentionShape, ModelSpec
+from transom.spec import ModelSpec
 from transom_cli.doctor.finding import Finding, format_size
 
 _USEFUL_CONTEXT = 8192  # what must fit when --max-context is not given
@@ -43,9 +42,7 @@ class _Sizer:
         """What one rank may fill."""
         if not self.memory.gpus:
             return self.memory.size // self.engine.local_ranks
-        # A given --kv-memory is taken as it is, with nothing kept back.
-        share = 1 if self.engine.kv_memory else GPU_MEMORY_SHARE * self.engine.gpu_share
-        return int(self.memory.size * share)
+        return int(self.memory.size * gpu_allowance(self.engine))
 
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
@@ -57,10 +54,9 @@ class _Sizer:
         kv, window = (None if size is None else size // (tp * dp) for size in engine.memory_bytes())
         if kv is not None:
             room = kv if kv <= room else 0
-        share = replace(spec, full=_most_heads(spec.full, tp), windowed=_most_heads(spec.windowed, tp))
-        layout = KVLayout.of(share, engine.page_size, 1 if engine.kv_dtype == "fp8" else dtype.itemsize)
-        if not layout.full_page_bytes:
-            raise SetupError("the model has no full-attention layer, and Transom needs at least one")
+        value_bytes = choose_kv_dtype(engine.kv_dtype, dtype).itemsize
+        layout = fullest_layout(spec, tp, engine.page_size, value_bytes)
+        layout.require_full_layer()
         window = window or (layout.window_pages + 1) * layout.window_page_bytes
         return _Fit(weights, max(0, (room - window) // layout.full_page_bytes) * layout.page_size)
 
@@ -74,8 +70,10 @@ class _Sizer:
 
 
 def check_fit(spec: ModelSpec, engine: EngineConfig, memory: Memory) -> Finding:
-    sizer = _Sizer(_as_served(spec, engine), engine, memory)
+    # No config lists draft layers, so MiMo is taken to have all that are published.
+    stored_drafts = MOST_DRAFTS if spec.family == "mimo_v2" else 0
     try:
+        sizer = _Sizer(apply_options(spec, engine, stored_drafts), engine, memory)
         context = wanted_context(spec, engine)
         fit = sizer.fit(engine.tp, engine.dp)
     except SetupError as error:
@@ -114,21 +112,6 @@ def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
                 flags += ", without --kv-memory" if engine.kv_memory else ""
                 return f"The smallest layout that fits {wanted:,} tokens is {flags}."
     return "No layout fits. Use larger GPUs, a smaller model or a shorter --max-context."
-
-
-def _as_served(spec: ModelSpec, engine: EngineConfig) -> ModelSpec:
-    """No config lists draft layers, so MiMo is taken to have all that are published."""
-    if engine.window_keys and spec.windowed.window:
-        spec = replace(spec, windowed=replace(spec.windowed, window=engine.window_keys))
-    if spec.family != "mimo_v2":
-        return spec
-    return spec.with_drafts(MOST_DRAFTS if engine.mtp is None else engine.mtp)
-
-
-def _most_heads(shape: AttentionShape, tp: int) -> AttentionShape:
-    if not shape.layers:
-        return shape
-    return replace(shape, kv_heads=max(len(Group(rank, tp).heads(shape).kv) for rank in range(tp)))
 
 
 def _is_plain_bfloat16(spec: ModelSpec) -> bool:

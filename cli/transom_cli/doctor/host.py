@@ -1,30 +1,20 @@
 """The operating system's memory settings."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from transom.engine.numa import online_nodes
+from transom.serving import shared_memory
 from transom_cli.doctor.finding import Finding, format_size
 
-_DOCKER_DEFAULT_SHM, _NCCL_SHM, _UCX_SHM = 64 << 20, 1 << 30, 32 << 20
 _CGROUP_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def free_shared_memory(root: Path) -> int:
-    folder = root / "dev/shm"
-    return shutil.disk_usage(folder).free if folder.is_dir() else 0
-
-
 def check_shared_memory(free: int, *, uses_nccl: bool) -> Finding:
-    detail = f"{format_size(free)} free in /dev/shm"
-    if free >= (_NCCL_SHM if uses_nccl else _UCX_SHM):
-        return Finding("ok", detail)
-    return Finding(
-        "failed" if uses_nccl and free <= _DOCKER_DEFAULT_SHM else "warning",
-        f"{detail}, which {'NCCL needs between ranks' if uses_nccl else 'NIXL uses between local workers'}",
-        "Give it 1 GiB or more: Docker's --shm-size, or in a pod an emptyDir of medium Memory at /dev/shm.",
-    )
+    if (problem := shared_memory.shortage(free, uses_nccl=uses_nccl)) is None:
+        return Finding("ok", f"{format_size(free)} free in /dev/shm")
+    is_fatal = shared_memory.is_fatal(free, uses_nccl=uses_nccl)
+    return Finding("failed" if is_fatal else "warning", problem, shared_memory.REMEDY)
 
 
 def check_numa_balancing(root: Path) -> Finding:

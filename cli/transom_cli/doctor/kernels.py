@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from transom.engine.config import EngineConfig
-from transom.engine.device import choose_device, choose_dtype, use_in_this_thread
+from transom.engine.device import choose_device, choose_dtype, dtype_name, use_in_this_thread
 from transom.engine.readiness import check_kernels
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
@@ -38,4 +38,4 @@ def _compare(spec: ModelSpec, engine: EngineConfig) -> tuple[str, str]:
     use_in_this_thread(device)
     kernels = select_kernels(engine.kernels, device, dtype, engine.threads or torch.get_num_threads())
     check_kernels(kernels, spec, engine, dtype, device)
-    return kernels.name, f"{str(dtype).removeprefix('torch.')} on {device}"
+    return kernels.name, f"{dtype_name(dtype)} on {device}"

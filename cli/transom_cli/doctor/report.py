@@ -8,7 +8,9 @@ from rich.text import Text
 
 from transom.engine.config import EngineConfig
 from transom.errors import SetupError
-from transom.models.source import check_supported, fetch_config
+from transom.models.source import fetch_config
+from transom.models.support import check_supported
+from transom.serving.shared_memory import free_shared_memory
 from transom.spec import ModelSpec, parse_spec, read_json
 from transom_cli.doctor import host, rdma
 from transom_cli.doctor.finding import Finding
@@ -68,7 +70,7 @@ def _list_checks(model: str | None, engine: EngineConfig, root: Path) -> dict[st
         "Locked memory": lambda: rdma.check_memlock(root, spans_machines=spans_machines),
         "GPUDirect": lambda: rdma.check_gpu_direct(root, on_gpu=on_gpu),
         "Shared memory": lambda: host.check_shared_memory(
-            host.free_shared_memory(root), uses_nccl=on_gpu and engine.ranks > 1
+            free_shared_memory(root), uses_nccl=on_gpu and engine.ranks > 1
         ),
         "NUMA balancing": lambda: host.check_numa_balancing(root),
         "Fit": fit,

@@ -7,7 +7,7 @@ from transom_cli.load.traces import Session, Turn
 from transom_cli.load.workload import FIRST_TOKEN
 
 # One for each kind of token. Tokenizers spell each as one token, so lengths carry over to text.
-_WORDS = """
+WORDS = """
 air area art back bank bed bird blue boat body book box boy car case cat child city class cloud cold
 cup day desk dog door dream drink earth east end eye face fact farm field fire fish floor food foot forest
 friend game garden girl glass gold grass green group hair hand head heart hill home horse hour house ice
@@ -30,4 +30,4 @@ def make_conversations(settings: ConversationSettings) -> list[Session]:
 
 
 def as_words(tokens: list[int]) -> str:
-    return " ".join(_WORDS[token - FIRST_TOKEN] for token in tokens)
+    return " ".join(WORDS[token - FIRST_TOKEN] for token in tokens)

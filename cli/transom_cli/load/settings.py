@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
+from transom.flags import require_at_least
 
 API_PATHS = {"chat": "chat/completions", "completions": "completions"}
 _MOST_LANES = 16384
@@ -100,6 +100,16 @@ class Target:
         for path in API_PATHS.values():
             url = url.removesuffix(f"/{path}")
         return url if url.endswith("/v1") else f"{url}/v1"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """TRANSOM_API_KEY may list all of a server's keys, and any one will do."""
+        keys = (self.api_key or "").split()
+        return {"authorization": f"Bearer {keys[0]}"} if keys else {}
+
+    @property
+    def may_use_proxy(self) -> bool:
+        return urlsplit(self.base_url).hostname not in ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Reads request traces: one JSON object per conversation, or Mooncake's one per request."""
 
-import codecs
 import gzip
 import json
 import re
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transom.errors import SetupError
+from transom.text import decode_text
 
 _MOST_BYTES = 1 << 30
 _MOST_TOKENS = 1 << 24
@@ -76,8 +76,7 @@ def _read_text(path: Path) -> str:
         raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if len(raw) > _MOST_BYTES:
         raise SetupError(f"{path} holds over {_MOST_BYTES >> 30} GiB; split it")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8-sig", "replace")
+    return decode_text(raw)
 
 
 class _Reader:

@@ -39,7 +39,7 @@ ASSUMPTIONS = (
 
 
 @dataclass(frozen=True)
-class Weights:
+class ParameterCounts:
     """Parameters in the language model."""
 
     dense: int  # every token uses them
@@ -50,7 +50,7 @@ class Weights:
     value_bytes: int
 
     @classmethod
-    def of(cls, spec: ModelSpec, value_bytes: int) -> "Weights":
+    def of(cls, spec: ModelSpec, value_bytes: int) -> "ParameterCounts":
         config, hidden, layers = spec.config, spec.hidden_size, len(spec.windowed_layers)
         experts = (
             config.get("n_routed_experts") or config.get("num_local_experts") or config.get("num_experts")
@@ -84,7 +84,7 @@ class CostModel:
     """One worker, whose GPUs share all work evenly."""
 
     def __init__(self, spec: ModelSpec, value_bytes: int, gpu: Gpu, gpus: int) -> None:
-        self.weights = weights = Weights.of(spec, value_bytes)
+        self.weights = weights = ParameterCounts.of(spec, value_bytes)
         bandwidth, flops = gpus * gpu.bandwidth * _BANDWIDTH_EFFICIENCY, gpus * gpu.flops
         linear_flops = flops * _LINEAR_EFFICIENCY * (2 if gpu.has_fp8 and weights.value_bytes == 1 else 1)
         self._token = 2 * (weights.dense + weights.experts_per_token * weights.expert) / linear_flops

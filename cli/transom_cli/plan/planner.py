@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from transom.engine.config import DEFAULT_CHUNK_SIZES, GPU_MEMORY_SHARE, SchedulingConfig
-from transom.engine.quantities import deal_buckets, parse_bucket, parse_size
 from transom.engine.sizing import size_scheduler
 from transom.errors import SetupError
+from transom.flags import deal_buckets, parse_bucket, parse_size
 from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout, PoolSizes
 from transom.models.source import fetch_config
@@ -22,11 +22,11 @@ from transom_cli.load.summary import Outcome, Summary, measured, summarise
 from transom_cli.load.traces import read_trace
 from transom_cli.load.workload import Call, Workload
 from transom_cli.plan.cluster import Cluster
-from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, Weights
+from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, ParameterCounts
 from transom_cli.plan.policies import POLICIES
 from transom_cli.plan.settings import FleetSettings
 from transom_cli.plan.store import SimulatedStore
-from transom_router.dispatcher import TICK_SECONDS, Flight
+from transom_router.dispatcher import DISPATCH_TICK_SECONDS, Flight
 from transom_router.errors import ApiError
 from transom_router.report import KVReport
 from transom_router.settings import RouterSettings
@@ -50,7 +50,7 @@ class Planner:
         self._sent, self._ticking, self._decode_peak = 0, False, {"kv_memory": 0.0, "max_running": 0.0}
         gpu, device = GPUS[fleet.gpu], "cpu" if fleet.gpu == "cpu" else "cuda"
         value_bytes = 4 if config.dtype == "float32" or (config.dtype, device) == ("auto", "cpu") else 2
-        weight_bytes = Weights.of(spec, value_bytes).size
+        weight_bytes = ParameterCounts.of(spec, value_bytes).size
         self.tp = fleet.tp or next(
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
         )
@@ -126,7 +126,7 @@ class Planner:
             self._decode_peak[name] = max(self._decode_peak[name], sum(shares) / len(shares))
         self._ticking = self._sent > len(self.outcomes)
         if self._ticking:
-            self._clock.after(TICK_SECONDS, self._tick)
+            self._clock.after(DISPATCH_TICK_SECONDS, self._tick)
 
     def _busy_seconds(self, role: Role) -> float:
         return sum(w.busy_seconds for w in self._cluster.workers.values() if w.info.role == role)

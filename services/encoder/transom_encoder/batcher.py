@@ -18,7 +18,7 @@ from transom_encoder.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_PASS_LIMIT_SECONDS = 1800
+_DEFAULT_PASS_SECONDS = 1800
 
 
 class _Job(NamedTuple):
@@ -28,7 +28,10 @@ class _Job(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, towers: Towers, device_thread: Executor, metrics: Metrics) -> None:
+    def __init__(
+        self, towers: Towers, device_thread: Executor, metrics: Metrics, pass_seconds: float | None = None
+    ) -> None:
+        self._pass_seconds = pass_seconds or _DEFAULT_PASS_SECONDS
         self._towers, self._thread, self._metrics = towers, device_thread, metrics
         self._jobs: deque[_Job] = deque()
         self._arrived = asyncio.Event()
@@ -58,7 +61,7 @@ class Batcher:
         if not batch:
             return
         began, loop = time.monotonic(), asyncio.get_running_loop()
-        async with asyncio.timeout(_PASS_LIMIT_SECONDS):  # past it the encoder ends, to be restarted
+        async with asyncio.timeout(self._pass_seconds):  # past it the encoder ends, to be restarted
             results = await loop.run_in_executor(self._thread, self._run_on_device, batch)
         if isinstance(results, list):
             self._metrics.count_pass(len(batch), sum(map(len, results)), time.monotonic() - began)

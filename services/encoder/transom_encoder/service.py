@@ -21,8 +21,8 @@ from transom.errors import MediaError
 from transom.models.source import fetch_towers
 from transom.models.towers.load import load_towers
 from transom.serving import http
-from transom.serving.host import HEARTBEAT_SECONDS, LinkHost
-from transom.serving.logs import configure_logging
+from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
+from transom.serving.logs import configure_logging, log_request
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom.transport.agent import Agent
@@ -85,14 +85,14 @@ class Encoder(LinkHost):
         torch.set_num_threads(threads := config.threads or len(os.sched_getaffinity(0)))
         towers = load_towers(folder, spec, self._media, dtype, device)
         self._cache = EmbeddingCache(self._media, spec.hidden_size, dtype)
-        self._batcher = Batcher(towers, self._device_thread, self._metrics)
+        self._batcher = Batcher(towers, self._device_thread, self._metrics, self.settings.step_timeout)
         self._library = Library(towers, self._media, self.settings, threads)
         pipeline = Pipeline(self._library, self._cache, self._batcher, self._metrics, threads)
         self._leases = Leases(pipeline, spec.hidden_size, self.settings, self._answer)
         if self.settings.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
         self._agent = Agent(self.info.id, {"embeddings": self._leases.pool})
-        configure_logging("encoder", self.settings.log_level)  # importing NIXL closes existing handlers
+        configure_logging("encoder", self.settings)  # importing NIXL closes existing handlers
         return EncoderInfo(spec.config_digest, towers.identity, self._agent.memory)
 
     async def _beat(self) -> None:
@@ -159,6 +159,7 @@ class Encoder(LinkHost):
             asked = msgspec.msgpack.decode(
                 await http.read_body(request, MAX_FRAME_BYTES, _UPLOAD_SECONDS), type=Inspect
             )
+            log_request(asked.claim, "inspecting media", worker=self.info.id, kind=asked.use.kind)
             blob, asked = await self._library.write(asked), replace(asked, content=b"")
         return msgspec.msgpack.encode(await http.while_connected(request, self._library.inspect(asked, blob)))
 

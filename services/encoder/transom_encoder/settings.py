@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
-from transom.engine.quantities import parse_size, require_at_least
 from transom.errors import SetupError
+from transom.flags import parse_size, require_at_least
 from transom.models.towers.settings import TowerSettings
 from transom_encoder.files.limits import FileLimits
 

@@ -29,14 +29,16 @@ from transom_router.bodies.responses import ResponsesBody
 from transom_router.chat_encoder import ChatEncoder
 from transom_router.dispatcher import Dispatcher
 from transom_router.encoders import Encoders
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, internal_error
 from transom_router.generation import Generation
 from transom_router.grammar_check import GrammarCheck
 from transom_router.keys import Keys
 from transom_router.metrics import Metrics
 from transom_router.output.choice import Choice
+from transom_router.page import add_page
 from transom_router.prepare import Preparer
 from transom_router.reply import Reply, outcome_of
+from transom_router.request_log import log_end
 from transom_router.settings import RouterSettings
 from transom_router.vocabulary import Vocabulary
 
@@ -61,6 +63,7 @@ class Api:
         folder: Path,
         spec: ModelSpec,
         dispatcher: Dispatcher,
+        metrics: Metrics,
         settings: RouterSettings,
         service: ServiceSettings,
     ) -> None:
@@ -72,13 +75,17 @@ class Api:
         self._encoders, self._queue_seconds = Encoders(self._fleet, service), service.queue_timeout
         self._started = int(time.time())
         self._in_progress = 0
-        self._metrics = Metrics(dispatcher)
-        self._metrics.in_progress.set_function(lambda: self._in_progress)
+        self._generations: set[Generation] = set()
+        self._metrics = metrics
+        metrics.in_progress.set_function(lambda: self._in_progress)
 
-    def create_app(self) -> FastAPI:
-        app = http.create_app(
-            "Transom", self._metrics.registry, unhealthy=lambda: None, unready=self._fleet.unready
-        )
+    def end_streams(self) -> None:
+        for generation in self._generations:
+            generation.fail(ApiError(503, "the server is shutting down", code="shutting_down"))
+
+    def create_app(self, unready: http.Probe) -> FastAPI:
+        app = http.create_app("Transom", self._metrics.registry, unhealthy=lambda: None, unready=unready)
+        add_page(app)
         posts: dict[str, tuple[type[Body], _Handler]] = {
             **{path: (kind, partial(self._generate, kind)) for path, kind in _GENERATING.items()},
             "/v1/messages/count_tokens": (MessagesBody, self.count_tokens),
@@ -113,7 +120,8 @@ class Api:
 
     async def status(self, request: Request) -> Response:
         self._keys.tenant(request)
-        return JSONResponse({"workers": [worker.status() for worker in self._fleet.workers]})
+        workers = [worker.status() for worker in self._fleet.workers]
+        return JSONResponse({"workers": workers, "totals": self._metrics.totals()})
 
     async def tokenize(self, request: Request) -> Response:
         with self._admit(request) as tenant:
@@ -144,15 +152,16 @@ class Api:
         return JSONResponse({"prompt": text})
 
     async def _encode(self, request: Request, chat: ChatPrompt, salt: str) -> list[int]:
-        with closing(self._attach(chat, salt)) as attachments:
+        with closing(self._attach(request, chat, salt)) as attachments:
             await attachments.stage(request, context := self._context())
         return (await asyncio.to_thread(self._chats.encode, chat, context, attachments.inspected)).tokens
 
     async def _generate(self, kind: type[_Asking], request: Request) -> Response:
-        arrived, cleanup = time.monotonic(), ExitStack()
+        arrived, cleanup, choices = time.monotonic(), ExitStack(), list[Choice]()
 
-        def end(outcome: str) -> None:
-            self._metrics.requests.labels(outcome).inc()
+        def end(failure: BaseException | None) -> None:
+            self._metrics.requests.labels(outcome_of(failure)).inc()
+            log_end(request, failure, time.monotonic() - arrived, choices)
             cleanup.close()
 
         try:
@@ -165,13 +174,17 @@ class Api:
             )
             self._dispatcher.check_room()  # before the work of inspecting and tokenising, and again after
             salt = tenant + body.cache_salt
-            attachments = cleanup.enter_context(closing(self._attach(body, salt)))
+            attachments = cleanup.enter_context(closing(self._attach(request, body, salt)))
             await attachments.stage(request, self._context())
             choices = await self._prepare(body, salt, attachments)
         except BaseException as error:
-            end(outcome_of(error))
+            end(error)
             raise
-        generation = Generation(choices, attachments, self._dispatcher, self._metrics, arrived)
+        generation = Generation(
+            request.state.id, choices, attachments, self._dispatcher, self._metrics, arrived
+        )
+        self._generations.add(generation)
+        cleanup.callback(self._generations.remove, generation)
         answer = Answer(generation.id, self._name, choices, attachments.inspected.values())
         return Reply(generation.run(), self._shape(asked, answer), body.stream, end)
 
@@ -204,7 +217,7 @@ class Api:
                 return anthropic.MessagesShape(answer)
         return ResponsesShape(answer, asked)
 
-    def _attach(self, body: ChatPrompt | CompletionBody, salt: str) -> Attachments:
+    def _attach(self, request: Request, body: ChatPrompt | CompletionBody, salt: str) -> Attachments:
         parts = body.media() if isinstance(body, ChatPrompt) else []
         if len(parts) > (limit := self._settings.max_media_items):
             message = (
@@ -216,7 +229,7 @@ class Api:
                 raise ApiError(
                     400, f"{name}: this model takes no {part.kind}", param=name, code="invalid_media"
                 )
-        return Attachments(parts, salt, self._encoders, self._settings, self._queue_seconds)
+        return Attachments(request.state.id, parts, salt, self._encoders, self._settings, self._queue_seconds)
 
     @contextmanager
     def _admit(self, request: Request) -> Iterator[str]:
@@ -237,7 +250,7 @@ class Api:
             raw = await http.read_body(request, limit, _BODY_SECONDS)
         except http.BodyTooLarge as error:
             raise ApiError(413, str(error), code="request_too_large") from error
-        except (TimeoutError, ClientDisconnect) as error:
+        except TimeoutError as error:
             raise ApiError(408, f"the request body did not arrive within {_BODY_SECONDS} s") from error
         body = await asyncio.to_thread(parse_body, kind, raw)
         self._check_model(getattr(body, "model", None))
@@ -261,6 +274,8 @@ class Api:
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    if isinstance(error, ClientDisconnect):
+        error = ApiError(408, "the client left")
     if not isinstance(error, ApiError):
-        error = ApiError(500, "an internal error occurred; the router's log has the details")
+        error = internal_error()
     return error.response(anthropic.error_body(error) if "/v1/messages" in request.url.path else error.body())

@@ -1,7 +1,6 @@
 """One request's media. The router keeps their sources, so it can give them to other encoders at any time."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -44,6 +43,7 @@ class _Attachment:
 class Attachments:
     def __init__(
         self,
+        request_id: str,
         parts: Sequence[tuple[str, MediaPart]],
         salt: str,
         encoders: Encoders,
@@ -56,7 +56,7 @@ class Attachments:
         self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
         self._avoid: set[str] = set()
         self._staging = asyncio.Lock()
-        self._claim, self._inspectors = secrets.token_hex(12), set[Worker]()
+        self._claim, self._inspectors = request_id, set[Worker]()
 
     @property
     def inspected(self) -> dict[str, Inspected]:

@@ -1,13 +1,13 @@
 """Where workers are: URLs from flags, and from a file that may change while the router runs."""
 
 import asyncio
-import codecs
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from transom.errors import SetupError
+from transom.text import decode_text
 from transom.wire.messages import Role
 from transom_router.links import Listing
 
@@ -38,9 +38,8 @@ def read_workers_file(path: Path) -> list[Listing]:
         raise SetupError(f"cannot read --workers-file {path}: {error.strerror}") from error
     if len(raw) > _MOST_FILE_BYTES:
         raise SetupError(f"{path} is over {_MOST_FILE_BYTES >> 20} MiB, so it is no list of workers")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     listings = []
-    for number, line in enumerate(raw.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(decode_text(raw).splitlines(), 1):
         try:
             match line.partition("#")[0].split():
                 case [role, url] if role.lower() in _ROLES:

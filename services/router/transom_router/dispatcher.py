@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from transom.serving.logs import log_request
 from transom.wire.media import Media
 from transom.wire.messages import (
     Abort,
@@ -29,9 +30,7 @@ from transom_router.report import KVReport
 from transom_router.settings import RouterSettings
 from transom_router.worker import Job, Worker
 
-logger = logging.getLogger(__name__)
-
-TICK_SECONDS = 0.1
+DISPATCH_TICK_SECONDS = 0.1
 _MOVES_PER_TICK = 32  # placing a long sequence takes milliseconds, and other streams must go on
 _MOST_RETRY_AFTER_SECONDS = 60
 _MOST_ACQUITTALS = 2
@@ -87,11 +86,12 @@ class Flight:
 
 
 class Dispatcher:
-    """Pass on what workers say to `receive` and `lose`, and call `tick` every `TICK_SECONDS`."""
+    """Pass on what workers say to `receive` and `lose`, and call `tick` every `DISPATCH_TICK_SECONDS`."""
 
     def __init__(self, fleet: Fleet, placer: Placer, settings: RouterSettings, queue_seconds: float) -> None:
         self.fleet = fleet
         self.migrations = {"lost": 0, "drained": 0, "paused": 0}
+        self.handovers = {"ok": 0, "failed": 0}
         self._placer, self._settings, self._queue_seconds = placer, settings, queue_seconds
         self._placed: dict[Ticket, Flight] = {}
         self._stranded: dict[Flight, float] = {}  # since when
@@ -126,13 +126,9 @@ class Dispatcher:
         self._stranded.pop(flight, None)
         self._withdraw(flight, abort=True)
 
-    def fail_all(self, reason: str) -> None:
-        for flight in [*self._placed.values(), *self._stranded]:
-            self._fail(flight, ApiError(503, reason, code="shutting_down"))
-
     def receive(self, worker: Worker, messages: list[Message]) -> None:
         for message in messages:
-            if isinstance(message, Tokens | Started | Failed):
+            if isinstance(message, (Tokens, Started, Failed)):
                 if flight := self._placed.get(message.ticket):
                     self._update(flight, message)
             elif isinstance(message, Load | Changes | WorkerInfo):
@@ -227,6 +223,7 @@ class Dispatcher:
                 flight.started = True
                 if update.handed_over:
                     decoder.failed_handovers.clear()
+                    self.handovers["ok"] += 1
                 self._drop_expected_jobs(flight)
                 report = flight.report
                 report.decode_worker = decoder.worker_id
@@ -253,6 +250,7 @@ class Dispatcher:
                 # Either end of a hand-over may be at fault.
                 flight.avoid.add(decoder.worker_id)
                 decoder.failed_handovers.append(self.fleet.clock())
+                self.handovers["failed"] += 1
                 self._strand(flight, prefiller.worker, update.reason)
             case Failed():
                 self._strand(flight, decoder.worker, update.reason)
@@ -267,10 +265,10 @@ class Dispatcher:
             flight.avoid.add(culprit.info.id)
         if flight.strikes > self._settings.max_migrations:
             reason += f"; the request is given up after {flight.strikes} such failures"
-            logger.warning("%s: %s", flight.name, reason)
+            log_request(flight.name, "request given up", level=logging.WARNING, reason=reason)
             self._fail(flight, ApiError(503, reason, code="worker_lost"))
         else:
-            logger.debug("moving %s: %s", flight.name, reason)
+            log_request(flight.name, "request lost its worker", reason=reason)
             self._withdraw(flight, abort=True)
             self.resume(flight)
 

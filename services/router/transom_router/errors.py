@@ -30,3 +30,7 @@ class ApiError(Exception):
             self.status,
             {"retry-after": str(self.retry_after)} if self.status in (429, 503) else None,
         )
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "an internal error occurred; the router's log has the details")

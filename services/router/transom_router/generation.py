@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from array import array
 from collections.abc import AsyncGenerator
@@ -28,13 +27,14 @@ class Generation:
 
     def __init__(
         self,
+        request_id: str,
         choices: list[Choice],
         attachments: Attachments,
         dispatcher: Dispatcher,
         metrics: Metrics,
         arrived: float,
     ) -> None:
-        self.id = secrets.token_hex(12)
+        self.id = request_id
         self.choices = choices
         self._attachments, self._dispatcher, self._metrics = attachments, dispatcher, metrics
         self._restaging: dict[Choice, asyncio.Task[None]] = {}
@@ -43,7 +43,7 @@ class Generation:
         self._deltas: list[Delta] = []
         self._unread, self._paused = 0, list[Flight]()
         self._error: ApiError | None = None
-        self._changed = asyncio.Event()
+        self._changed = asyncio.Future[None]()  # cheaper than an event, and every token pays for it
 
     async def run(self) -> AsyncGenerator[list[Delta], None]:
         """Yield whatever has arrived since the last time. Closing it aborts what is unfinished."""
@@ -62,9 +62,9 @@ class Generation:
                 flight.grammar, flight.prompt_logprobs = choice.grammar, choice.prompt_logprobs
                 self._dispatcher.submit(flight)
                 await asyncio.sleep(0)  # placing many long choices in one go would stall other streams
-            while self._flights or self._changed.is_set():
-                await self._changed.wait()
-                self._changed.clear()
+            while self._flights or self._changed.done():
+                await self._changed
+                self._changed = self._changed.get_loop().create_future()
                 deltas, self._deltas, error = self._deltas, [], self._error
                 self._unread = 0
                 while self._paused:
@@ -80,6 +80,14 @@ class Generation:
                 self._dispatcher.cancel(flight)
             self._metrics.count_transfer(sum(choice.report.transferred_bytes for choice in self.choices))
 
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._changed.done():
+            self._changed.set_result(None)
+
     def _begin_restaging(self, choice: Choice, failed: str) -> None:
         self._restaging[choice] = asyncio.create_task(self._restage(choice, failed))
 
@@ -87,20 +95,20 @@ class Generation:
         try:
             await self._attachments.restage(failed)
         except ApiError as error:
-            self._update(choice, error)
+            self.fail(error)
         except Exception:  # nobody awaits this task, and the request would hang
             logger.exception("restaging failed")
-            self._update(choice, ApiError(500, "its media could not be given to another encoder"))
+            self.fail(ApiError(500, "its media could not be given to another encoder"))
         else:
             flight = self._flights[choice]
             flight.media = self._attachments.address(choice.media)
             self._dispatcher.resume(flight)
 
     def _update(self, choice: Choice, update: Tokens | ApiError) -> None:
-        self._changed.set()
         if isinstance(update, ApiError):
-            self._error = update
+            self.fail(update)
             return
+        self._wake()
         now, first = time.monotonic(), not choice.output
         delta = choice.extend(update)
         if first and choice.stands_for_prompt:

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from itertools import chain
 from typing import NamedTuple
 
 from transom.serving.link import Link, LinkError
 from transom.serving.settings import ServiceSettings
 from transom.wire.codec import encode
 from transom.wire.messages import Command, Message, Role
-from transom_router.dispatcher import TICK_SECONDS, Dispatcher
+from transom_router.dispatcher import DISPATCH_TICK_SECONDS, Dispatcher
 from transom_router.fleet import WrongWorker
 from transom_router.worker import Worker
 
@@ -56,8 +56,14 @@ class _Connection:
 
 class Links:
     def __init__(self, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
-        self.listed: Collection[Listing] = ()
         self._dispatcher, self._settings = dispatcher, settings
+        self._sources: dict[str, list[Listing]] = {}
+        self._listed: dict[Listing, None] = {}
+
+    def use(self, source: str, listings: list[Listing]) -> None:
+        """Replace what that source listed before."""
+        self._sources[source] = listings
+        self._listed = dict.fromkeys(chain.from_iterable(self._sources.values()))
 
     async def run(self) -> None:
         """Also ticks the dispatcher. A worker that leaves the list keeps its link until its requests end."""
@@ -65,17 +71,17 @@ class Links:
         kept: dict[Listing, tuple[Worker, asyncio.Task[None]]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for listing in self.listed:
+                for listing in self._listed:
                     if listing not in kept:
                         connection = _Connection(listing, dispatcher, self._settings)
                         kept[listing] = connection.worker, tasks.create_task(connection.keep())
                         fleet.workers.append(connection.worker)
                 for listing, (worker, task) in list(kept.items()):
-                    worker.unlisted = listing not in self.listed
+                    worker.unlisted = listing not in self._listed
                     if worker.unlisted and not dispatcher.is_using(worker):
                         task.cancel()
                         dispatcher.lose(worker, "it is no longer listed")
                         fleet.workers.remove(worker)
                         del kept[listing]
                 dispatcher.tick()
-                await asyncio.sleep(TICK_SECONDS)
+                await asyncio.sleep(DISPATCH_TICK_SECONDS)

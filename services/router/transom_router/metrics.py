@@ -1,10 +1,13 @@
 """The router's metrics."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from transom.kv.layout import TIERS
 from transom_router.dispatcher import Dispatcher
@@ -29,6 +32,25 @@ class _FleetCollector(Collector):
         for cause, count in dispatcher.migrations.items():
             moved.add_metric([cause], count)
         yield moved
+        given = CounterMetricFamily(
+            "transom_handovers", "Moves of KV from prefill to decode", labels=["outcome"]
+        )
+        for outcome, count in dispatcher.handovers.items():
+            given.add_metric([outcome], count)
+        yield given
+
+
+class _TokenCollector(Collector):
+    """Plain numbers, since the library's locks would cost every token. Only the event loop touches them."""
+
+    def __init__(self) -> None:
+        self.generated, self.gap_seconds, self.gaps = 0, 0.0, [0] * (len(_SECONDS) + 1)
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("transom_generated_tokens", "Output tokens", self.generated)
+        buckets = zip([*map(floatToGoString, _SECONDS), "+Inf"], accumulate(self.gaps), strict=True)
+        meaning = "Between a request's later tokens"
+        yield HistogramMetricFamily("transom_inter_token_seconds", meaning, list(buckets), self.gap_seconds)
 
 
 class Metrics:
@@ -39,13 +61,13 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"transom_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-
         self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
         for outcome in ("ok", "refused", "failed", "cancelled"):
             self.requests.labels(outcome)
         self.in_progress = Gauge("transom_requests_in_progress", "Requests being served", registry=registry)
+        self.discovery_sick = Gauge(
+            "transom_discovery_sick", "Whether Kubernetes cannot be watched", registry=registry
+        )
         self._prompt = counter("prompt_tokens", "Prompt tokens")
         self._cached = counter("cached_tokens", "Prompt tokens whose prefill was skipped")
         self._mispredicted = counter("mispredicted_requests", "Requests whose hit was not the predicted one")
@@ -60,9 +82,14 @@ class Metrics:
         for tier in TIERS:
             self._hits.labels(tier)
         self._transferred = counter("transferred_bytes", "KV moved from prefill to decode")
-        self._generated = counter("generated_tokens", "Output tokens")
-        self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
-        self._inter_token = histogram("inter_token", "Between a request's later tokens")
+        self._first_token = Histogram(
+            "transom_time_to_first_token_seconds",
+            "From a request's arrival to its first token",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._tokens = _TokenCollector()
+        registry.register(self._tokens)
 
     def count_prompt(self, tokens: int, report: KVReport) -> None:
         self._prompt.inc(tokens)
@@ -77,9 +104,23 @@ class Metrics:
             self._window_misses.labels("rebuilt" if report.rebuilt_tokens else "resumed_earlier").inc()
         self._mispredicted.inc(report.predicted_tokens != report.cached_tokens)
 
+    def totals(self) -> dict[str, int]:
+        """Since the router began."""
+        read = {
+            "prompt_tokens": self._prompt,
+            "cached_tokens": self._cached,
+            "generated_tokens": self._tokens,
+        }
+        return {name: int(next(iter(counter.collect())).samples[0].value) for name, counter in read.items()}
+
     def count_transfer(self, size: int) -> None:
         self._transferred.inc(size)
 
     def count_tokens(self, tokens: int, waited: float, *, first: bool) -> None:
-        self._generated.inc(tokens)
-        (self._first_token if first else self._inter_token).observe(waited if first else waited / tokens)
+        tally = self._tokens
+        tally.generated += tokens
+        if first:
+            self._first_token.observe(waited)
+        else:
+            tally.gap_seconds += waited / tokens
+            tally.gaps[bisect_left(_SECONDS, waited / tokens)] += 1

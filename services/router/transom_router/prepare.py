@@ -117,7 +117,7 @@ class Preparer:
                 )
             for repeat in range(body.n):
                 sampling = _sampling(body, vocabulary, max_tokens, repeat)
-                detokenizer = Detokenizer(vocabulary.decode, () if is_chat else prompt)
+                detokenizer = Detokenizer(vocabulary.decode, () if is_chat else prompt, vocabulary.fixed_text)
                 choice = Choice(len(choices), prompt, sampling, salt, detokenizer, StopScanner(body.stop))
                 choice.stands_for_prompt, choice.grammar = repeat == 0, grammar
                 choices.append(choice)

@@ -1,11 +1,14 @@
 """Starts a router."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from transom.errors import SetupError
+from transom.garbage import settle_collector
 from transom.models.source import fetch_model
 from transom.serving import http
 from transom.serving.settings import ServiceSettings
@@ -14,10 +17,13 @@ from transom.wire.messages import Role
 from transom_router.api import Api
 from transom_router.discovery import listing, read_workers_file, watch_workers_file
 from transom_router.dispatcher import Dispatcher
+from transom_router.drain import Drain
 from transom_router.fleet import Fleet
 from transom_router.links import Links, Listing
+from transom_router.metrics import Metrics
 from transom_router.placement import Placer
-from transom_router.settings import RouterSettings
+from transom_router.request_log import with_request_ids
+from transom_router.settings import KubernetesSettings, RouterSettings
 
 
 async def run(
@@ -25,10 +31,11 @@ async def run(
     service: ServiceSettings,
     settings: RouterSettings,
     urls: Mapping[Role, Sequence[str]],
-    workers_file: Path | None = None,
+    workers_file: Path | None,
+    kubernetes: KubernetesSettings,
 ) -> int:
-    if not (urls["decode"] or workers_file):
-        raise SetupError("the router needs --decode-url or --workers-file")
+    if not (urls["decode"] or workers_file or kubernetes.kubernetes_selector):
+        raise SetupError("the router needs --decode-url, --workers-file or --kubernetes-selector")
     fixed = [listing(role, url) for role in urls for url in urls[role]]
     first_listed = read_workers_file(workers_file) if workers_file else []
     bound = http.bind(service.host, service.port)
@@ -36,21 +43,37 @@ async def run(
     spec = read_spec(folder)
     fleet = Fleet(spec.config_digest, time.monotonic)
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
-    api = Api(settings.served_model_name or model, folder, spec, dispatcher, settings, service)
+    metrics, drain = Metrics(dispatcher), Drain(settings.drain_delay, service.drain_timeout)
+    api = Api(settings.served_model_name or model, folder, spec, dispatcher, metrics, settings, service)
+    app = api.create_app(unready=lambda: "the router is draining" if drain.has_begun else fleet.unready())
+    server = http.Server(drain.watch(with_request_ids(app)))
+
     links = Links(dispatcher, service)
-
-    def use(listed: list[Listing]) -> None:
-        links.listed = dict.fromkeys(fixed + listed)
-
-    use(first_listed)
+    links.use("flags", fixed)
+    links.use("file", first_listed)
+    if kubernetes.kubernetes_selector:
+        _watch_kubernetes(kubernetes, links, metrics)
+    settle_collector()
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(links.run())]
         if workers_file:
-            tasks.append(group.create_task(watch_workers_file(workers_file, use)))
-        stop = http.stop_on_signals()
-        await http.serve(
-            api.create_app(), bound, stop, lambda: dispatcher.fail_all("the server is shutting down")
+            tasks.append(group.create_task(watch_workers_file(workers_file, partial(links.use, "file"))))
+        await server.serve_until(
+            bound, drain.run(http.stop_on_signals(), server.stop_listening), api.end_streams
         )
         for task in tasks:
             task.cancel()
     return 0
+
+
+def _watch_kubernetes(settings: KubernetesSettings, links: Links, metrics: Metrics) -> None:
+    from transom_router.endpoint_slices import SliceWatch  # the client is slow to import
+
+    slices = SliceWatch(settings)
+    metrics.discovery_sick.set_function(lambda: slices.problem is not None)
+    loop = asyncio.get_running_loop()
+
+    def apply(listings: list[Listing]) -> None:
+        loop.call_soon_threadsafe(links.use, "kubernetes", listings)
+
+    threading.Thread(target=slices.run, args=(apply,), daemon=True).start()

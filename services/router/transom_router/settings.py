@@ -2,9 +2,20 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
-from transom.engine.quantities import require_at_least
 from transom.errors import SetupError
+from transom.flags import require_at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class KubernetesSettings:
+    kubernetes_selector: str | None = None
+    """Find workers behind the Services with these labels, such as app.kubernetes.io/instance=demo."""
+    kubernetes_namespace: str | None = None
+    """Those Services' namespace. By default the router's own, or with --kubeconfig, default."""
+    kubeconfig: Path | None = None
+    """For a router outside the cluster. By default, its pod's service account is used."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +34,11 @@ class RouterSettings:
     """Times that a request goes on elsewhere after a worker failed under it. Drains do not count."""
     migration_timeout: float = 120.0
     """Seconds that a request whose worker was lost waits for another to be ready."""
+    drain_delay: float = 0.0
+    """Seconds that a router which is told to stop still takes connections, until its load balancer knows."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_requests", "max_queue")
-        require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout")
+        require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout", "drain_delay")
         if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
             raise SetupError("--api-key must be printable ASCII without spaces, and not empty")

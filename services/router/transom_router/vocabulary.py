@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tokenizers import pre_tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 from transom.spec import ModelSpec, read_optional_json
 from transom.tokenizer import MARKERS, byte_symbols, load_tokenizer, read_named_tokens
@@ -27,6 +28,7 @@ class Vocabulary:
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._symbols = byte_symbols() if "ByteLevel" in repr(self._tokenizer.decoder) else None
+        self.fixed_text = lru_cache(self.size)(self._fixed_text)
 
         self.special_ids = {token.content: number for number, token in self._added.items() if token.special}
         spellings = sorted(self.special_ids, key=len, reverse=True)
@@ -54,6 +56,11 @@ class Vocabulary:
         shown = [token for token in tokens if keep_special or token not in self._hidden]
         text: str = self._tokenizer.decode(shown, skip_special_tokens=False)
         return text
+
+    def _fixed_text(self, token: int) -> str:
+        """Empty unless the token is whole characters that do not depend on its neighbours."""
+        text = self.decode([token]) if isinstance(self._tokenizer.decoder, decoders.ByteLevel) else ""
+        return "" if "\ufffd" in text else text
 
     def spell(self, token: int) -> bytes:
         """It may be a part of a character."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transom.engine.quantities import require_at_least
+from transom.flags import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,4 +126,8 @@ class _Timeline:
         shown, decoded = np.array(self._shown), np.array(self._decoded)
         if not np.isnan(shown).any():
             return shown
-        return np.maximum.accumulate(decoded) + float(np.nan_to_num(shown[0] - decoded[0]))
+        decoded = np.maximum.accumulate(decoded)
+        # In MPEG-PS, a frame that begins at the edge of a pack can take the next one's stamp.
+        own = np.flatnonzero(np.diff(decoded, append=math.inf))
+        spread: NDArray[np.float64] = np.interp(np.arange(len(decoded)), own, decoded[own])
+        return spread + float(np.nan_to_num(shown[0] - decoded[0]))

@@ -71,17 +71,18 @@ class ChatShape(_Choices):
     def __init__(self, answer: Answer, body: ChatBody, vocabulary: Vocabulary) -> None:
         super().__init__(answer, body, "chatcmpl-", "chat.completion" + ".chunk" * body.stream)
         self._body, self._vocabulary, self._calls = body, vocabulary, Counter[int]()
+        self._has_logprobs = body.output_logprobs is not None
 
     def events(self, deltas: Sequence[Delta]) -> list[Json]:
         """The official client needs several choices to begin in order."""
-        choices = [] if self._begun or self._body.n == 1 else self.answer.choices
-        openers = [
-            self._header | {"choices": [self._choice(Delta(c.index, [], [], (), None))]} for c in choices
-        ]
-        return openers + super().events(deltas)
+        if self._begun or self._body.n == 1:
+            return super().events(deltas)
+        openers = [self._choice(Delta(choice.index, [], [], (), None)) for choice in self.answer.choices]
+        return [self._header | {"choices": [opener]} for opener in openers] + super().events(deltas)
 
     def _content(self, delta: Delta, *, first: bool) -> Json:
-        stream, calls = self._body.stream, list[Json]()
+        stream = self._body.stream
+        calls: list[Json] = []
         message: Json = {"role": "assistant", "content": ""} if first else {}
         for kind, text in delta.pieces:
             if kind == "call":
@@ -100,7 +101,7 @@ class ChatShape(_Choices):
         elif calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         content: Json = {"delta" if stream else "message": message or {"content": ""}}
-        if self._body.output_logprobs is not None:
+        if self._has_logprobs:
             content["logprobs"] = chat_logprobs(delta.token_ids, delta.scores, self._vocabulary)
         return content
 

@@ -67,7 +67,7 @@ class Answer:
         return [
             Delta(
                 choice.index,
-                merged(piece for part in parts for piece in part.pieces),
+                merged([piece for part in parts for piece in part.pieces]),
                 choice.output,
                 [score for part in parts for score in part.scores],
                 choice.finish,

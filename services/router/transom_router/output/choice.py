@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from transom.wire.media import Media
 from transom.wire.messages import FinishReason, Sampling, Score, Tokens
@@ -14,7 +14,8 @@ from transom_router.report import KVReport
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-class Delta(NamedTuple):
+@dataclass(slots=True)  # one is made for each token, and a named tuple takes twice as long
+class Delta:
     choice: int
     pieces: list[Piece]
     token_ids: list[int]
@@ -45,7 +46,8 @@ class Choice:
 
     def extend(self, update: Tokens) -> Delta:
         """Take the worker's next tokens. Any that follow a stop string or the only call are dropped."""
-        known, pieces, parser = len(self.output), list[Piece](), self.parser
+        pieces: list[Piece] = []
+        known, parser = len(self.output), self.parser
         self.prompt_scores = self.prompt_scores or update.prompt_scores
         finish = update.finish if self.wants_output else "length"
         for token in update.ids if self.wants_output else ():
@@ -54,7 +56,8 @@ class Choice:
             if token not in self.sampling.stop_token_ids:
                 text = self.detokenizer.push(token)
                 self._read(self.markers.sign(token, text) if parser else text, pieces)
-            self.reasoning_tokens += bool(parser and (was_reasoning or parser.is_reasoning))
+            if parser and (was_reasoning or parser.is_reasoning):
+                self.reasoning_tokens += 1
             if self.stops.matched or (parser and parser.is_done):
                 finish = "stop"
                 break
@@ -67,9 +70,12 @@ class Choice:
 
     def _read(self, text: str, pieces: list[Piece], *, last: bool = False) -> None:
         """Stop strings apply to the answer's text alone."""
-        for piece in self.parser.push(text, last=last) if self.parser else [Piece("text", text)]:
+        may_stop = len(self.output) > self.sampling.min_tokens
+        if not self.parser:
+            pieces.append(Piece("text", self.stops.push(text, may_stop=may_stop)))
+            return
+        for piece in self.parser.push(text, last=last):
             if piece.kind == "text":
-                may_stop = len(self.output) > self.sampling.min_tokens
                 pieces.append(Piece("text", self.stops.push(piece.text, may_stop=may_stop)))
                 if self.stops.matched:
                     return

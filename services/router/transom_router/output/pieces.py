@@ -1,6 +1,6 @@
 """What a model's output is made of."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,9 @@ class Piece(NamedTuple):
     text: str
 
 
-def merged(pieces: Iterable[Piece]) -> list[Piece]:
+def merged(pieces: list[Piece]) -> list[Piece]:
+    if len(pieces) == 1 and pieces[0].text:
+        return pieces
     whole: list[Piece] = []
     for kind, run in groupby((piece for piece in pieces if piece.text), lambda piece: piece.kind):
         texts = [piece.text for piece in run]

@@ -10,14 +10,25 @@ _MAX_PENDING_TOKENS = 32  # past this, the bytes are not a character in the maki
 class Detokenizer:
     """Holds back a character until its last byte has come."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int] = ()) -> None:
-        """Some tokenizers drop a text's leading space, so tokens are decoded after a few earlier ones."""
-        self._decode = decode
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int] = (),
+        fixed_text: Callable[[int], str] = lambda token: "",
+    ) -> None:
+        """Some tokenizers drop a text's leading space, so tokens are decoded after a few earlier ones.
+
+        `fixed_text` saves that work for a token which says the same after any whole character.
+        """
+        self._decode, self._fixed_text = decode, fixed_text
         self._pending: list[int] = []
         self._sent = 0  # characters of the pending tokens
         self._set_context(list(prompt[-_CONTEXT_TOKENS:]))
 
     def push(self, token: int) -> str:
+        if not self._pending and (text := self._fixed_text(token)):
+            self._context, self._context_text = [token], text
+            return text
         self._pending.append(token)
         text = self._pending_text()
         if text.endswith(_REPLACEMENT) and len(self._pending) < _MAX_PENDING_TOKENS:

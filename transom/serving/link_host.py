@@ -17,10 +17,21 @@ from starlette.requests import ClientDisconnect
 from transom.errors import SetupError
 from transom.serving import http
 from transom.serving.link import LINK_PATH
+from transom.serving.logs import log_request
 from transom.serving.outlet import Outlet
 from transom.serving.settings import ServiceSettings
 from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode, encode
-from transom.wire.messages import WIRE_VERSION, Command, LinkLost, Load, Role, WorkerInfo
+from transom.wire.messages import (
+    TOKEN_BYTES,
+    WIRE_VERSION,
+    Command,
+    Generate,
+    LinkLost,
+    Load,
+    Prefill,
+    Role,
+    WorkerInfo,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +72,7 @@ class LinkHost(ABC):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
             if signalled.is_set():
                 break
+        logger.info("stopping with work left" if self._has_work() else "drained")
 
     def _has_work(self) -> bool:
         loads = self._loads.values()
@@ -119,9 +131,8 @@ class LinkHost(ABC):
             try:
                 body = await http.read_body(request, 2 * MAX_FRAME_BYTES, self.settings.link_timeout)
                 payloads = FrameSplitter().feed(body)
-                if not all(
-                    isinstance(message, Command) for payload in payloads for message in decode(payload)
-                ):
+                commands = [message for payload in payloads for message in decode(payload)]
+                if not all(isinstance(command, Command) for command in commands):
                     raise WireError("only commands may be posted")
             except (http.BodyTooLarge, WireError, TimeoutError, ClientDisconnect) as error:
                 raise HTTPException(400, str(error) or "the body did not arrive") from error
@@ -129,6 +140,10 @@ class LinkHost(ABC):
                 raise HTTPException(409, "the link's stream is not open, or the model is loading")
             for payload in payloads:
                 self._deliver(link, payload)
+            for command in commands:
+                if isinstance(command, Generate | Prefill):
+                    (name, attempt), tokens = command.ticket, len(command.tokens) // TOKEN_BYTES
+                    log_request(name, "request taken", worker=self.info.id, attempt=attempt, tokens=tokens)
             return Response(status_code=204)
 
         return app

@@ -1,0 +1,92 @@
+// A conversation through /v1/chat/completions, with each answer's kv_report.
+
+import { byId, call, element } from "./api.js";
+
+let messages = [];
+let running = null;
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    const events = (rest + read.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("the stream ended early");
+}
+
+function report({ usage, kv_report }) {
+  const fields = { prompt_tokens: usage.prompt_tokens, ...kv_report };
+  const entry = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value ?? "none"));
+  return element("dl", "report", ...Object.entries(fields).map(entry));
+}
+
+function follow(change) {
+  const turns = byId("turns");
+  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+async function ask(content, signal) {
+  const [reasoning, text] = [element("div", "reasoning"), element("div", "text")];
+  const answer = element("div", "turn assistant", reasoning, text);
+  byId("turns").append(element("div", "turn user", content), answer);
+  answer.scrollIntoView({ block: "nearest" });
+  const [history, question] = [messages, { role: "user", content }];
+  const body = JSON.stringify({ messages: [...history, question], stream: true, stream_options: { include_usage: true } });
+  try {
+    for await (const chunk of chunks(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+      follow(() => {
+        const delta = chunk.choices[0]?.delta ?? {};
+        reasoning.append(delta.reasoning_content ?? "");
+        text.append(delta.content ?? "");
+        if (chunk.kv_report) answer.append(report(chunk));
+      });
+    }
+  } catch (error) {
+    if (!signal.aborted) {
+      follow(() => answer.append(element("div", "error", error.message)));
+      byId("message").value ||= content; // to send again
+      return;
+    }
+  }
+  const reply = { role: "assistant", content: text.textContent };
+  history.push(question, reasoning.textContent ? { ...reply, reasoning_content: reasoning.textContent } : reply);
+}
+
+function setRunning(controller) {
+  running = controller;
+  byId("send").hidden = Boolean(running);
+  byId("stop").hidden = !running;
+}
+
+byId("chat").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const content = byId("message").value;
+  if (running || !content.trim()) return;
+  byId("message").value = "";
+  setRunning(new AbortController());
+  await ask(content, running.signal);
+  setRunning(null);
+});
+
+byId("message").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    byId("chat").requestSubmit();
+  }
+});
+
+byId("stop").addEventListener("click", () => running?.abort());
+
+byId("clear").addEventListener("click", () => {
+  running?.abort();
+  messages = [];
+  byId("turns").replaceChildren();
+});

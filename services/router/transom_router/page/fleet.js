@@ -1,0 +1,50 @@
+// The workers and their pools, from /status.
+
+import { byId, call, element } from "./api.js";
+
+const REFRESH_MS = 1000;
+const TIMEOUT_MS = 5000;
+
+const count = (number) => number.toLocaleString("en");
+const get = async (path) => (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
+
+function poolCell(pool) {
+  if (!pool?.total) return element("td", "", "–");
+  const parts = ["pinned", "cached", "quarantined"].map((state) => {
+    const part = element("span", state);
+    part.style.width = `${(100 * pool[state]) / pool.total}%`;
+    return part;
+  });
+  const label = `${count(pool.total - pool.free)} of ${count(pool.total)}`;
+  return element("td", "", element("div", "bar", ...parts), element("small", "", label));
+}
+
+function row(worker) {
+  return element(
+    "tr", "",
+    element("td", "", worker.id ?? `${worker.role} at ${worker.url}`),
+    element("td", worker.ready ? "ready" : "error", worker.ready ? "ready" : worker.problem),
+    element("td", "", count(worker.running)),
+    element("td", "", count(worker.waiting)),
+    poolCell(worker.pools?.full),
+    poolCell(worker.pools?.window),
+  );
+}
+
+async function refresh() {
+  const { workers, totals } = await get("status");
+  byId("model").textContent ||= (await get("v1/models")).data[0].id;
+  byId("workers").replaceChildren(...workers.map(row));
+  const rate = (100 * totals.cached_tokens) / totals.prompt_tokens;
+  byId("hit-rate").textContent = totals.prompt_tokens ? `${rate.toFixed(1)}%` : "–";
+  byId("prompt-tokens").textContent = count(totals.prompt_tokens);
+  byId("output-tokens").textContent = count(totals.generated_tokens);
+  if (!workers.length) throw new Error("the router knows of no workers");
+}
+
+while (true) {
+  const problem = await refresh().then(() => "", (error) => error.message);
+  Object.assign(byId("problem"), { textContent: problem, hidden: !problem });
+  byId("workers").classList.toggle("stale", Boolean(problem));
+  await new Promise((resume) => setTimeout(resume, REFRESH_MS));
+}

@@ -1,0 +1,113 @@
+"""The router's page in headless Chromium."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from benchmarks.stack import wait_for
+from tests.services.server import SMALL, Server
+
+HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b> &amp;'
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def server(agent_folder):
+    flags = (*SMALL, "--kv-memory=32MiB", f"--served-model-name={HTML}")
+    with Server(agent_folder, *flags, TRANSOM_API_KEY="sesame") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "install Chromium, or name it in CHROMIUM"
+    with sync_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=program, args=[offline])
+
+
+@pytest.fixture
+def page(browser, server):
+    # Without the page's own policy, so that it is the script which must keep text as text.
+    with browser.new_context(bypass_csp=True) as context:
+        page, urls, errors = context.new_page(), [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(server.url)
+        expect(page.get_by_role("alert")).to_have_text("the API key is missing or wrong")
+        page.get_by_label("API key").fill("sesame")
+        expect(page.get_by_role("alert")).to_be_hidden()
+        yield page
+        assert errors == [] and all(url.startswith(server.url) for url in urls)
+
+
+def say(page, message, **fields):
+    """The real server answers. The fields steer its untrained model."""
+    page.route(
+        "**/v1/chat/completions",
+        lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)),
+        times=1,
+    )
+    page.get_by_label("Message").fill(message)
+    page.get_by_label("Message").press("Enter")
+
+
+def reported(page, field):
+    return page.locator(".report").last.locator(f"dt:text-is('{field}') + dd")
+
+
+def test_it_shows_workers_pools_reports_and_the_hit_rate(page):
+    expect(page.locator("#workers .ready")).to_have_count(2)
+    say(page, "Tell me about windows and pages. " * 4, max_tokens=8)
+    expect(reported(page, "device_tokens")).to_have_text("0")
+    expect(page.locator("#workers")).to_contain_text(reported(page, "decode_worker").inner_text())
+    say(page, "And more?", max_tokens=8)
+    expect(page.locator(".report")).to_have_count(2)
+    hit, prompts = (
+        int(reported(page, "device_tokens").inner_text()),
+        page.locator("dt:text-is('prompt_tokens') + dd"),
+    )
+    assert hit > 0
+    expect(page.locator("#hit-rate")).to_have_text(
+        f"{100 * hit / sum(map(int, prompts.all_inner_texts())):.1f}%"
+    )
+    expect(page.locator("#workers .cached").first).not_to_have_css("width", "0px")
+
+
+def test_html_from_the_model_the_user_and_the_server_stays_text(page):
+    schema = {
+        "type": "json_schema",
+        "json_schema": {"name": "html", "schema": {"const": HTML.replace('"', "'")}},
+    }
+    say(page, HTML, response_format=schema, max_tokens=400, chat_template_kwargs={"enable_thinking": False})
+    expect(page.locator(".report")).to_have_count(1)
+    assert json.loads(page.locator(".assistant .text").text_content()) == HTML.replace('"', "'")
+    assert page.locator(".user").text_content() == page.locator("#model").text_content() == HTML
+    say(page, "again", model=HTML + "!")
+    expect(page.locator(".assistant .error")).to_contain_text(HTML)
+    expect(page.get_by_label("Message")).to_have_value("again")
+    assert page.locator("body :is(img, script, b)").count() == 0 and page.title() == "Transom"
+
+
+def test_stop_ends_the_work_and_a_lost_router_is_named(page, server):
+    say(page, "Go on", ignore_eos=True, max_tokens=4000)
+    expect(page.locator(".assistant")).not_to_be_empty()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    wait_for(lambda: server.metric("requests_total", outcome="cancelled") == 1)
+    page.get_by_role("button", name="Clear").click()
+    expect(page.get_by_role("log")).to_be_empty()
+    page.context.set_offline(True)
+    expect(page.get_by_role("alert")).to_have_text("the router does not answer")
+
+
+def test_it_works_under_its_own_security_policy(browser, server):
+    with browser.new_context() as context:
+        page = context.new_page()
+        assert "default-src 'self'" in page.goto(server.url).headers["content-security-policy"]
+        page.get_by_label("API key").fill("sesame")
+        expect(page.locator("#workers .bar")).to_have_count(4)

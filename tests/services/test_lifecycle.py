@@ -1,0 +1,110 @@
+"""What an orchestrator relies on: starting among its variables, probes, logs and stopping."""
+
+import json
+import logging
+import signal
+import socket
+
+import pytest
+
+from benchmarks.stack import wait_for
+from tests.services.server import SMALL, Server, engine_of, frozen, is_ready
+from transom.errors import SetupError
+from transom.serving.logs import configure_logging
+from transom.serving.settings import ServiceSettings
+from transom.serving.shared_memory import require_shared_memory
+
+SERVICE_LINKS = {
+    "TRANSOM_PORT": "tcp://10.96.0.7:8000",
+    "TRANSOM_PORT_8000_TCP": "tcp://10.96.0.7:8000",
+    "TRANSOM_PORT_8000_TCP_PORT": "8000",
+    "TRANSOM_SERVICE_HOST": "10.96.0.7",
+    "TRANSOM_SERVICE_PORT_HTTP": "8000",
+    "TRANSOM_STORE_PORT": "tcp://10.96.0.8:50051",
+    "TRANSOM_DECODE_SERVICE_PORT": "8000",
+}
+LONG = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True, "temperature": 0, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def server(mimo_folder):
+    with Server(mimo_folder, *SMALL, "--kv-memory=32MiB", "--log-format=json", **SERVICE_LINKS) as server:
+        yield server
+
+
+def another_router(server, *flags):
+    return server.service("router", *(f"--{w['role']}-url={w['url']}" for w in server.workers()), *flags)
+
+
+def takes_connections(http):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", http.base_url.port)) == 0
+
+
+def test_a_stopped_router_turns_unready_then_deaf_and_finishes_its_streams(server):
+    with another_router(server, "--drain-delay=2") as (router, http):
+        wait_for(lambda: is_ready(http))
+        with http.stream("POST", "/v1/completions", json=LONG) as stream:
+            with frozen(engine_of(server.workers("decode")[0])):
+                router.terminate()
+                refusal = wait_for(lambda: (answer := http.get("/ready")).is_error and answer)
+                assert "draining" in refusal.text and refusal.headers["connection"] == "close"
+                assert http.post("/tokenize", json={"prompt": "still served"}).is_success
+                wait_for(lambda: not takes_connections(http))
+            text = stream.read().decode()
+        assert '"finish_reason":"length"' in text and text.endswith("data: [DONE]\n\n")
+        assert router.wait(30) == 0
+
+
+@pytest.mark.parametrize("cause", ["timeout", "second signal"])
+def test_a_drain_is_bounded_and_says_why_a_stream_ends(server, cause):
+    with another_router(server, f"--drain-timeout={1 if cause == 'timeout' else 600}") as (router, http):
+        wait_for(lambda: is_ready(http))
+        stream = http.stream("POST", "/v1/completions", json=LONG | {"max_tokens": 4000})
+        with stream as response, frozen(engine_of(server.workers("decode")[0])):
+            router.terminate()
+            wait_for(lambda: not takes_connections(http))
+            if cause == "second signal":
+                router.send_signal(signal.SIGINT)
+            assert '"code":"shutting_down"' in response.read().decode()
+
+
+def test_logs_and_metrics_account_for_a_request(server):
+    decoder = server.workers("decode")[0]["url"]
+    waits, handovers = (
+        server.metric("queue_seconds_count", decoder),
+        server.metric("handovers_total", outcome="ok"),
+    )
+    answer = server.complete("a private matter " * 5, 7)
+    assert answer.id.endswith(answer._request_id)
+
+    def events():
+        lines = [line for line in server.log().splitlines() if answer._request_id in line]
+        return len(lines) == 3 and {event["service"]: event for event in map(json.loads, lines)}
+
+    found = wait_for(events)
+    assert found["router"]["output_tokens"] == 7 and found["router"]["outcome"] == "ok"
+    assert found["prefill"]["worker"] == found["router"]["prefill_worker"]
+    assert found["decode"]["tokens"] == answer.usage.prompt_tokens and "private" not in server.log()
+    assert server.metric("queue_seconds_count", decoder) == waits + 1
+    assert server.metric("handovers_total", outcome="ok") == handovers + 1
+
+
+def test_a_routers_traceback_quotes_no_text(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    configure_logging("router", ServiceSettings(log_format="json", log_level="debug"))
+    assert not logging.getLogger("PIL.TiffImagePlugin").isEnabledFor(logging.INFO)
+    logging.captureWarnings(False)
+    prompt = "a private matter"
+    logging.getLogger(__name__).error("failed", exc_info=ExceptionGroup("", [KeyError(prompt)]))
+    exception = json.loads(capsys.readouterr().err)["exception"]
+    assert "KeyError" in exception and prompt not in exception
+
+
+def test_too_little_shared_memory_is_named_at_start_up(caplog):
+    with pytest.raises(SetupError, match=r"64 MiB free in /dev/shm.*sharedMemory"):
+        require_shared_memory(64 << 20, uses_nccl=True)
+    require_shared_memory(64 << 20, uses_nccl=False)
+    assert caplog.text == ""
+    require_shared_memory(1 << 20, uses_nccl=False)
+    assert "1 MiB free in /dev/shm" in caplog.text
