@@ -1,0 +1,78 @@
+# $scope selects the release. docs/monitoring.md says what to do about each alert.
+TransomNoRouter:
+  severity: critical
+  for: 5m
+  summary: No router is being scraped.
+  expr: absent(transom_requests_in_progress{$scope})
+
+TransomNoDecoder:
+  severity: critical
+  for: 5m
+  summary: A router has no ready decoder.
+  expr: min(transom_ready_workers{$scope, role="decode"}) == 0
+
+TransomWorkersLost:
+  severity: warning
+  for: 5m
+  summary: No {{ $labels.role }} worker is ready, though some were within the last hour.
+  expr: >-
+    max by (role) (transom_ready_workers{$scope, role!="decode"}) == 0
+    and max by (role) (max_over_time(transom_ready_workers{$scope}[1h])) > 0
+
+TransomRequestsFailing:
+  severity: critical
+  for: 5m
+  summary: Over 1% of requests fail.
+  expr: >-
+    sum(rate(transom_requests_total{$scope, outcome="failed"}[5m]))
+    / sum(rate(transom_requests_total{$scope}[5m])) > 0.01
+
+TransomSlowFirstToken:
+  severity: warning
+  for: 10m
+  summary: Over 5% of requests wait more than $firstTokenSeconds s for their first token.
+  expr: >-
+    histogram_quantile(0.95, sum by (le) (rate(transom_time_to_first_token_seconds_bucket{$scope}[5m])))
+    > $firstTokenSeconds
+
+TransomDecodeMemoryFull:
+  severity: warning
+  for: 10m
+  summary: Running requests hold over 90% of the decoders' full pools.
+  expr: >-
+    sum(transom_kv_pages{$scope, role="decode", pool="full", state="pinned"})
+    / sum(transom_kv_pages{$scope, role="decode", pool="full"}) > 0.9
+
+TransomWindowMisses:
+  severity: warning
+  for: 30m
+  summary: Over 10% of prompt tokens are computed again for want of a window.
+  expr: >-
+    sum(rate(transom_window_lost_tokens_total{$scope}[15m]) + rate(transom_rebuilt_tokens_total{$scope}[15m]))
+    / sum(rate(transom_prompt_tokens_total{$scope}[15m])) > 0.1
+
+TransomHandoversFailing:
+  severity: warning
+  for: 10m
+  summary: Over 5% of hand-overs from prefill to decode fail.
+  expr: >-
+    sum(rate(transom_handovers_total{$scope, outcome="failed"}[5m]))
+    / sum(rate(transom_handovers_total{$scope}[5m])) > 0.05
+
+TransomPagesInQuarantine:
+  severity: warning
+  for: 10m
+  summary: "{{ $labels.pod }} has pages under reads that never end."
+  expr: sum by (pod) (transom_kv_pages{$scope, state="quarantined"}) > 0
+
+TransomStoreSick:
+  severity: warning
+  for: 10m
+  summary: Workers cannot {{ $labels.direction }} the shared store.
+  expr: max by (direction) (transom_store_sick{$scope}) > 0
+
+TransomDiscoverySick:
+  severity: warning
+  for: 5m
+  summary: "{{ $labels.pod }} cannot watch Kubernetes, so it sees no new workers."
+  expr: max by (pod) (transom_discovery_sick{$scope}) > 0

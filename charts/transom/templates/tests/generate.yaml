@@ -1,0 +1,30 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "transom.metadata" (dict "root" . "name" (print (include "transom.name" .) "-test")) | nindent 2 }}
+  annotations: {helm.sh/hook: test}
+spec:
+  {{- include "transom.placement" (dict "root" . "settings" .Values.pods) | nindent 2 }}
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  containers:
+    - name: generate
+      {{- include "transom.image" (dict "root" . "variant" "router") | nindent 6 }}
+      securityContext: {{ toJson .Values.pods.securityContext }}
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+        limits: {cpu: 500m, memory: 128Mi}
+      env:
+        - {name: URL, value: "http://{{ include "transom.name" . }}:{{ int .Values.service.port }}/v1/completions"}
+        {{- include "transom.apiKeysVariable" . | nindent 8 }}
+      command:
+        - python
+        - -c
+        - |
+          import os, secrets, httpx
+          key = (os.environ.get("TRANSOM_API_KEY") or "none").split()[0]
+          # Long and uncached, so that a prefiller takes it if there is one.
+          body = {"prompt": "Hello there. " * 120, "max_tokens": 8, "cache_salt": secrets.token_hex(8)}
+          answer = httpx.post(os.environ["URL"], json=body, headers={"x-api-key": key}, timeout=240)
+          print(answer.text)
+          answer.raise_for_status()

@@ -1,0 +1,45 @@
+{{- range $w := include "transom.workloads" . | fromJsonArray }}
+{{- $pod := include "transom.pod" (dict "root" $ "workload" $w) }}
+---
+apiVersion: {{ $w.apiVersion }}
+kind: {{ $w.kind }}
+metadata:
+  {{- include "transom.metadata" (dict "root" $ "name" $w.name "labels" (pick $w.selector "app.kubernetes.io/component" "transom/group")) | nindent 2 }}
+spec:
+  {{- /* A fixed count would conflict with kubectl scale, or undo it. */}}
+  {{- if not (kindIs "invalid" $w.initialReplicas) }}
+  replicas: {{ lookup $w.apiVersion $w.kind $.Release.Namespace $w.name | dig "spec" "replicas" $w.initialReplicas | int }}
+  {{- end }}
+  {{- if $w.isSet }}
+  startupPolicy: LeaderCreated # the leader is ready only once the others have joined it
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $w.rollout }}
+  leaderWorkerTemplate:
+    size: {{ int $w.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      {{- $pod | nindent 6 }}
+  {{- else }}
+  minReadySeconds: 2 # every router has met the new pod before an old one goes
+  progressDeadlineSeconds: {{ add $w.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: {{ toJson $w.rollout }}
+  selector:
+    matchLabels: {{ toJson $w.selector }}
+  template:
+    {{- $pod | nindent 4 }}
+  {{- end }}
+{{- if $w.disruptionBudget }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "transom.metadata" (dict "root" $ "name" $w.name) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ toJson $w.selector }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,152 @@
+# A Hugging Face name, or a folder in a volume, such as /cache/my-model.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+# cpu or cuda. It picks the workers' image, and cuda asks for a GPU for each rank.
+device: cpu
+gpuResource: nvidia.com/gpu
+fullnameOverride: ""
+
+# `make images` builds REPOSITORY:TAG-router, -cpu and -cuda.
+image:
+  repository: transom
+  tag: "" # by default, the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each secret is given here, or as the name of a Secret with the key that is noted.
+auth:
+  apiKeys: [] # one for each tenant. With none, whoever reaches the Service may use it.
+  apiKeysSecret: "" # key api-keys, with spaces between them
+  internalSecretName: "" # key internal-secret. By default one is made, which `helm template` cannot keep.
+hub:
+  token: ""
+  tokenSecret: "" # key token
+
+# Every pod has it at /cache. By default it is an emptyDir, so each pod downloads the model again.
+modelCache:
+  volume: {} # any volume source, such as {persistentVolumeClaim: {claimName: models}}
+  claim: # or a claim that the chart makes, and keeps when it is uninstalled
+    enabled: false
+    size: 20Gi
+    storageClassName: ""
+    accessModes: [ReadWriteMany]
+
+# Settings are layered: `pods`, then `workers` for prefill and decode, then a role, then a prefill group.
+# Maps are merged, and lists replaced. The defaults below take part, so a router keeps its own
+# drainSeconds and requests unless they are set under `router`.
+pods:
+  args: {} # flags without their dashes, such as {log-level: debug}
+  env: {} # each a string, or a source such as {secretKeyRef: {name: a, key: b}}
+  # Only a new Deployment starts with initialReplicas. After that, kubectl scale or KEDA decides.
+  initialReplicas: null
+  startupSeconds: 1200 # to download and load the model
+  drainSeconds: 120 # for requests to finish or move when a pod is told to stop
+  # Start a new pod before an old one goes, which takes spare GPUs. By default true, but for a
+  # LeaderWorkerSet, whose older releases cannot do it.
+  surge: null
+  disruptionBudget: true # evict one pod of each Deployment at a time
+  autoscaling: # needs KEDA and keda.prometheusUrl
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+  resources: {}
+  labels: {}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  volumes: []
+  volumeMounts: []
+  volumeGroup: 10001 # the pods' fsGroup. 0 leaves it to the cluster, as OpenShift needs.
+  podSecurityContext:
+    runAsNonRoot: true
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+
+workers:
+  args:
+    step-timeout: 120
+  tp: 1
+  dp: 1
+  nodes: 1 # more than one needs LeaderWorkerSet
+  sharedMemory: 2Gi # /dev/shm; what is used of it counts as the pod's memory
+  rdma: {} # resources of your RDMA device plugin, such as {rdma/ib: 1}
+
+router:
+  args: {} # in an IPv6-only cluster, {host: "::"}
+  drainSeconds: 300 # streams cannot move between routers
+  drainDelaySeconds: 5 # for the Service and load balancers to stop sending
+  autoscaling:
+    target: 512 # requests in progress for each router
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+
+prefill:
+  enabled: true # without it, decoders prefill
+  autoscaling:
+    target: 5 # seconds of queued prompts for each worker
+  # A Deployment for each bucket of prompt lengths, such as {short: {bucket: 0-64K}, long: {bucket: 64K-, tp: 8}}.
+  groups: {}
+
+decode:
+  autoscaling:
+    target: 0.7 # of the full pool in use
+
+encoder:
+  enabled: false # for models that take images, video or audio
+  sharedMemory: 4Gi # half of it caches embeddings
+  rdma: {}
+  autoscaling:
+    target: 16 # jobs for each encoder
+
+# A KV store that the workers share. Without one, a next turn prefills the last answer again.
+mooncake:
+  enabled: false
+  memoryPerWorker: 4GiB
+  options: {} # such as {protocol: rdma}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+# NIXL, NCCL and Mooncake have no authentication, so only this release's workers may reach their ports.
+networkPolicy:
+  enabled: true
+  apiFrom: [] # peers that may call the routers. Empty admits all.
+  metricsFrom: # peers that may reach any pod's HTTP port, to scrape it
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+monitoring:
+  podMonitor: # needs the Prometheus operator. Without it, pods have prometheus.io annotations.
+    enabled: false
+    interval: 15s
+    labels: {}
+  alerts: # needs the Prometheus operator
+    enabled: false
+    labels: {}
+    disabled: [] # names of alerts
+    firstTokenSeconds: 20
+  dashboards: # a ConfigMap, which Grafana's sidecar finds by its label
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+
+keda:
+  prometheusUrl: ""
+  scaleDownSeconds: 600 # a worker is slow to load, and its cache goes with it

@@ -1,0 +1,56 @@
+# A router, a prefiller and a decoder that share one GPU. From the repository's root:
+#   echo "TRANSOM_INTERNAL_SECRET=$(openssl rand -hex 24)" > docker/.env
+#   HF_TOKEN=… docker compose -f docker/compose.yaml up --build
+name: transom
+
+x-service: &service
+  restart: unless-stopped
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+  tmpfs: ["/tmp:exec"]
+  volumes: ["cache:/cache"] # models, and the KV store that the workers share
+  stop_grace_period: 40s
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready', timeout=5)"]
+    start_period: 30m
+
+x-variables: &variables
+  TRANSOM_MODEL: ${MODEL:-google/gemma-3-1b-it}
+  TRANSOM_INTERNAL_SECRET: ${TRANSOM_INTERNAL_SECRET:?set it to a long random string}
+  HF_TOKEN:
+
+x-worker: &worker
+  <<: *service
+  build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
+  environment:
+    <<: *variables
+    TRANSOM_GPU_SHARE: "0.5"
+    TRANSOM_HOST_KV_MEMORY:
+  shm_size: 2gb
+  ulimits: {memlock: -1}
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - {driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}
+
+services:
+  router:
+    <<: *service
+    build: {context: .., dockerfile: docker/Dockerfile, target: router}
+    command: [router, --prefill-url=http://prefill:8000, --decode-url=http://decode:8000]
+    environment:
+      <<: *variables
+      TRANSOM_API_KEY:
+    ports: ["127.0.0.1:${PORT:-8000}:8000"]
+    depends_on: [prefill, decode] # so that it stops first, and finishes its streams
+  prefill:
+    <<: *worker
+    command: [prefill]
+  decode:
+    <<: *worker
+    command: [decode]
+
+volumes:
+  cache:
