@@ -8,26 +8,53 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest -q --durations=10
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 MOONCAKE_TESTS := tests/mooncake
+NEED_PROGRAMS := $(addprefix --ignore ,$(MOONCAKE_TESTS) tests/cluster tests/page tests/soak)
+IMAGE ?= transom
+TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/transom/Chart.yaml)
+TARGETS ?= router cpu cuda
+DOCKER ?= docker
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
 
-.PHONY: serve test test-long test-compile test-mooncake lint format bench gpu-check constraints
+# Tests start hundreds of processes, each of which would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test test-long test-compile mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) -n 2 --dist loadfile -m 'not long' --ignore $(COMPILE_TESTS) --ignore $(MOONCAKE_TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m 'not long' --ignore $(COMPILE_TESTS) $(NEED_PROGRAMS) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(PYTEST) -m long --ignore $(MOONCAKE_TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m long $(NEED_PROGRAMS) $(ARGS)
 
 test-compile: $(INSTALLED)
-	$(BIN)/pytest -q $(COMPILE_TESTS)
+	$(BIN)/pytest -q $(COMPILE_TESTS) $(ARGS)
 
 # It needs the system's libibverbs, even over TCP.
-test-mooncake: $(INSTALLED)
+mooncake: $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[mooncake]'
+
+test-mooncake: mooncake
 	$(BIN)/pytest -q $(MOONCAKE_TESTS) $(ARGS)
+
+# It takes 20 minutes, or SOAK_MINUTES.
+soak: mooncake
+	$(BIN)/pytest -q -s tests/soak $(ARGS)
+
+# It needs Chromium on PATH, or named by CHROMIUM.
+test-page: $(INSTALLED)
+	$(BIN)/pytest -q tests/page $(ARGS)
+
+# It needs root, and what .ci/install-cluster-tools installs.
+test-cluster: $(INSTALLED)
+	$(PYTEST) -rP --show-capture=stdout tests/cluster $(ARGS)
+
+images:
+	for target in $(TARGETS); do \
+		$(DOCKER) build -f docker/Dockerfile --target $$target -t $(IMAGE):$(TAG)-$$target $(ARGS) . || exit; \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -39,14 +66,14 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
+# LLAMA_CPP names a checkout of llama.cpp with a native build.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.capacity
-	$(BIN)/python -m benchmarks.router
-	$(BIN)/python -m benchmarks.tiers
-	$(BIN)/python -m benchmarks.limits
-	$(BIN)/python -m benchmarks.encoders
-	$(BIN)/python -m benchmarks.video
-	$(BIN)/python -m benchmarks.decode $(ARGS)
+	$(BIN)/python -m benchmarks.peers $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) $(ARGS)
+
+bench-parts: $(INSTALLED)
+	for name in capacity drift step context streaming router tiers limits encoders video; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
 
 # A GPU box often has PyTorch already and no way to install more, so its own Python is tried first.
 gpu-check:

@@ -35,6 +35,7 @@ from transom_router.settings import RouterSettings
 from transom_router.worker import Job
 
 PROMPT_TOKENS = 128 << 10
+_IDLE_SECONDS = 10
 _SECRET = "--internal-secret=benchmark"
 _OTHER_PAGES, _QUEUED_PROMPTS = 30_000, 8  # on each worker
 
@@ -130,6 +131,15 @@ def with_long_context(model: str) -> Iterator[Path]:
         yield Path(folder)
 
 
+def idle_share(stack: Stack) -> float:
+    def used() -> float:
+        return float(sum(sum(process.cpu_times()[:2]) for process in stack.processes()))
+
+    before = used()
+    time.sleep(_IDLE_SECONDS)
+    return (used() - before) / _IDLE_SECONDS
+
+
 def describe(seconds: list[float]) -> str:
     ranked = sorted(1000 * value for value in seconds)
     median, p99 = statistics.median(ranked), ranked[len(ranked) * 99 // 100]
@@ -142,6 +152,7 @@ def main() -> None:
         with_long_context(DEFAULT_MODEL) as model,
         Stack(model, "--threads=1", "--store=none", _SECRET) as stack,
     ):
+        print(f"all services, idle: {idle_share(stack):.1%} of a core")
         print(f"token gaps, quiet: {describe(time_stream(stack, disturbed=False)[0])}")
         gaps, tokenising = time_stream(stack, disturbed=True)
         print(f"token gaps, while tokenising: {describe(gaps)}")

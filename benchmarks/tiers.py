@@ -30,7 +30,7 @@ def write_model(folder: Path) -> None:
     sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 64, "n_routed_experts": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 48, "v_head_dim": 32}
     sizes |= {"vocab_size": _VOCAB_SIZE, "num_hidden_layers": 48, "num_experts_per_tok": 2}
-    sizes |= {"sliding_window": 129, "max_position_embeddings": 2 * PROMPT_TOKENS}
+    sizes |= {"sliding_window": 129, "max_position_embeddings": 4 * PROMPT_TOKENS}
     torch.manual_seed(0)
     MiMoV2FlashForCausalLM(MiMoV2FlashConfig.from_dict(sizes | {"layer_types": kinds})).save_pretrained(
         folder
