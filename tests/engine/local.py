@@ -98,7 +98,7 @@ class LocalEngine:
 
     def _save(self):
         for save in self.scheduler.take_transfers():
-            self.scheduler.handle("", save if isinstance(save, Compile) else self.runner.host.save(save))
+            self.scheduler.handle("", save if isinstance(save, Compile) else self.runner.host.copy(save))
 
     def _poison_free_pages(self):
         for name, pool in self.cache.pools.items():

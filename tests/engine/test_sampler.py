@@ -11,6 +11,7 @@ from transformers import (
 )
 
 from transom.engine.sampler import Sampler
+from transom.kernels.reference import Kernels
 from transom.scheduler.step import Row
 from transom.wire.messages import Sampling
 
@@ -48,13 +49,13 @@ def test_draws_follow_the_distribution_that_transformers_defines(device, options
 
     sampling = Sampling(1, temperature=1.4, **options)
     rows = [row(replace(sampling, seed=i)) if varied == "seed" else row(sampling, i) for i in range(DRAWS)]
-    seen = sample(Sampler(1, VOCAB, device), device, rows).bincount(minlength=VOCAB) / DRAWS
+    seen = sample(Sampler(Kernels(), 1, VOCAB, device), device, rows).bincount(minlength=VOCAB) / DRAWS
     assert ((seen - expected).abs() <= 4.5 * (expected * (1 - expected) / DRAWS).sqrt()).all()
 
 
 def test_penalties_count_the_prompt_and_every_sampled_token(device):
     sampling = Sampling(40, repetition_penalty=1.7, presence_penalty=0.3, frequency_penalty=0.2)
-    sampler, prompt, output = Sampler(1, VOCAB, device), LOGITS.topk(2).indices.tolist(), [5, 5]
+    sampler, prompt, output = Sampler(Kernels(), 1, VOCAB, device), LOGITS.topk(2).indices.tolist(), [5, 5]
     for step in range(30):
         counts = torch.tensor(output).bincount(minlength=VOCAB)
         scores = RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([prompt + output]), LOGITS[None].clone())[
@@ -68,5 +69,7 @@ def test_penalties_count_the_prompt_and_every_sampled_token(device):
 def test_stop_tokens_wait_for_min_tokens(device):
     best, second = LOGITS.topk(2).indices.tolist()
     sampling = Sampling(9, min_tokens=2, stop_token_ids=(best,))
-    tokens = sample(Sampler(1, VOCAB, device), device, [row(sampling, position) for position in range(4)])
+    tokens = sample(
+        Sampler(Kernels(), 1, VOCAB, device), device, [row(sampling, position) for position in range(4)]
+    )
     assert tokens.tolist() == [second, second, best, best]

@@ -62,8 +62,12 @@ def build_engine(
     config: EngineConfig,
     mesh: Mesh | None = None,
     least: Callable[[int], int] = int,
+    checkpoint: Checkpoint | None = None,
 ) -> Engine:
-    """Every rank calls `least` alike, and gets the smallest of all their values."""
+    """Every rank calls `least` alike, and gets the smallest of all their values.
+
+    A `checkpoint` takes the place of the folder's weights. Such an engine has no KV format.
+    """
     mesh, spec = mesh or Mesh(), read_spec(folder)
     context, local_rank = wanted_context(spec, config), mesh.world.rank % config.local_ranks
     device = choose_device(config.device, local_rank)
@@ -72,7 +76,8 @@ def build_engine(
     bind_to_gpu(device)
     if spec.is_quantised or config.kv_dtype == "fp8":
         require_fp8(device, "an FP8 checkpoint" if spec.is_quantised else "--kv-dtype fp8")
-    checkpoint = Checkpoint(weight_files(folder))
+    names_format = not (local_rank or checkpoint)
+    checkpoint = checkpoint or Checkpoint(weight_files(folder))
     spec = apply_options(spec, config, count_draft_layers(checkpoint))
     if spec.family == "mimo_v2" and config.mtp is None and not spec.draft_layers:
         logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
@@ -105,7 +110,7 @@ def build_engine(
         _log_pools(layout, sizes, limits, context)
     limits = replace(
         limits,
-        kv_format="" if local_rank else _kv_format(folder, spec, config, dtype),
+        kv_format=_kv_format(folder, spec, config, dtype) if names_format else "",
         bucket=parse_bucket(config.bucket),
         drafting=config.drafting,
     )

@@ -22,12 +22,15 @@ from transom.engine.config import EngineConfig
 from transom.engine.sampler import argmax, guess
 from transom.engine.slots import WINDOW, Slots
 from transom.kernels.paged import LayerKV, PagedBatch
+from transom.kernels.reference import Kernels
 from transom.models.layers import Decoder, StepInputs
 
 
 class Drafter:
-    def __init__(self, model: Decoder, kv: Sequence[LayerKV], slots: Slots, config: EngineConfig) -> None:
-        self._model, self._kv, self._slots = model, kv, slots
+    def __init__(
+        self, model: Decoder, kernels: Kernels, kv: Sequence[LayerKV], slots: Slots, config: EngineConfig
+    ) -> None:
+        self._model, self._kernels, self._kv, self._slots = model, kernels, kv, slots
         self._takes_normed, self._skips_prompt = config.mtp_state == "normed", config.prefill_mtp == "off"
         table = model.embedding.table
         self._kept = table.new_zeros(

@@ -35,7 +35,7 @@ class HostMemory:
         ]
 
     @torch.inference_mode()
-    def save(self, save: Copy) -> SaveEnded:
+    def copy(self, save: Copy) -> SaveEnded:
         """A page is one run of bytes, so the copy engine moves it without taking any of the GPU's cores."""
         began, host, device = time.perf_counter(), self.pools[save.pool], self._device_pools[save.pool]
         with side_stream(self._device):

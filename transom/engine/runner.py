@@ -62,9 +62,9 @@ class ModelRunner:
         self._slots = Slots(
             limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device
         )
-        self._sampler = Sampler(limits.max_running, spec.vocab_size, device, model.head.group)
+        self._sampler = Sampler(kernels, limits.max_running, spec.vocab_size, device, model.head.group)
         draft_kv = self._kv[len(model.blocks) :]
-        self._drafter = Drafter(model, draft_kv, self._slots, config) if draft_kv else None
+        self._drafter = Drafter(model, kernels, draft_kv, self._slots, config) if draft_kv else None
         self._graphs: Graphs | None = None
         self.guides: Guides | None = None  # only a domain's first rank needs them, as its tokens prevail
 
@@ -123,6 +123,7 @@ class ModelRunner:
                     for number, row in enumerate(rows if prompts or scores or errors else ())
                     if row.scoring or row.slot in scores or row.slot in errors
                 ],
+                replayed=graph is not None,
             )
 
         return result

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from transom.engine.device import upload
+from transom.kernels.reference import Kernels
 from transom.models.parallel import Group
 from transom.scheduler.step import Row
 from transom.wire.messages import Sampling
@@ -31,8 +32,10 @@ class _Line:
 class Sampler:
     """A draft is accepted only if it is the very token that is sampled, so it cannot change the output."""
 
-    def __init__(self, slots: int, vocab_size: int, device: torch.device, group: Group | None = None) -> None:
-        self._device, self._group = device, group or Group()
+    def __init__(
+        self, kernels: Kernels, slots: int, vocab_size: int, device: torch.device, group: Group | None = None
+    ) -> None:
+        self._kernels, self._device, self._group = kernels, device, group or Group()
         # Per slot and token: twice its count in the output, plus one if the prompt has it.
         self._occurrences = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 

@@ -76,7 +76,7 @@ class Scheduler(ABC):
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, int, int, int] | None = None
-        self._steps = self._computed_tokens = self._preemptions = 0
+        self._steps = self._replayed_steps = self._computed_tokens = self._preemptions = 0
         self._step_began = self._ticked_at = clock()
         self._turnover = self._backlog_seconds = 0.0
         self._waits = Waits()
@@ -168,6 +168,7 @@ class Scheduler(ABC):
             host_window=self.tiers.host.window.use(),
             store=self._store.use() if self._store else None,
             steps=self._steps,
+            replayed_steps=self._replayed_steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
             drafted_tokens=self._drafts.drafted,
@@ -213,6 +214,7 @@ class Scheduler(ABC):
         self._drafts.count_step(step, result.tokens, now - self._step_began)
         self._step_began = now
         self._steps += 1
+        self._replayed_steps += result.replayed
         for request in loading:
             self._loaded(request)
         for note in result.notes:

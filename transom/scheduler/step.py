@@ -51,6 +51,7 @@ class Copy:
     pool: PoolName
     device_pages: list[int]
     host_pages: list[int]
+    upward: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +104,7 @@ class Note(NamedTuple):
 class StepResult(NamedTuple):
     tokens: Sequence[Sequence[int]]  # that each row yielded
     notes: Sequence[Note] = ()
+    replayed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ _TOTALS = (
     (_Gauge, "waiting_requests", "Requests that wait for KV pages", "waiting"),
     (_Gauge, "prompt_backlog_seconds", "Predicted time to compute the queued prompts", "backlog_seconds"),
     (_Counter, "steps", "Engine steps", "steps"),
+    (_Counter, "replayed_steps", "Engine steps that ran as a recorded graph", "replayed_steps"),
     (_Counter, "computed_tokens", "Tokens run through the model", "computed_tokens"),
     (_Counter, "preemptions", "Requests paused for want of full pages", "preemptions"),
     (_Counter, "drafted_tokens", "MTP drafts that were verified", "drafted_tokens"),

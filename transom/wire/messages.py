@@ -317,6 +317,7 @@ class Load:
     host_window: PoolUse = PoolUse()
     store: StoreUse | None = None
     steps: int = 0
+    replayed_steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
     drafted_tokens: int = 0  # that were verified

@@ -38,8 +38,8 @@ class Rank:
         self.memory, self._reader = agent.memory, PageReader(agent, number)
         start_vital_thread(self._reader.run)
 
-        self._launch, self._wait, self._save = (
-            start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(3)
+        self._launch, self._wait, self._save, self._load = (
+            start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(4)
         )
         self._compile = start_vital_queue()
         self._experts = ExpertMeter(runner.model.mixtures) if runner.model.mixtures else None
@@ -51,7 +51,8 @@ class Rank:
                 self._has_stepped = True
                 self._launch(partial(self._run_step, work, report))
             case Copy():
-                self._save(lambda: report(Outcome(seconds=self._runner.host.save(work).seconds)))
+                queue = self._load if work.upward else self._save
+                queue(lambda: report(Outcome(seconds=self._runner.host.copy(work).seconds)))
             case Read():
                 self._reader.submit(work, report)
             case StoreCall() if self._store:
