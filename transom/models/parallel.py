@@ -61,12 +61,16 @@ class Group:
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's lines, in order."""
+        if self.size == 1:
+            return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
         _all_gather(out, x.contiguous(), group=self.handle)
         return out
 
     def scatter_sum(self, x: Tensor) -> Tensor:
         """This rank's lines of the sum."""
+        if self.size == 1:
+            return x
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
         _reduce_scatter(out, x, group=self.handle)
         return out
