@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 
-from transom.kernels.triton.tuning import MIN_TILE, Card, Tiling, choose_table
+from transom.kernels.triton.tables import MIN_TILE, Tiling
+from transom.kernels.triton.tuning import Card, choose_table
 
 # A window up to this long is a few tiles: neither splitting it nor a second, unmasked loop would pay.
 SHORT_WINDOW = 512

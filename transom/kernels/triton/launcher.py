@@ -4,7 +4,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from transom.kernels.triton.tuning import Card, ProductTiling, Tiling
+from transom.kernels.triton.tables import ProductTiling, Tiling
+from transom.kernels.triton.tuning import Card
 
 
 class Launcher(Protocol):

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from transom.kernels.operands import SCALE_BLOCK, Fp8Weight, Weight
 from transom.kernels.triton.fp8 import BLOCK, quantise_rows
+from transom.kernels.triton.tables import MIN_TILE, ProductTiling
 from transom.kernels.triton.tiles import load_columns
-from transom.kernels.triton.tuning import MIN_TILE, ProductTiling
 
 
 class Matrix(NamedTuple):
