@@ -5,11 +5,13 @@ turned into a compilation, so their signatures and alignment hints are those of 
 """
 
 import argparse
+import io
 import json
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from transom.kernels.check import Span, make_case
 from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
@@ -52,6 +55,14 @@ LAYERS = {
     "gemma-1024": LayerKind(AttentionShape(2, 8, 4, 256, 256, 1024), 256),
     "neo-full": LayerKind(AttentionShape(2, 12, 12, 64, 64), 0),
     "neo-window": LayerKind(AttentionShape(2, 12, 12, 64, 64, 256), 0),
+}
+# One rank's share, as deployed. Pro's full layers at tp 8 are V2.5's at tp 4.
+RANK_LAYERS = {
+    "mimo-tp4-full": LayerKind(AttentionShape(2, 16, 1, 192, 128), 64),
+    "mimo-tp4-window": LayerKind(AttentionShape(2, 16, 2, 192, 128, 129), 64, sinks=True),
+    "mimo-tp8-full": LayerKind(AttentionShape(2, 8, 1, 192, 128), 64),
+    "mimo-tp8-window": LayerKind(AttentionShape(2, 8, 1, 192, 128, 129), 64, sinks=True),
+    "pro-tp8-window": LayerKind(AttentionShape(2, 16, 1, 192, 128, 129), 64, sinks=True),
 }
 
 
@@ -98,6 +109,7 @@ class Report(NamedTuple):
     products: str  # the kind of instruction that multiplies matrices
     fp8_products: bool
     async_loads: bool
+    serialised: str  # why ptxas made each `wgmma` wait for the one before, if it did
 
 
 class CompilingKernels(TritonKernels):
@@ -170,8 +182,8 @@ def audit(
 ) -> Iterator[Report]:
     """Run steps of every kind through the launch code, and describe each variant that they compile."""
     kernels = CompilingKernels(capability)
-    if layer in LAYERS:
-        run_attention(kernels, LAYERS[layer], dtype, page_size)
+    if kind := LAYERS.get(layer) or RANK_LAYERS.get(layer):
+        run_attention(kernels, kind, dtype, page_size)
     elif layer in POINTWISE:
         run_pointwise(kernels, *POINTWISE[layer], dtype)
     elif tokens:
@@ -182,7 +194,7 @@ def audit(
         run_products(kernels, PRODUCTS[layer], dtype, LATER_TOKENS)
         assert len(kernels.compiled) == warmed, "WARM_UP_TOKENS does not reach every variant"
     for binary, geometry in kernels.compiled.values():
-        ptx, usage = binary.asm["ptx"], _resource_usage(binary.asm["cubin"])
+        ptx, usage = binary.asm["ptx"], resource_usage(binary.asm["cubin"])
         tiling = geometry.tiling if isinstance(geometry, Geometry | Product) else None
         if binary.name == "merge_kernel":
             tiling = MERGE
@@ -200,10 +212,23 @@ def audit(
             products=next((kind for kind in ("tcgen05.mma", "wgmma", "mma.sync") if kind in ptx), "none"),
             fp8_products=bool(re.search(r"mma\S*(e4m3\.e4m3|kind::f8f6f4)", ptx)),
             async_loads="cp.async" in ptx,
+            serialised=why_serialised(binary),
         )
 
 
-def _resource_usage(cubin: bytes) -> dict[str, int]:
+def why_serialised(binary: Any) -> str:
+    """Assembles the PTX again, with Triton's own flags, since a kernel from its cache comes with no log."""
+    ptx, target = binary.asm["ptx"], binary.metadata.target
+    if "wgmma" not in ptx:
+        return ""
+    with triton.knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as log:
+        triton.knobs.nvidia.dump_ptxas_log = True
+        make_backend(target).make_cubin(ptx, {}, binary.metadata, target.arch)
+    assert "registers" in log.getvalue(), "Triton no longer prints the log of ptxas"
+    return "; ".join(re.findall(r"wgmma\S* instructions are serialized (.*)", log.getvalue()))
+
+
+def resource_usage(cubin: bytes) -> dict[str, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -215,9 +240,8 @@ def _resource_usage(cubin: bytes) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, default=[90])
-    parser.add_argument(
-        "--layers", nargs="+", choices=[*LAYERS, *PRODUCTS, *POINTWISE], default=["mimo-full", "mimo-window"]
-    )
+    layers = [*LAYERS, *RANK_LAYERS, *PRODUCTS, *POINTWISE]
+    parser.add_argument("--layers", nargs="+", choices=layers, default=["mimo-full", "mimo-window"])
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])
     parser.add_argument("--tokens", nargs="+", type=int, help="compile products for these steps only")
