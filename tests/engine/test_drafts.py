@@ -8,13 +8,40 @@ from tests.drafting_mimo import DRAFTS, continuation, prompt
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
 from transom.errors import SetupError
+from transom.models.layers import Head
 from transom.wire.messages import Sampling
 
 
-def assert_drafts_follow_the_formulas(engine, model, tokens, length, *, before_norm=False):
+class HeadLog:
+    """Keeps lines of logits by operations on fixed buffers, so that replayed steps keep theirs too."""
+
+    def __init__(self):
+        self.lines = self.count = None
+
+    def add(self, logits):
+        if self.lines is None:
+            self.lines, self.count = logits.new_zeros(4000, logits.shape[1]), logits.new_zeros(1).long()
+        places = self.count + torch.arange(len(logits), device=logits.device)
+        self.lines[places] = logits
+        self.count.add_(len(logits))
+        return logits
+
+    def __len__(self):
+        return 0 if self.count is None else int(self.count)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    log, head = HeadLog(), Head.__call__
+    monkeypatch.setattr(Head, "__call__", lambda self, x: log.add(head(self, x)))
+    return log
+
+
+def assert_drafts_follow_the_formulas(engine, log, model, tokens, length, *, before_norm=False):
     """At every step of one greedy request, whatever was accepted or rejected before it."""
-    lines = engine.head_outputs([tokens], [Sampling(length)])
+    before = len(log)
     [output] = engine.generate([tokens], [Sampling(length)])
+    lines = log.lines[before : len(log)].cpu()
     known = verified = 0
     while known < length - 2 * DRAFTS:
         scored, guessed, lines = lines.tensor_split([1 + verified, 1 + verified + DRAFTS])
@@ -33,16 +60,18 @@ def assert_drafts_follow_the_formulas(engine, model, tokens, length, *, before_n
 @pytest.mark.parametrize(
     ("length", "page_size", "chunk_size"), [(1, 4, 7), (3, 4, 2), (22, 4, 7), (41, 8, 8)]
 )
-def test_rejected_drafts_leave_no_trace_in_later_ones(drafter, drafter_folder, length, page_size, chunk_size):
+def test_rejected_drafts_leave_no_trace_in_later_ones(
+    log, drafter, drafter_folder, length, page_size, chunk_size
+):
     engine = LocalEngine(drafter_folder, page_size=page_size, chunk_size=chunk_size, drafting="always")
-    assert_drafts_follow_the_formulas(engine, drafter, random_tokens(length, seed=length), 14)
+    assert_drafts_follow_the_formulas(engine, log, drafter, random_tokens(length, seed=length), 14)
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])
-def test_drafts_follow_the_formulas_when_some_are_accepted(tmp_path, graphs):
+def test_drafts_follow_the_formulas_when_some_are_accepted(log, tmp_path, graphs):
     model = drafting_mimo.train(steps=24)
     engine = LocalEngine(drafting_mimo.save(model, tmp_path), drafting="always", graphs=graphs, max_running=2)
-    assert_drafts_follow_the_formulas(engine, model, prompt(150, seed=0), 40)
+    assert_drafts_follow_the_formulas(engine, log, model, prompt(150, seed=0), 40)
     load = engine.scheduler.load()
     assert 0.1 < load.accepted_tokens / load.drafted_tokens < 0.9
 
@@ -68,9 +97,9 @@ def test_drafts_cost_a_conversation_at_most_a_page_of_its_hit(drafter_folder, le
     assert hits[0] - 8 <= hits[1] <= hits[0] > length
 
 
-def test_the_state_before_the_final_norm_is_a_setting(drafter, drafter_folder):
+def test_the_state_before_the_final_norm_is_a_setting(log, drafter, drafter_folder):
     engine = LocalEngine(drafter_folder, mtp_state="raw", drafting="always")
-    assert_drafts_follow_the_formulas(engine, drafter, random_tokens(30, seed=0), 8, before_norm=True)
+    assert_drafts_follow_the_formulas(engine, log, drafter, random_tokens(30, seed=0), 8, before_norm=True)
 
 
 @pytest.mark.parametrize("mtp", [1, 2, 3])

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from transom.engine.batch import Batch
 from transom.engine.config import EngineConfig
-from transom.engine.sampler import argmax, guess
 from transom.engine.slots import WINDOW, Slots
+from transom.kernels.operands import Draws
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Kernels
 from transom.models.layers import Decoder, StepInputs
@@ -86,9 +86,8 @@ class Drafter:
             queries = layer.block.write(x, kv, StepInputs(tokens, positions, writing, writing))
             if drafting:
                 logits = model.head(layer.norm(layer.block.finish(x[last], queries[last], kv, asking, None)))
-                drafts = (
-                    argmax(logits) if greedy else guess(logits, batch.temperatures, batch.seeds, lengths + k)
-                )
+                # The real draw will use this very noise, so the two agree if their distributions are close.
+                drafts = self._kernels.sample(logits, Draws(batch.temperatures, batch.seeds, lengths + k))
                 upcoming[:, k + 1] = torch.where(batch.samples > 0, drafts, upcoming[:, k + 1])
         if drafting:
             slots.upcoming[batch.slots] = model.head.group.agree(upcoming)

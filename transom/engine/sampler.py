@@ -1,32 +1,39 @@
 """Chooses tokens. The noise depends only on a request's seed and the position, never on the batch."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from transom.engine.device import upload
+from transom.kernels.operands import Adjustments, Draws
 from transom.kernels.reference import Kernels
 from transom.models.parallel import Group
 from transom.scheduler.step import Row
 from transom.wire.messages import Sampling
 
-_GREEDY_BELOW = 1e-5
+_SCORED_ROWS = 64  # whose logits are copied at a time
+
+Masks = Mapping[int, NDArray[np.uint8]]
 
 
-@dataclass(slots=True)
-class _Line:
-    """Of logits."""
+class _Plan(NamedTuple):
+    """What the host knows of a call, on the device. Options are float64, and the rest int64."""
 
-    row: int
-    depth: int  # the row's drafts that it has seen
-    options: Sampling
+    temperatures: Tensor  # by line, as are the next two
+    seeds: Tensor
+    filters: Tensor
+    adjusted: Tensor  # as in `Adjustments`, with the next
+    penalties: Tensor
+    biased: Tensor  # [line, token]
+    biases: Tensor
+    stops: Tensor  # [line, token, the first position that allows it]
+    counted: Tensor  # [row, slot], where there is a penalty
+    row_lines: Tensor  # [rows, 1 + drafts], or -1
 
 
 class Sampler:
@@ -45,143 +52,130 @@ class Sampler:
         rows: Sequence[Row],
         positions: Tensor,
         drafts: Tensor | None = None,
-        masks: Mapping[int, NDArray[np.uint8]] | None = None,
+        masks: Masks | None = None,
     ) -> Tensor:
         """Return a line of tokens for each row, with -1 after those that count.
 
-        `logits`, which are overwritten, and `positions` have 1 + `row.drafts` lines for each row. `masks`
-        has a bit for each token that a line may take.
+        `logits` and `positions` have 1 + `row.drafts` lines for each row. `masks` has a bit for each token
+        that a line may take. The logits are overwritten, unless a row asks for log probabilities.
         """
-        options = [row.sampling for row in rows if row.sampling]
-        penalised = self._adjust(logits, rows, positions, drafts) if any(map(_adjusts, options)) else []
-        if drafts is not None:
-            options = [
-                option for option, row in zip(options, rows, strict=True) for _ in range(1 + row.drafts)
-            ]
-        if masks:
-            chosen, packed = self._integers(list(masks)), upload(list(masks.values()), np.uint8, self._device)
-            bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
-            logits[chosen] = logits[chosen].masked_fill_(
-                bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
-            )
+        masks = masks or {}
+        if not [row for row in rows if row.sampling and row.sampling.logprobs is not None]:
+            return self._sample(logits, rows, positions, drafts, masks, in_place=True)
+        starts, pieces = [*accumulate((1 + row.drafts for row in rows), initial=0)], []
+        for first in range(0, len(rows), _SCORED_ROWS):
+            some = slice(first, min(first + _SCORED_ROWS, len(rows)))
+            start, stop = starts[some.start], starts[some.stop]
+            own_masks = {line - start: mask for line, mask in masks.items() if start <= line < stop}
+            own_drafts = None if drafts is None else drafts[some]
+            arguments = logits[start:stop], rows[some], positions[start:stop], own_drafts, own_masks
+            pieces.append(self._sample(*arguments, in_place=False))
+        return torch.cat(pieces)
 
-        tokens = argmax(logits)
-        if drawn := [i for i, option in enumerate(options) if option.temperature >= _GREEDY_BELOW]:
-            chosen = self._integers(drawn)
-            tokens[chosen] = self._draw(logits[chosen], [options[i] for i in drawn], positions[chosen])
-        self._group.agree(tokens)  # a GPU's cumulative sums may differ in the last bit
-        sampled = tokens[:, None] if drafts is None else self._verify(tokens, rows, drafts)
-        if counted := [(line.row, rows[line.row].slot) for line in penalised if not line.depth]:
-            chosen, slots = self._integers(counted).unbind(1)
-            entries = slots[:, None] * logits.shape[1] + sampled[chosen].clamp(min=0)
-            self._occurrences.view(-1).index_add_(
-                0, entries.flatten(), 2 * (sampled[chosen] >= 0).flatten().int()
-            )
+    def _sample(
+        self,
+        logits: Tensor,
+        rows: Sequence[Row],
+        positions: Tensor,
+        drafts: Tensor | None,
+        masks: Masks,
+        *,
+        in_place: bool,
+    ) -> Tensor:
+        plan = _plan(rows, 0 if drafts is None else drafts.shape[1], masks, self._device)
+        if plan.biased.shape[0] or plan.adjusted.shape[0] or plan.stops.shape[0]:
+            logits = logits if in_place else logits.clone()
+            self._adjust(logits, rows, plan, positions, drafts, masks)
+        draws = Draws(plan.temperatures, plan.seeds, positions.contiguous(), plan.filters)
+        tokens = self._group.agree(self._kernels.sample(logits, draws))  # only the first rank has masks
+        sampled = tokens[:, None] if drafts is None else _verify(tokens, plan.row_lines, drafts)
+        if plan.counted.shape[0]:
+            owners, slots = plan.counted.unbind(1)
+            own = sampled[owners]
+            entries = slots[:, None] * logits.shape[1] + own.clamp(min=0)
+            self._occurrences.view(-1).index_add_(0, entries.flatten(), (own >= 0).flatten().int(), alpha=2)
         return sampled
 
     def _adjust(
-        self, logits: Tensor, rows: Sequence[Row], positions: Tensor, drafts: Tensor | None
-    ) -> list[_Line]:
-        """Return the lines that have a penalty."""
-        lines = [
-            _Line(index, depth, row.sampling)
-            for index, row in enumerate(rows)
-            if row.sampling
-            for depth in range(1 + row.drafts)
-        ]
-        self._add_biases(logits, lines)
-        indices = [i for i, line in enumerate(lines) if _has_penalty(line.options)]
-        if penalised := [lines[i] for i in indices]:
-            chosen = self._integers(indices)
-            logits[chosen] = self._penalise(logits[chosen], rows, penalised, drafts)
-        self._forbid_early_stops(logits, rows, lines, positions)
-        return penalised
-
-    def _verify(self, tokens: Tensor, rows: Sequence[Row], drafts: Tensor) -> Tensor:
-        counts = self._integers([1 + row.drafts for row in rows])[:, None]
-        depths = torch.arange(1 + drafts.shape[1], device=self._device)
-        sampled = tokens[(counts.cumsum(0) - counts + depths).clamp_(max=len(tokens) - 1)]
-        misses = F.pad((sampled[:, :-1] != drafts).cumsum(1), (1, 0))
-        return sampled.masked_fill_((misses > 0) | (depths >= counts), -1)
-
-    def _integers(self, values: Sequence[object]) -> Tensor:
-        return upload(values, np.int64, self._device)
-
-    def _columns(self, options: Sequence[Sampling], *names: str) -> Sequence[Tensor]:
-        values = [[*map(attrgetter(name), options)] for name in names]
-        return upload(values, np.float32, self._device)[:, :, None].unbind()
-
-    def _add_biases(self, logits: Tensor, lines: Sequence[_Line]) -> None:
-        if biases := [(i, *entry) for i, line in enumerate(lines) for entry in line.options.logit_bias]:
-            indices, tokens = self._integers([entry[:2] for entry in biases]).unbind(1)
-            logits[indices, tokens] += upload([entry[2] for entry in biases], np.float32, self._device)
-
-    def _count_history(self, row: Row) -> None:
-        if row.history is not None:
-            prompt, output = self._integers(row.history).tensor_split([row.prompt_length])
-            counts = self._occurrences[row.slot].zero_().index_fill_(0, prompt, 1)
-            counts.index_add_(0, output, torch.full_like(output, 2, dtype=counts.dtype))
-
-    def _penalise(
-        self, logits: Tensor, rows: Sequence[Row], lines: Sequence[_Line], drafts: Tensor | None
-    ) -> Tensor:
-        for line in lines:
-            self._count_history(rows[line.row])
-        repetition, presence, frequency = self._columns(
-            [line.options for line in lines], "repetition_penalty", "presence_penalty", "frequency_penalty"
-        )
-        owners, depths, slots = self._integers(
-            [(line.row, line.depth, rows[line.row].slot) for line in lines]
-        ).unbind(1)
-        occurrences = self._occurrences[slots]
-        if drafts is not None:  # a line counts only if the drafts before it are accepted
-            before = torch.arange(drafts.shape[1], device=self._device) < depths[:, None]
-            occurrences.scatter_add_(1, drafts[owners], 2 * before.int())
-        factor = torch.where(occurrences > 0, repetition, 1.0)
-        logits = torch.where(logits > 0, logits / factor, logits * factor).nan_to_num()
-        return logits - frequency * (occurrences // 2) - presence * (occurrences > 1)
-
-    def _forbid_early_stops(
-        self, logits: Tensor, rows: Sequence[Row], lines: Sequence[_Line], positions: Tensor
+        self,
+        logits: Tensor,
+        rows: Sequence[Row],
+        plan: _Plan,
+        positions: Tensor,
+        drafts: Tensor | None,
+        masks: Masks,
     ) -> None:
-        stops = [
-            (index, token, rows[line.row].prompt_length + line.options.min_tokens - 1)
-            for index, line in enumerate(lines)
-            if line.options.min_tokens
-            for token in line.options.stop_token_ids
-        ]
-        if stops:
-            indices, tokens, allowed_from = self._integers(stops).unbind(1)
-            logits[indices, tokens] = logits[indices, tokens].masked_fill_(
-                positions[indices] < allowed_from, -torch.inf
-            )
-
-    def _draw(self, logits: Tensor, options: Sequence[Sampling], positions: Tensor) -> Tensor:
-        temperature, top_k, top_p, min_p = self._columns(options, "temperature", "top_k", "top_p", "min_p")
-        weights = _weights(logits, temperature)
-        if any(option.top_k or option.top_p < 1 or option.min_p for option in options):
-            weights *= weights >= torch.maximum(min_p, _smallest_kept(weights, top_k, top_p))
-        return _pick(weights, self._integers([option.seed for option in options]), positions)
+        if len(plan.biased):
+            logits[plan.biased.unbind(1)] += plan.biases.float()
+        if len(plan.stops):
+            lines, tokens, allowed_from = plan.stops.unbind(1)
+            early = positions[lines] < allowed_from
+            logits[lines, tokens] = logits[lines, tokens].masked_fill_(early, -torch.inf)
+        for row in rows:
+            if row.history is not None and row.sampling and _has_penalty(row.sampling):
+                history = upload(row.history, np.int64, self._device)
+                prompt, output = history[: row.prompt_length], history[row.prompt_length :]
+                counts = self._occurrences[row.slot].zero_().index_fill_(0, prompt, 1)
+                counts.index_add_(0, output, torch.full_like(output, 2, dtype=counts.dtype))
+        if len(plan.adjusted):
+            bits = upload([*masks.values()], np.uint8, self._device) if masks else None
+            adjustments = Adjustments(plan.adjusted, plan.penalties, self._occurrences, drafts, bits)
+            self._kernels.adjust(logits, adjustments)
 
 
-def guess(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """A draft uses the noise that the real draw will, so the two agree if their distributions are close."""
-    return _pick(_weights(logits, temperatures.float().clamp_(min=_GREEDY_BELOW)[:, None]), seeds, positions)
+def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.device) -> _Plan:
+    options = [row.sampling for row in rows if row.sampling]
+    counts = np.array([1 + row.drafts for row in rows])
+    starts, depths = counts.cumsum() - counts, np.arange(1 + most_drafts)
+    mask_numbers = {line: number for number, line in enumerate(masks)}
+    adjusted = {line: (line, number, -1, 0, 0) for line, number in mask_numbers.items()}
+    penalties: dict[int, tuple[float, float, float]] = {}
+    biased: list[tuple[int, int]] = []
+    biases: list[float] = []
+    stops: list[tuple[int, int, int]] = []
+    counted: list[tuple[int, int]] = []
+    for index in [index for index, option in enumerate(options) if _adjusts(option)]:
+        row, option = rows[index], options[index]
+        lines = range(starts[index], starts[index] + counts[index])
+        biased += [(line, token) for line in lines for token, _ in option.logit_bias]
+        biases += [bias for _, bias in option.logit_bias] * len(lines)
+        if option.min_tokens:
+            allowed_from = row.prompt_length + option.min_tokens - 1
+            stops += [(line, token, allowed_from) for line in lines for token in option.stop_token_ids]
+        if _has_penalty(option):
+            counted.append((index, row.slot))
+            for depth, line in enumerate(lines):
+                adjusted[line] = line, mask_numbers.get(line, -1), row.slot, index, depth
+                penalties[line] = option.repetition_penalty, option.presence_penalty, option.frequency_penalty
+    parts = [
+        np.array([option.temperature for option in options], np.float64).repeat(counts),
+        np.array([option.seed for option in options], np.int64).repeat(counts),
+        np.array([(o.top_k, o.top_p, o.min_p) for o in options], np.float64).repeat(counts, axis=0),
+        np.array([*adjusted.values()], np.int64),
+        np.array([penalties.get(line, (1, 0, 0)) for line in adjusted], np.float64),
+        np.array(biased, np.int64),
+        np.array(biases, np.float64),
+        np.array(stops, np.int64),
+        np.array(counted, np.int64),
+        np.where(depths < counts[:, None], starts[:, None] + depths, -1),
+    ]
+    return _Plan(*_upload_together(parts, device))
 
 
-def _weights(logits: Tensor, temperatures: Tensor) -> Tensor:
-    return logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperatures).exp_()  # the best is 1
+def _upload_together(parts: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """One copy for arrays of int64 and of float64."""
+    packed = upload(np.concatenate([part.ravel().view(np.int64) for part in parts]), np.int64, device)
+    return [
+        (piece.view(torch.float64) if part.dtype == np.float64 else piece).view(part.shape)
+        for part, piece in zip(parts, packed.split([part.size for part in parts]), strict=True)
+    ]
 
 
-def _pick(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    # Two Gumbel draws, of a block and then within it, need noise for only twice the square root of the
-    # vocabulary. Inverting a cumulative sum needs less, but a rounding error there changes the token.
-    side = math.isqrt(weights.shape[1] - 1) + 1
-    blocks = F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
-    noise = _exponential_noise(seeds, positions, 2 * side)
-    block = argmax(blocks.sum(dim=-1) / noise[:, :side])
-    within = blocks[torch.arange(len(block), device=block.device), block]
-    return (block * side + argmax(within / noise[:, side:])).clamp_(max=weights.shape[1] - 1)
+def _verify(tokens: Tensor, row_lines: Tensor, drafts: Tensor) -> Tensor:
+    sampled = tokens[row_lines]
+    misses = (sampled[:, :-1] != drafts) | (row_lines[:, 1:] < 0)
+    sampled[:, 1:].masked_fill_(misses.cumsum(1) > 0, -1)
+    return sampled
 
 
 def _has_penalty(option: Sampling) -> bool:
@@ -190,36 +184,3 @@ def _has_penalty(option: Sampling) -> bool:
 
 def _adjusts(option: Sampling) -> bool:
     return bool(option.logit_bias or option.min_tokens or _has_penalty(option))
-
-
-def argmax(values: Tensor) -> Tensor:
-    # NumPy's search and sort are vectorised on a CPU, and PyTorch's are not.
-    return torch.from_numpy(values.numpy().argmax(axis=-1)) if values.is_cpu else values.argmax(dim=-1)
-
-
-def _smallest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The weight of the last token that top-k and then top-p keep."""
-    ascending = torch.from_numpy(np.sort(weights.numpy())) if weights.is_cpu else weights.sort().values
-    descending, size = ascending.flip(-1), weights.shape[1]
-    last = torch.where(top_k > 0, top_k.clamp(max=size), size).long() - 1
-    mass = descending.cumsum(dim=-1)
-    enough = torch.searchsorted(mass, top_p * mass.gather(1, last))
-    return descending.gather(1, torch.where(top_p < 1, torch.minimum(enough, last), last))
-
-
-def _exponential_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    stream = _mix(_mix(seeds) + positions)[:, None]
-    bits = _mix(stream + torch.arange(count, device=seeds.device) * -0x61C8864680B583EB)
-    uniform = (_shift(bits, 12).double() + 0.5) / 2**52
-    return uniform.log().neg().float()
-
-
-def _mix(x: Tensor) -> Tensor:
-    """SplitMix64's finaliser, in signed arithmetic."""
-    x = (x ^ _shift(x, 30)) * -0x40A7B892E31B1A47
-    x = (x ^ _shift(x, 27)) * -0x6B2FB644ECCEEE15
-    return x ^ _shift(x, 31)
-
-
-def _shift(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & ((1 << (64 - bits)) - 1)

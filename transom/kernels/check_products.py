@@ -1,4 +1,4 @@
-"""Judges a back end's products, router, experts, norm and gates against the reference."""
+"""Judges a back end's products, router, experts, norm, gates and sampler against the reference."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from transom.kernels.check import TOLERANCES
+from transom.kernels.check_sampler import check_sampler
 from transom.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK, Fp8Weight, Routing, Weight
 from transom.kernels.reference import Kernels
 
@@ -113,3 +114,4 @@ def check_products(
             assert_rows_close(result, expected[name], looser.get(name, tolerance), f"{name}, {tokens} tokens")
         live = torch.arange(tokens, device=device) != 1
         assert_routes_alike(kernels, make.routing(12, hidden, 3), x.where(live[:, None], torch.nan), live)
+    check_sampler(kernels, device)

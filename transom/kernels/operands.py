@@ -1,4 +1,4 @@
-"""The weights that every back end is given, other than plain tensors."""
+"""What every back end is given, other than plain tensors."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_BLOCK = 128  # inputs that share a scale
+GREEDY_BELOW = 1e-5  # a temperature
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +46,30 @@ class Routing:
     normalise: bool
     scale: float
     tally: Tensor  # int64 [experts], to which every choice adds one
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How to choose from each line of logits. All are contiguous."""
+
+    temperatures: Tensor  # float64 [lines]
+    seeds: Tensor  # int64 [lines]
+    positions: Tensor  # int64 [lines]
+    filters: Tensor | None = None  # float64 [lines, (top-k or 0, top-p, min-p)]
+
+    def __post_init__(self) -> None:
+        assert self.temperatures.dtype == torch.float64
+        assert self.seeds.dtype == self.positions.dtype == torch.int64
+        assert self.filters is None or self.filters.dtype == torch.float64
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """Penalties and masks for some lines of logits. All but the drafts are contiguous."""
+
+    # int64 [n, (line, its mask or -1, its slot or -1, its row of `drafts`, the drafts before it)]
+    lines: Tensor
+    penalties: Tensor  # float64 [n, (repetition, presence, frequency)]
+    occurrences: Tensor  # int32 [slots, vocabulary]: twice the count in the output, plus one if in the prompt
+    drafts: Tensor | None  # int64 [rows, drafts]; those before a line count as output
+    masks: Tensor | None  # uint8 [masks, bytes], with a bit for each token that is allowed, lowest first

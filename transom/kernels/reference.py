@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from transom.kernels.operands import FP8, FP8_MAX, Routing, Weight, plain
+from transom.kernels.noise import exponential_noise
+from transom.kernels.operands import FP8, FP8_MAX, GREEDY_BELOW, Adjustments, Draws, Routing, Weight, plain
 from transom.kernels.paged import LayerKV, PagedBatch
 
 
@@ -160,3 +161,43 @@ class Kernels:
             weights = scores.softmax(dim=-1)[..., : len(positions)]
             out[rows] = torch.einsum("qhgk,khd->qhgd", weights, values).flatten(1, 2).to(out.dtype)
         return out
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        """Apply penalties and masks in place, to contiguous float32 [lines, vocabulary]."""
+        drafts, masks = adjustments.drafts, adjustments.masks
+        places = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        for (line, mask, slot, row, depth), (repetition, presence, frequency) in zip(
+            adjustments.lines.tolist(), adjustments.penalties.tolist(), strict=True
+        ):
+            x = logits[line]
+            if slot >= 0:
+                seen = adjustments.occurrences[slot]
+                if drafts is not None:
+                    seen = seen.index_add(0, drafts[row, :depth], seen.new_full((depth,), 2))
+                x.copy_(torch.where(x > 0, x / repetition, x * repetition).where(seen > 0, x))
+                x.sub_(frequency * (seen >> 1)).sub_(presence * (seen > 1))
+            if masks is not None and mask >= 0:
+                x.masked_fill_((masks[mask, :, None] >> places & 1).flatten()[: len(x)] == 0, -torch.inf)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """Choose an int64 token for each line of contiguous float32 [lines, vocabulary], which is only read.
+
+        Of the tokens that top-k, then top-p, then min-p keep, the one with the most weight for its noise
+        wins. A filter keeps all of equal logits or none. A greedy line takes its first best token, and so
+        does one whose best is infinite. A line with NaN takes any token. No line depends on another.
+        """
+        best, first_best = logits.max(dim=-1, keepdim=True)
+        temperatures = draws.temperatures[:, None]
+        weights = ((logits - best) / temperatures.float()).exp()
+        if draws.filters is not None:
+            top_k, top_p, min_p = draws.filters[:, :, None].unbind(1)
+            descending, order = logits.sort(descending=True)
+            last = top_k.long().where(top_k > 0, logits.shape[1]).clamp(max=logits.shape[1]) - 1
+            least = descending.gather(1, last)
+            mass = (weights * (logits >= least)).gather(1, order).cumsum(dim=-1, dtype=torch.float64)
+            enough = (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True)
+            least = descending.gather(1, enough).where(top_p < 1, least)
+            weights = weights * ((logits >= least) & (weights >= min_p.float()))
+        scores = weights / exponential_noise(draws.seeds, draws.positions, logits.shape[1])
+        is_drawn = (temperatures >= GREEDY_BELOW) & best.isfinite()
+        return scores.argmax(dim=-1, keepdim=True).where(is_drawn, first_best).flatten()

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from transom.kernels.cpu.library import address, common_library, kv_library, token_library
+from transom.kernels.cpu.library import address, common_library, kv_library, sample_library, token_library
 from transom.kernels.cpu.packed import PackedExperts, PackedLinear, PackedRouter
-from transom.kernels.operands import Routing, Weight, plain
+from transom.kernels.operands import Draws, Routing, Weight, plain
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
 
@@ -20,6 +20,7 @@ class CpuKernels(Kernels):
         # A fused multiply-add could move a key across an FP8 rounding boundary.
         self._rope_flags = (*self._flags, "-ffp-contract=off")
         common_library().start_threads(threads)
+        self._sample = sample_library(self._flags).sample  # loaded now, as a tape may be its first caller
 
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         return PackedLinear(token_library(self._flags, dtype), plain(weight), bias, dtype)
@@ -94,3 +95,10 @@ class CpuKernels(Kernels):
             *(page_size, *kv.keys.stride()[:2], batch.page_table.stride(0), window or 0, scale),
         )
         return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        assert logits.dtype == torch.float32
+        tokens = logits.new_empty(logits.shape[0], dtype=torch.int64)
+        tensors = logits, draws.temperatures, draws.seeds, draws.positions, draws.filters, tokens
+        self._sample(*map(address, tensors), *logits.shape)
+        return tokens

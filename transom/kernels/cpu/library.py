@@ -26,6 +26,7 @@ _ARGUMENT_COUNTS = {
     "gelu_gate": (2, 2, 0),
     "rope_and_write": (6, 7, 0),
     "attention": (10, 8, 1),
+    "sample": (6, 2, 0),
 }
 _functions: list[Any] = []  # of every library that is loaded
 
@@ -39,6 +40,11 @@ def common_library() -> ctypes.CDLL:
 @cache
 def token_library(flags: tuple[str, ...], dtype: torch.dtype) -> ctypes.CDLL:
     return _load(["linear.c", "experts.c", "pointwise.c"], [*flags, _ELEMENT_FLAGS[dtype]])
+
+
+@cache
+def sample_library(flags: tuple[str, ...]) -> ctypes.CDLL:
+    return _load(["sample.c"], [*flags, _ELEMENT_FLAGS[torch.float32]])
 
 
 @cache

@@ -6,10 +6,11 @@ import torch
 import triton
 from torch import Tensor
 
-from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
+from transom.kernels.operands import FP8, Adjustments, Draws, Fp8Weight, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
 from transom.kernels.triton import copy, pointwise, rope
+from transom.kernels.triton.adjust import adjust
 from transom.kernels.triton.block import Layer, Partials
 from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
 from transom.kernels.triton.experts import GroupedExperts
@@ -20,6 +21,7 @@ from transom.kernels.triton.merge import merge_kernel
 from transom.kernels.triton.prefill import prefill_kernel
 from transom.kernels.triton.product import Matrix
 from transom.kernels.triton.router import SigmoidRouter
+from transom.kernels.triton.sample import sample
 from transom.kernels.triton.tuning import MERGE, Card
 
 # The interpreter runs programs one by one, so it poses as a very small Hopper.
@@ -66,6 +68,12 @@ class TritonKernels(Kernels):
 
     def gelu_gate(self, gate_and_up: Tensor) -> Tensor:
         return pointwise.gate(self, gate_and_up, gelu=True)
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        adjust(self, logits, adjustments)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sample(self, logits, draws)
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
         self._check_pool(target)
