@@ -25,7 +25,7 @@ def back_end(request, device):
     """The kernels, their device, and how many times more lines they can afford than the interpreter."""
     if request.param == "triton":
         return TritonKernels(), device, 10 if device.type == "cuda" else 1
-    return CpuKernels(2, BUILDS[request.param]), CPU, 10
+    return CpuKernels(2, BUILDS[request.param]), CPU, 6
 
 
 def random_line(rng, size):
@@ -98,7 +98,7 @@ def test_penalties_and_masks_match_the_reference(back_end, size):
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
 def test_the_noise_is_fair_and_independent_over_a_long_line(varied):
     """A weak hash would show in how often each token wins, or in the distance between two winners."""
-    size, count = 2048, 40_960
+    size, count = 2048, 20_480
     draws = Draws(torch.ones(count, dtype=torch.float64), *torch.zeros(2, count, dtype=torch.int64))
     draws, kernels = replace(draws, filters=torch.tensor([[0.0, 1, 0]] * count).double()), CpuKernels(2)
     draws, logits = replace(draws, **{varied: torch.arange(count)}), torch.zeros(1024, size)

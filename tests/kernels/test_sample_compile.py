@@ -12,7 +12,7 @@ def compile_every_kind_of_call():
     import torch
 
     from transom.kernels.operands import Adjustments, Draws
-    from transom.kernels.triton.audit import CompilingKernels, _resource_usage
+    from transom.kernels.triton.audit import CompilingKernels, resource_usage
 
     kernels = CompilingKernels(90)
     for lines, size, offset, has_all in product((1, 16, 33), (1, 23, 4096), (0, 1), (False, True)):
@@ -28,7 +28,7 @@ def compile_every_kind_of_call():
         extras = make(torch.int64, lines, lines), make(torch.uint8, lines, -(-size // 8))
         tables = make(torch.int64, lines, 5), options, make(torch.int32, 2, size)
         kernels.adjust(logits, Adjustments(*tables, *(extras if has_all else (None, None))))
-    return [(binary.name, _resource_usage(binary.asm["cubin"])) for binary, _ in kernels.compiled.values()]
+    return [(binary.name, resource_usage(binary.asm["cubin"])) for binary, _ in kernels.compiled.values()]
 
 
 def test_each_kernel_compiles_once_and_does_not_spill():
