@@ -1,50 +1,96 @@
-"""Shares this machine's GPUs among local workers."""
+"""Shares this machine's GPUs, and their memory, among local workers and encoders."""
 
+import json
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from transom.engine.config import DeviceConfig, EngineConfig
+from transom.errors import SetupError
+
+_ASKING_SECONDS = 300
 
 
-def spread_over_gpus(configs: list[EngineConfig]) -> list[EngineConfig]:
-    """Deal each worker's ranks a run of GPUs in turn. Workers that meet on one GPU split its memory."""
-    device = configs[0].device
-    if device.startswith("cuda:"):
-        firsts = [int(device.removeprefix("cuda:"))] * len(configs)
-    elif device != "cpu" and (gpus := _count_gpus()):
-        firsts, free = [], 0
-        for config in configs:
-            firsts.append(free if free + config.ranks <= gpus else 0)
-            free = firsts[-1] + config.ranks
-    else:
-        return configs
-    runs = [range(first, first + config.ranks) for first, config in zip(firsts, configs, strict=True)]
-    sharing = Counter(gpu for run in runs for gpu in run)
-    return [
-        replace(
-            config, device=f"cuda:{run.start}", gpu_share=config.gpu_share / max(sharing[gpu] for gpu in run)
-        )
-        for config, run in zip(configs, runs, strict=True)
-    ]
+@dataclass(frozen=True)
+class Placement:
+    workers: list[EngineConfig]
+    encoders: list[DeviceConfig]
+
+    def shares_with_workers(self, encoder: DeviceConfig) -> bool:
+        return not _tenants(self.workers).keys().isdisjoint(_gpus(encoder))
+
+    def shares(self) -> list[float]:
+        """Each worker's `gpu_share`: its equal part of what is free now, on the tightest of its GPUs.
+
+        The encoders that share those GPUs must have taken their memory, and no worker may have started.
+        """
+        workers, everyone = _tenants(self.workers), _tenants([*self.workers, *self.encoders])
+        free = _free_parts([gpu for gpu in workers if everyone[gpu] > 1])  # a worker alone looks for itself
+        return [
+            min(
+                (min(worker.gpu_share, free.get(gpu, 1)) / workers[gpu] for gpu in _gpus(worker)),
+                default=worker.gpu_share,
+            )
+            for worker in self.workers
+        ]
 
 
-def place_encoders(count: int, asked: EngineConfig, workers: list[EngineConfig]) -> list[DeviceConfig]:
-    """They take the GPUs after the workers', and then fit into the memory that workers leave unused."""
-    config = asked.device_config()
-    if not count or config.device not in ("auto", "cuda") or not (gpus := _count_gpus()):
-        return [config] * count
-    first = sum(worker.ranks for worker in workers)
-    return [replace(config, device=f"cuda:{(first + index) % gpus}") for index in range(count)]
+def place(workers: list[EngineConfig], encoders: int) -> Placement:
+    """Deal each worker's ranks a run of GPUs in turn, and then each encoder the least crowded GPU."""
+    asked = workers[-1].device_config()
+    if asked.device not in ("auto", "cuda") or not (gpus := _count_gpus()):
+        return Placement(workers, [asked] * encoders)
+    placed, free = Placement([], []), 0
+    for worker in workers:
+        first = free if free + worker.ranks <= gpus else 0
+        placed.workers.append(replace(worker, device=f"cuda:{first}"))
+        free = first + worker.ranks
+    for _ in range(encoders):
+        emptiest = min(range(gpus), key=_tenants([*placed.workers, *placed.encoders]).__getitem__)
+        placed.encoders.append(replace(asked, device=f"cuda:{emptiest}"))
+    return placed
+
+
+def _gpus(config: EngineConfig | DeviceConfig) -> range:
+    if not (index := config.device.partition(":")[2]):
+        return range(0)
+    return range(int(index), int(index) + (config.ranks if isinstance(config, EngineConfig) else 1))
+
+
+def _tenants(configs: Sequence[EngineConfig | DeviceConfig]) -> Counter[int]:
+    return Counter(gpu for config in configs for gpu in _gpus(config))
 
 
 def _count_gpus() -> int:
     if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         return 0  # spares the seconds that importing torch takes
-    script = "import torch; print(torch.cuda.device_count())"
-    counted = subprocess.run(
-        [sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=300
+    return int(_ask_torch("torch.cuda.device_count()"))
+
+
+def _free_parts(gpus: list[int]) -> dict[int, float]:
+    """The asking process's own context counts as taken, which leaves a little slack once it has gone."""
+    if not gpus:
+        return {}
+    # A GPU that is not there is left for its worker to report.
+    sizes = _ask_torch(
+        f"[[gpu, *torch.cuda.mem_get_info(gpu)] for gpu in {gpus} if gpu < torch.cuda.device_count()]"
     )
-    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
+    return {gpu: free / total for gpu, free, total in sizes}
+
+
+def _ask_torch(expression: str) -> Any:
+    """In a process of its own, so that the supervisor holds no GPU memory."""
+    command = [sys.executable, "-P", "-c", f"import torch; print(); print({expression})"]
+    try:
+        asked = subprocess.run(command, capture_output=True, text=True, timeout=_ASKING_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise SetupError(f"the GPUs did not answer PyTorch in {_ASKING_SECONDS} s") from error
+    if asked.returncode:
+        errors = [line for line in asked.stderr.splitlines() if "Error" in line]
+        reason = errors[-1] if errors else f"status {asked.returncode}"
+        raise SetupError(f"PyTorch cannot read the GPUs ({reason}); 'transom doctor' checks them")
+    return json.loads(asked.stdout.splitlines()[-1])

@@ -26,7 +26,7 @@ from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom.text import host_port
 from transom.wire.messages import Role
-from transom_cli.gpus import place_encoders, spread_over_gpus
+from transom_cli.gpus import Placement, place
 from transom_encoder.settings import MediaSettings
 from transom_router.settings import RouterSettings
 from transom_router.template import template_source
@@ -38,6 +38,7 @@ _MOST_RESTART_DELAY_SECONDS = 30
 _STABLE_SECONDS = 30  # a process that lived this long is restarted without delay
 _MOST_START_UP_DEATHS = 3
 _PROGRESS_SECONDS = 10
+_ENCODER_START_SECONDS = 1800
 _SECRETS = ("internal_secret", "api_key")  # passed as variables, since anyone can read a command line
 
 
@@ -45,8 +46,17 @@ _SECRETS = ("internal_secret", "api_key")  # passed as variables, since anyone c
 class _Child:
     command: str
     folder: Path
-    settings: Mapping[str, object]
+    settings: dict[str, object]
     process: asyncio.subprocess.Process | None = None
+
+    async def await_ready(self) -> None:
+        url = f"http://{self.settings['host']}:{self.settings['port']}/ready"
+        async with httpx.AsyncClient(trust_env=False) as client:
+            while True:
+                with suppress(httpx.HTTPError):
+                    if (await client.get(url)).is_success:
+                        return
+                await asyncio.sleep(0.1)
 
     async def start(self) -> asyncio.subprocess.Process:
         flags = [
@@ -122,27 +132,35 @@ def supervise(
             children.append(_Child(role, folder, asdict(worker) | settings))
 
         roles = [role for role, count in counts.items() for _ in range(count)]
-        configs = spread_over_gpus([engines[role] for role in roles])
-        for role, config in zip(roles, configs, strict=True):
+        placement = place([engines[role] for role in roles], takes_media if encoders is None else encoders)
+        for role, config in zip(roles, placement.workers, strict=True):
             add(
                 role,
                 asdict(replace(config, bucket=next(ranges)) if buckets and role == "prefill" else config),
             )
-        for device in place_encoders(
-            takes_media if encoders is None else encoders, engines["decode"], configs
-        ):
+        for device in placement.encoders:
             add("encoder", asdict(device) | asdict(media))
         # Its workers stop with it, so it ends its streams at once.
         at_once = {"drain_delay": 0, "drain_timeout": 0}
         children.append(_Child("router", folder, asdict(service) | asdict(router) | urls | at_once))
-        return asyncio.run(_Supervisor(children, service, router, folder).run())
+        return asyncio.run(_Supervisor(children, placement, service, router, folder).run())
 
 
 class _Supervisor:
     def __init__(
-        self, children: list[_Child], service: ServiceSettings, router: RouterSettings, folder: Path
+        self,
+        children: list[_Child],
+        placement: Placement,
+        service: ServiceSettings,
+        router: RouterSettings,
+        folder: Path,
     ) -> None:
-        self._children, self._router, self._folder = children, router, folder
+        """`children` are the placement's workers, its encoders and the router, in that order."""
+        self._children, self._placement, self._router, self._folder = children, placement, router, folder
+        self._workers, self._encoders = (
+            children[: len(placement.workers)],
+            children[len(placement.workers) : -1],
+        )
         host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(service.host, service.host)
         self._url = f"http://{host_port(host, service.port)}"
         self._ready = False
@@ -152,8 +170,11 @@ class _Supervisor:
         self._stop = http.stop_on_signals()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._stop.set)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._keep_running(child)) for child in self._children]
-            tasks.append(group.create_task(self._announce()))
+            tasks = [
+                group.create_task(self._keep_running(child))
+                for child in (*self._encoders, self._children[-1])
+            ]
+            tasks += map(group.create_task, (self._run_workers(), self._announce()))
             await self._stop.wait()
             for task in tasks:
                 task.cancel()
@@ -161,6 +182,33 @@ class _Supervisor:
         await self._children[-1].stop()  # the router first, so that its clients hear the true reason
         await asyncio.gather(*(child.stop() for child in self._children[:-1]))
         return self._status
+
+    async def _run_workers(self) -> None:
+        try:
+            await self._await_neighbours()
+            shares = await asyncio.to_thread(self._placement.shares)
+        except SetupError as error:
+            logger.error("the workers cannot start: %s", error)
+            self._status = SETUP_EXIT_STATUS
+            self._stop.set()
+            return
+        async with asyncio.TaskGroup() as group:
+            for worker, share in zip(self._workers, shares, strict=True):
+                worker.settings["gpu_share"] = share
+                group.create_task(self._keep_running(worker))
+
+    async def _await_neighbours(self) -> None:
+        """An encoder takes its peak memory before it is ready, and workers on its GPU split the rest."""
+        try:
+            async with asyncio.timeout(_ENCODER_START_SECONDS):
+                for encoder, config in zip(self._encoders, self._placement.encoders, strict=True):
+                    if self._placement.shares_with_workers(config):
+                        logger.info("the workers wait for the encoder that shares %s", config.device)
+                        await encoder.await_ready()
+        except TimeoutError as error:
+            raise SetupError(
+                f"an encoder on their GPU was not ready in {_ENCODER_START_SECONDS} s"
+            ) from error
 
     async def _keep_running(self, child: _Child) -> None:
         quick_deaths = 0
