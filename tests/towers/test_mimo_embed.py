@@ -61,7 +61,8 @@ def test_a_mixed_batch_is_one_pass_that_gives_each_unit_its_own_rows(folder, sin
         together = towers.embed(units)
     with Watch() as one_of_each:
         towers.embed(units[:2])
-    assert whole.products == one_of_each.products > 0
+    more_sounds = sum(unit.samples is not None for unit, _ in units[2:])  # each has its two convolutions
+    assert whole.products - 2 * more_sounds == one_of_each.products > 0
     for (unit, data), rows in zip(units, together, strict=True):
         assert rows.shape == (unit.rows, 8)
         torch.testing.assert_close(rows, towers.embed([(unit, data)])[0], atol=1e-4, rtol=0)

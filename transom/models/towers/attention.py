@@ -6,9 +6,12 @@ from itertools import groupby
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _BLOCK = 64
 _ALIGN = 8  # fused kernels want head sizes that are a multiple of this
+# Of PyTorch's other back ends, cuDNN's compiles for each new shape, and the plain one stores every score.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class Rotation:
@@ -25,6 +28,16 @@ class Rotation:
         return torch.cat([a * self._cos - b * self._sin, b * self._cos + a * self._sin], dim=-1).to(x.dtype)
 
 
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, *, causal: bool = False
+) -> Tensor:
+    size = q.shape[-1]
+    if spare := -size % _ALIGN:
+        q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
+    with sdpa_kernel(_BACKENDS):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)[..., :size]
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: bool = False) -> Tensor:
     """Each sequence sees all of itself. Neighbours of one length share a call."""
     if (group := q.shape[1] // k.shape[1]) > 1:  # not every fused kernel takes grouped queries
@@ -34,7 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: b
     outputs = []
     for run, *parts in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
         queries, keys, values = (part.unflatten(0, run).transpose(1, 2) for part in parts)
-        output = F.scaled_dot_product_attention(queries, keys, values, is_causal=causal)
+        output = _fused(queries, keys, values, q.shape[2] ** -0.5, causal=causal)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return torch.cat(outputs)
 
@@ -76,7 +89,7 @@ class Band:
         blocks = F.pad(q, (0, 0, 0, 0, 0, self._spare)).unflatten(0, (-1, _BLOCK)).transpose(1, 2)
         queries = blocks.reshape(len(blocks), kv_heads, -1, q.shape[2])
         mask = visible.repeat(1, heads // kv_heads, 1)[:, None]
-        output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=size**-0.5)
+        output = _fused(queries, keys, values, size**-0.5, mask)
         output = output.reshape(blocks.shape)[..., :size].transpose(1, 2)
         return output.reshape(-1, heads * size)[: self._tokens]
 

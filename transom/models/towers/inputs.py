@@ -1,5 +1,6 @@
 """What all towers do with what they are given: choosing a video's frames, and moving data to the device."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,14 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.models.towers.plan import Unit, VideoFacts
-
-Batch = Sequence[tuple[Unit, NDArray[np.uint8] | NDArray[np.float32]]]
+from transom.models.towers.plan import VideoFacts
 
 _JITTER = 0.0015  # some containers keep times in whole milliseconds
 _ROUNDING = 1e-6
 _UNIT_ROWS = 1024
-_MOST_UNIT_BYTES = 256 << 20
+MOST_UNIT_BYTES = 256 << 20
 
 
 def shown_at(times: NDArray[np.float64], moments: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -43,8 +42,14 @@ def clock(seconds: float) -> str:
 
 def frame_runs(video: VideoFacts, frames: Sequence[int], group: int, rows: int) -> list[Sequence[int]]:
     """A run for each unit, where `group` frames make `rows` rows. Large frames make runs shorter."""
-    groups = min(_UNIT_ROWS // rows, _MOST_UNIT_BYTES // (group * video.height * video.width * 3))
+    groups = min(_UNIT_ROWS // rows, MOST_UNIT_BYTES // (group * video.height * video.width * 3))
     return video.split(frames, group, group * max(groups, 1))
+
+
+def blank_frames(count: int, pixels: int) -> NDArray[np.uint8]:
+    """Squares of at least so many pixels. Never written, they take no host memory."""
+    side = math.isqrt(pixels - 1) + 1
+    return np.zeros((count, side, side, 3), np.uint8)
 
 
 def to_device(data: NDArray[np.uint8] | NDArray[np.float32], device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _LOBES = 3
 _ONE = 1 << 22  # Pillow's fixed point. Sums of such weights times bytes are exact in float64.
+LONGEST_SIDE = 65_535  # as in JPEG. The weights take some 300 bytes for each pixel of a side.
 _BLOCK = 32  # outputs per product
 
 
@@ -26,8 +27,10 @@ def _pass(pixels: Tensor, axis: int, size: int) -> Tensor:
     shape = list(pixels.shape)
     shape[axis] = size
     result = pixels.new_empty(shape)
-    blocks = _blocks(pixels.shape[axis], size, pixels.device)
-    for (start, weights), target in zip(blocks, result.split(_BLOCK, axis), strict=True):
+    starts, sizes, joined = _blocks(pixels.shape[axis], size)
+    bands = joined.to(pixels.device).split(sizes)
+    for start, band, target in zip(starts, bands, result.split(_BLOCK, axis), strict=True):
+        weights = band.view(target.shape[axis], -1)
         source = pixels.narrow(axis, start, weights.shape[1])
         source = source.to(torch.float64, memory_format=torch.contiguous_format)
         sums = source @ weights.T if axis == -1 else weights @ source
@@ -36,8 +39,8 @@ def _pass(pixels: Tensor, axis: int, size: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _blocks(old: int, new: int, device: torch.device) -> list[tuple[int, Tensor]]:
-    """For each block of outputs, its first input and its weights: the band of the whole matrix."""
+def _blocks(old: int, new: int) -> tuple[list[int], list[int], Tensor]:
+    """Each block of outputs' first input and number of weights, and all the weights: the matrix's band."""
     scale = old / new
     stretch = max(scale, 1.0)
     support = _LOBES * stretch
@@ -49,11 +52,12 @@ def _blocks(old: int, new: int, device: torch.device) -> list[tuple[int, Tensor]
     taps = np.sinc(x) * np.sinc(x / _LOBES) * ((inputs < stops) & (x >= -_LOBES) & (x < _LOBES))
     taps /= taps.cumsum(axis=1)[:, -1:]  # summed in Pillow's order
     taps = np.trunc(taps * _ONE + np.copysign(0.5, taps)) / _ONE
-    blocks = []
+    firsts, bands = [], []
     for first in range(0, new, _BLOCK):
         own = slice(first, first + _BLOCK)
         start, stop = int(starts[own].min()), int(stops[own].max())
         band = np.zeros((len(taps[own]), inputs[own].max() + 1 - start))
         np.put_along_axis(band, inputs[own] - start, taps[own], axis=1)
-        blocks.append((start, torch.tensor(band[:, : stop - start], device=device)))
-    return blocks
+        firsts.append(start)
+        bands.append(band[:, : stop - start].ravel())
+    return firsts, [len(band) for band in bands], torch.from_numpy(np.concatenate(bands))

@@ -11,6 +11,7 @@ import torch
 
 from transom.errors import SetupError
 from transom.models.checkpoint import Expected
+from transom.models.towers.memory import fitting
 from transom.models.towers.plan import Towers
 from transom.models.towers.reader import Loader, survey
 from transom.models.towers.settings import TowerSettings
@@ -23,7 +24,7 @@ def load_towers(
     """Only the files that `fetch_towers` gets are opened."""
     if not spec.media_kinds:
         raise SetupError("the model takes only text, so there is nothing for an encoder to do")
-    with _family(spec) as family:
+    with _family(spec) as family, fitting("the towers' weights", device):
         towers: Towers = family.load(folder, spec, settings, Loader(dtype, device))
     return towers
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 _ZERO_CROSSINGS, _ROLLOFF = 6, 0.99
 _CHUNK = 1 << 22  # products at a time
+_FFT_FRAMES = 256  # in every call, since cuFFT builds and keeps a plan for each new count
 _LOUDEST = 32_768.0
 
 
@@ -18,7 +19,7 @@ def _half_width(rate: int, new_rate: int) -> int:
 
 
 @lru_cache(maxsize=8)
-def _sinc_taps(rate: int, new_rate: int, device: torch.device) -> Tensor:
+def _sinc_taps(rate: int, new_rate: int) -> Tensor:
     """[phases, taps]: only the band of the polyphase kernel, which for 44,101 Hz has 10^9 entries in all."""
     half, cutoff = _half_width(rate, new_rate), min(rate, new_rate) * _ROLLOFF / rate
     common = math.gcd(rate, new_rate)
@@ -29,14 +30,14 @@ def _sinc_taps(rate: int, new_rate: int, device: torch.device) -> Tensor:
         -_ZERO_CROSSINGS, _ZERO_CROSSINGS
     )
     window = torch.cos(t * (math.pi / 2 / _ZERO_CROSSINGS)).square()
-    return (torch.sinc(t) * window * cutoff).to(device, torch.float32)
+    return (torch.sinc(t) * window * cutoff).float()
 
 
 def resample(sound: Tensor, start: int, rate: int, new_rate: int, wanted: range) -> Tensor:
     """The `wanted` samples at the new rate. `sound` begins at sample `start`, with silence around it."""
     if rate == new_rate:
         return sound[wanted.start - start : wanted.stop - start]
-    taps, half = _sinc_taps(rate, new_rate, sound.device), _half_width(rate, new_rate)
+    taps, half = _sinc_taps(rate, new_rate).to(sound.device), _half_width(rate, new_rate)
     windows = F.pad(sound, (half, half)).unfold(0, 2 * half + 1, 1)
     places = torch.arange(wanted.start, wanted.stop, device=sound.device)
     return torch.cat(
@@ -86,9 +87,15 @@ class Mel:
         last = self._resampled_length(stretch.rate, stretch.samples) - 1
         places = torch.arange(covered.start, covered.stop, device=sound.device).abs()
         mirrored = sound[torch.minimum(places, 2 * last - places) - needed.start]
-        window = torch.hann_window(self.window, device=sound.device)
-        spectrum = mirrored.stft(self.fft, self.hop, self.window, window, center=False, return_complex=True)
-        return torch.log((self._filters(sound.device) @ spectrum.abs()).clamp(min=1e-7))
+        return torch.log((self._filters(sound.device) @ self._magnitudes(mirrored).T).clamp(min=1e-7))
+
+    def _magnitudes(self, sound: Tensor) -> Tensor:
+        """[frames, bins]"""
+        frames, margin = sound.unfold(0, self.fft, self.hop), self.fft - self.window
+        window = F.pad(torch.hann_window(self.window, device=sound.device), (margin // 2, -(-margin // 2)))
+        padded = F.pad(frames * window, (0, 0, 0, -len(frames) % _FFT_FRAMES))
+        spectrum = torch.cat([torch.fft.rfft(some) for some in padded.split(_FFT_FRAMES)])[: len(frames)]
+        return torch.hypot(spectrum.real, spectrum.imag)  # on a GPU, a complex `abs` is compiled when used
 
     def _resampled_length(self, rate: int, samples: int) -> int:
         return -(-samples * self.rate // rate)

@@ -1,7 +1,6 @@
 """MiMo-V2.5's two audio stages: mel frames become codes, and groups of codes become rows."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,8 +46,9 @@ class AudioTokenizer:
         self._windowed = [masked and before >= 0 and (layer + 1) % period > 0 for layer in layers]
 
         def convolution(name: str, inputs: int, stride: int) -> Layer:
-            weight, bias = read.tensor(f"{name}.weight", size, inputs, 3), read.tensor(f"{name}.bias", size)
-            return partial(F.conv1d, weight=weight, bias=bias, stride=stride, padding=1)
+            """Over [frames, inputs], as a product: cuDNN would build a plan for each new length."""
+            linear = read.linear(name, size, inputs, 3)
+            return lambda x: linear(F.pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1))
 
         def block(name: str) -> _Block:
             return _Block(
@@ -75,7 +75,7 @@ class AudioTokenizer:
 
     def features(self, mels: Sequence[Tensor]) -> Tensor:
         """[codes, size] for all segments in turn, each given as [bands, frames]."""
-        stems = [F.gelu(self._halve(F.gelu(self._widen(mel.to(self._dtype))))).T for mel in mels]
+        stems = [F.gelu(self._halve(F.gelu(self._widen(mel.T.to(self._dtype))))) for mel in mels]
         lengths, x = [len(stem) for stem in stems], torch.cat(stems)
         positions = torch.cat([torch.arange(length) for length in lengths]).to(x.device)
         rotate = Rotation(positions[:, None], self._head_size, self._theta)

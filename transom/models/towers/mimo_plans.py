@@ -64,7 +64,7 @@ class MimoPlans:
     def plan_audio(self, sound: SoundFacts) -> Plan:
         if not self._hears:
             raise MediaError("the model takes no audio")
-        if not (units := self._segments(sound)):
+        if not (units := self._segments(sound.rate, sound.samples)):
             shortest = 1000 * (self.mel.fft // 2) / self.mel.rate
             raise MediaError(f"the sound is too short: it must last more than {shortest:g} ms")
         slices = (Slice(self._pads["audio"], index, 0, unit.rows) for index, unit in enumerate(units))
@@ -84,7 +84,7 @@ class MimoPlans:
             for index, unit in enumerate(units)
             for start in range(0, unit.rows, rows)
         ]
-        segments = self._segments(sound) if sound is not None and self._hears else []
+        segments = self._segments(sound.rate, sound.samples) if sound is not None and self._hears else []
         heard = sum(unit.rows for unit in segments)
         starts = times[:: self.pair]
         end = max(video.duration, times[-1] + times[1] - times[0] if len(times) > 1 else 0)
@@ -98,6 +98,20 @@ class MimoPlans:
             if slices := list(self._sound_slices(len(units), cuts[index], cuts[index + 1])):
                 layout += self._between("audio", *slices)
         return _in_order_of_use(Plan(self._between("video", *layout), units + segments))
+
+    def largest_pair(self, least_rows: int) -> PixelUnit:
+        """A video's, which is a picture's work with twice the pixels."""
+        most = max(most for _, most in self._pixels.values()) // self._cell**2
+        rows = max(min(most, MOST_UNIT_ROWS), least_rows)
+        return PixelUnit(rows, range(self.pair), size=(self._cell, rows * self._cell))
+
+    def longest_sounds(self, least_rows: int, most_rate: int) -> list[Unit]:
+        """The last has an odd rate at the limit, for the most samples and the largest resampling filter."""
+        samples = self._segment_frames * self.mel.hop
+        count = -(-least_rows * self._frames_per_row // self._segment_frames)
+        plain = self._segments(self.mel.rate, samples)[0]
+        fastest = self._segments(most_rate - 1, samples * most_rate // self.mel.rate)[0]
+        return [*[plain] * (count - 1), fastest]
 
     def _between(self, kind: str, *parts: str | int | Slice) -> list[str | int | Slice]:
         start, end = self._ends[kind]
@@ -129,13 +143,11 @@ class MimoPlans:
             rows, columns = (math.ceil(side * grow / cell) for side in (height, width))
         return rows * cell, columns * cell
 
-    def _segments(self, sound: SoundFacts) -> list[Unit]:
-        if not 0 < sound.rate <= _MOST_RATE:
-            raise MediaError(f"the sample rate is {sound.rate} Hz, and at most {_MOST_RATE} Hz is supported")
-        frames, step = range(self.mel.count_frames(sound.rate, sound.samples)), self._segment_frames
-        stretches = (
-            Stretch(frames[start : start + step], sound.rate, sound.samples) for start in frames[::step]
-        )
+    def _segments(self, rate: int, samples: int) -> list[Unit]:
+        if not 0 < rate <= _MOST_RATE:
+            raise MediaError(f"the sample rate is {rate} Hz, and at most {_MOST_RATE} Hz is supported")
+        frames, step = range(self.mel.count_frames(rate, samples)), self._segment_frames
+        stretches = (Stretch(frames[start : start + step], rate, samples) for start in frames[::step])
         return [
             SoundUnit(-(-len(one.frames) // self._frames_per_row), samples=self.mel.source(one), stretch=one)
             for one in stretches

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,11 +13,11 @@ from torch import Tensor
 from transom.errors import SetupError
 from transom.models.files import tower_files, tower_pattern
 from transom.models.source import AUDIO_TOKENIZER_FILES
-from transom.models.towers.inputs import Batch, to_device
+from transom.models.towers.inputs import blank_frames, to_device
 from transom.models.towers.mimo_audio import AudioTokenizer, AudioTower
 from transom.models.towers.mimo_plans import MimoPlans, PixelUnit, SoundUnit
 from transom.models.towers.mimo_vision import VisionTower
-from transom.models.towers.plan import Towers
+from transom.models.towers.plan import Batch, Towers
 from transom.models.towers.reader import Loader, Reader
 from transom.models.towers.settings import TowerSettings
 from transom.spec import ModelSpec, read_json
@@ -45,6 +46,7 @@ _FIXED_IN_TOKENIZER = {
     "rope_type": "default",
     "stride_size": 2,
 }
+_MOST_FLOATS = 1 << 25  # of a frame at full size. Beyond it, its colours are resized in turn.
 _UNUSED_IN_TOKENIZER = r"(?!encoder\.).*|.*\.(inited|cluster_size|embed_avg|inv_freq)"
 
 
@@ -92,7 +94,7 @@ class MimoTowers(MimoPlans):
                 mels[index] = self.mel(unit.stretch, to_device(data, self._device))
             else:
                 assert isinstance(unit, PixelUnit)
-                clips[index] = self.pixels(unit, to_device(data, self._device))
+                clips[index] = self.pixels(unit, to_device(data, torch.device("cpu")))
         if clips:
             seen = self.vision(list(clips.values()))
             rows |= zip(clips, seen.split([batch[index][0].rows for index in clips]), strict=True)
@@ -102,13 +104,25 @@ class MimoTowers(MimoPlans):
             rows |= zip(mels, heard.split([batch[index][0].rows for index in mels]), strict=True)
         return [rows[index] for index in range(len(batch))]
 
+    def worst_batch(self, most_pixels: int, most_rate: int) -> Batch:
+        sounds = self.longest_sounds(self.batch_rows, most_rate) if self.audio else []
+        return [
+            (self.largest_pair(self.batch_rows), blank_frames(self.pair, most_pixels)),
+            *((unit, np.zeros(len(unit.samples or ()), np.float32)) for unit in sounds),
+        ]
+
     def pixels(self, unit: PixelUnit, frames: Tensor) -> Tensor:
         """[frames, 3, height, width]. A picture stands for a pair of equal frames."""
         clip = torch.empty(len(frames), 3, *unit.size, dtype=self._dtype, device=self._device)
-        for frame, place in zip(frames, clip, strict=True):  # one at a time, as floats at full size are large
-            resized = F.interpolate(frame[None].permute(0, 3, 1, 2).float(), unit.size, mode="bilinear")
-            place.copy_((resized[0] - self._mean) / self._deviation)
+        for frame, place in zip(frames, clip, strict=True):  # one at a time, as they may be large
+            place.copy_((_resized(frame.to(self._device), unit.size) - self._mean) / self._deviation)
         return clip.expand(self.pair, -1, -1, -1) if unit.frames is None else clip
+
+
+def _resized(frame: Tensor, size: tuple[int, int]) -> Tensor:
+    """uint8 [height, width, 3] to float32 [3, *size]."""
+    parts = frame[None].permute(0, 3, 1, 2).split(3 if frame.numel() <= _MOST_FLOATS else 1, dim=1)
+    return torch.cat([F.interpolate(part.float(), size, mode="bilinear")[0] for part in parts])
 
 
 def _require(where: str, config: Mapping[str, Any], fixed: Mapping[str, object]) -> None:

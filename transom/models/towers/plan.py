@@ -40,6 +40,9 @@ class Unit:
     samples: range | None = None  # at the sound's own rate
 
 
+Batch = Sequence[tuple[Unit, NDArray[np.uint8] | NDArray[np.float32]]]
+
+
 class Slice(NamedTuple):
     """A run of one unit's rows, each of which takes the place of a `token`."""
 
@@ -69,5 +72,11 @@ class Towers(Protocol):
 
     def plan_audio(self, sound: SoundFacts) -> Plan: ...
 
-    def embed(self, batch: Sequence[tuple[Unit, NDArray[np.uint8] | NDArray[np.float32]]]) -> list[Tensor]:
+    def embed(self, batch: Batch) -> list[Tensor]:
         """[rows, hidden size] for each unit, on the device. Units of any items and kinds may be mixed."""
+
+    def worst_batch(self, most_pixels: int, most_rate: int) -> Batch:
+        """It needs as much of the device's memory as any one unit does, or any units of `batch_rows` in all.
+
+        `most_pixels` limits a picture or a frame, and `most_rate` a sound.
+        """

@@ -31,7 +31,7 @@ class Reader:
         return self._checkpoint.read(name).to(self.device, self.dtype, copy=True)
 
     def linear(self, name: str, outputs: int, *inputs: int, bias: bool = True) -> Layer:
-        """Several `inputs` read a convolution whose windows do not overlap, for flattened windows."""
+        """Several `inputs` read a convolution, for flattened windows."""
         weight = self.tensor(f"{name}.weight", outputs, *inputs).flatten(1)
         return partial(F.linear, weight=weight, bias=self.tensor(f"{name}.bias", outputs) if bias else None)
 

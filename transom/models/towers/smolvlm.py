@@ -11,9 +11,27 @@ from torch import Tensor
 
 from transom.errors import MediaError, SetupError
 from transom.models.files import tower_files, tower_pattern
-from transom.models.towers.inputs import Batch, clock, frame_runs, shown_at, spread_frames, to_device, whole
-from transom.models.towers.lanczos import resize
-from transom.models.towers.plan import MOST_UNIT_ROWS, Plan, Slice, SoundFacts, Towers, Unit, VideoFacts
+from transom.models.towers.inputs import (
+    MOST_UNIT_BYTES,
+    blank_frames,
+    clock,
+    frame_runs,
+    shown_at,
+    spread_frames,
+    to_device,
+    whole,
+)
+from transom.models.towers.lanczos import LONGEST_SIDE, resize
+from transom.models.towers.plan import (
+    MOST_UNIT_ROWS,
+    Batch,
+    Plan,
+    Slice,
+    SoundFacts,
+    Towers,
+    Unit,
+    VideoFacts,
+)
 from transom.models.towers.reader import Loader, Reader
 from transom.models.towers.settings import TowerSettings
 from transom.models.towers.siglip import Siglip
@@ -74,6 +92,7 @@ class SmolVlmTowers:
         self.identity = loader.identity(spec.config["vision_config"], config)
 
     def plan_image(self, height: int, width: int, options: MediaOptions) -> Plan:
+        _check_sides(height, width)
         sizes, tiles = [_scaled(height, width, self._longest)], 0
         layout: list[str | int | Slice] = []
         if self._splits and not options.low_detail:
@@ -91,6 +110,7 @@ class SmolVlmTowers:
         return Plan(_joined(layout), [TileUnit(rows, sizes=tuple(sizes), is_split=tiles > 0)], "<image>")
 
     def plan_video(self, video: VideoFacts, sound: SoundFacts | None, options: MediaOptions) -> Plan:
+        _check_sides(video.height, video.width)
         frames = self._sample(video, options.fps or self._fps)
         runs = frame_runs(video, frames, 1, self._rows)
         length = timedelta(seconds=whole(video.duration))
@@ -112,6 +132,17 @@ class SmolVlmTowers:
         tiles = torch.cat([self.tiles(unit, to_device(data, self._values.device)) for unit, data in batch])
         rows = torch.cat([self._tower(self.normalise(some)) for some in tiles.split(self._most_tiles)])
         return list(rows.split([unit.rows for unit, _ in batch]))
+
+    def worst_batch(self, most_pixels: int, most_rate: int) -> Batch:
+        """Small frames fill a pass. The large frame stands for a run of them too."""
+        picture = blank_frames(1, most_pixels)
+        [largest] = self.plan_image(self._longest, self._longest, MediaOptions()).units
+        small = blank_frames(self._most_tiles, self._tile**2)
+        return [
+            (TileUnit(self.batch_rows, range(len(small))), small),
+            (largest, picture),
+            (TileUnit(self._rows, [0]), blank_frames(1, max(most_pixels, MOST_UNIT_BYTES // 3))),
+        ]
 
     def tiles(self, unit: Unit, frames: Tensor) -> Tensor:
         """uint8 [tiles, 3, height, width]."""
@@ -152,6 +183,11 @@ def spell(number: int) -> str:
     if number < 1000:
         return f"{spell(number // 100)} hundred" + (f" and {spell(number % 100)}" if number % 100 else "")
     return str(number)
+
+
+def _check_sides(height: int, width: int) -> None:
+    if max(height, width) > LONGEST_SIDE:
+        raise MediaError(f"at {width} x {height} pixels, a side is over the limit of {LONGEST_SIDE:,}")
 
 
 def _scaled(height: int, width: int, longest: int) -> tuple[int, int]:

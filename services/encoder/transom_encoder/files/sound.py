@@ -16,7 +16,7 @@ from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.refusals import check_duration, refusing
 
 _EXPECTED = "WAV, MP3, FLAC, Ogg, WebM, M4A, AAC, AIFF, CAF, WMA or AMR sound"
-_MOST_RATE = 768_000
+MOST_RATE = 768_000
 _MOST_MEAN_RATE = 96_000  # over the longest duration allowed; it bounds the file of samples
 _JITTER_SECONDS = 0.015  # timestamps are rounded, so a smaller gap is no gap
 _LOUDEST = 8.0  # float samples can be anything, and their squares must stay finite
@@ -59,8 +59,8 @@ class Sound:
     ) -> Iterator[tuple[float | None, NDArray[np.float32]]]:
         """Files that were joined can change rate midway. The first rate is kept."""
         for rate, stretch in groupby(frames, lambda timed: timed[1].sample_rate):
-            if not self.rate and not 0 < rate <= _MOST_RATE:
-                raise MediaError(f"its rate of {rate:,} Hz is not between 1 and {_MOST_RATE:,}")
+            if not self.rate and not 0 < rate <= MOST_RATE:
+                raise MediaError(f"its rate of {rate:,} Hz is not between 1 and {MOST_RATE:,}")
             self.rate = self.rate or rate
             if rate == self.rate:
                 yield from ((time, _mono(frame)) for time, frame in stretch)
