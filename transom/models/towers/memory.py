@@ -13,15 +13,16 @@ from transom.wire.media import MediaOptions
 
 logger = logging.getLogger(__name__)
 
-HEADROOM = 1.25  # for the gaps that tensors of other sizes leave between them
+_HEADROOM = 1.5  # for the gaps between tensors. V2.5's need 1.35 in a simulation of the allocator's best fit.
 
 
 @contextmanager
 def fitting(subject: str, device: torch.device, remedy: str = "") -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # only PyTorch's own allocator raises its subclass
-        if "out of memory" not in str(error):
+    except RuntimeError as error:
+        # Making a context, or loading a kernel, fails outside PyTorch's allocator.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
             raise
         raise SetupError(
             f"{device} has too little free memory for {subject}. Choose another --device, or start the "
@@ -42,7 +43,7 @@ def reserve_peak(towers: Towers, device: torch.device, most_pixels: int, most_ra
         torch.cuda.synchronize(device)
         peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         torch.cuda.empty_cache()
-        torch.empty(int(peak * HEADROOM), dtype=torch.uint8, device=device)
+        torch.empty(int(peak * _HEADROOM), dtype=torch.uint8, device=device)
     held = torch.cuda.memory_reserved(device)
     logger.info(
         "the towers hold %.2f GiB of %s; their worst batch takes %.2f", held / 2**30, device, peak / 2**30
