@@ -34,7 +34,7 @@ def _by_slice(live: Tensor, slices: int) -> Tensor:
     """[domains, span] to [slices, domains, slice length], the order in which the tokens are gathered."""
     if spare := -live.shape[1] % slices:
         live = F.pad(live, (0, spare))
-    return live.unflatten(1, (slices, -1)).transpose(0, 1)
+    return live.view(len(live), slices, -1).transpose(0, 1)
 
 
 def _slice(x: Tensor, index: int, length: int) -> Tensor:
