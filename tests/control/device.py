@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate, product
 
 from transom.kv.layout import POOLS
-from transom.scheduler.step import FED_BACK, Copy, Read, SaveEnded, StepResult, StoreEnded
+from transom.scheduler.step import FED_BACK, Copy, CopyEnded, Read, StepResult, StoreEnded
 from transom.wire.media import PAGE_ROWS
 
 VOCAB = 50
@@ -58,8 +58,6 @@ class Worker:
     def execute(self):
         if self.planned:
             step, rows = self.planned.popleft()
-            for load in step.loads:
-                self._copy(load.pool, "host", load.host_pages, "device", load.device_pages)
             self.executed.append([self._run(row, request, step.drafting) for row, request in rows])
 
     def commit(self):
@@ -74,8 +72,9 @@ class Worker:
         """Bytes move now. A get that finds nothing, or fails, leaves rubbish."""
         self.transfers.remove(transfer)
         if isinstance(transfer, Copy):
-            self._copy(transfer.pool, "device", transfer.device_pages, "host", transfer.host_pages)
-            self.scheduler.handle("", SaveEnded(transfer, 1e-6))
+            device, host = ("device", transfer.device_pages), ("host", transfer.host_pages)
+            self._copy(transfer.pool, *((*host, *device) if transfer.upward else (*device, *host)))
+            self.scheduler.handle("", CopyEnded(transfer, 1e-6))
             return
         names = [(transfer.pool, key) for key in transfer.keys]
         found = [name in self.store and not error for name in names]
@@ -119,7 +118,7 @@ class Worker:
         for (tier, name), memory in self.memory.items():
             pool = self.caches[tier].pools[name]
             pins = Counter(page for table in tables[tier] for page in getattr(table, name))
-            pins.update(self._pinned_by_transfers(tier, name, seats))
+            pins.update(self._pinned_by_transfers(tier, name))
             assert pool.pins == [pins[page] for page in range(pool.total)]
             cached = set(pool.page_of.values()) - set(pins)
             assert sorted([*pool.free, *pins, *cached, *pool.quarantined]) == list(range(pool.total))
@@ -138,14 +137,13 @@ class Worker:
             in_flight = seat.scheduled - seat.computed + 2 * layout.draft_layers  # and rejected drafts
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
-    def _pinned_by_transfers(self, tier, pool, seats):
+    def _pinned_by_transfers(self, tier, pool):
         for transfer in self.transfers:
             if transfer.pool == pool and isinstance(transfer, Copy):
-                yield from getattr(transfer, f"{tier}_pages")
+                is_seats = transfer.upward and tier == "device"
+                yield from () if is_seats else getattr(transfer, f"{tier}_pages")
             elif transfer.pool == pool and (transfer.op, transfer.tier) == ("put", tier):
                 yield from () if transfer in self.overdue else transfer.pages
-        for load in (load for seat in seats for load in seat.loads):
-            yield from load.host_pages if (tier, load.pool) == ("host", pool) else ()
 
     def _copy(self, pool, source, source_pages, target, target_pages):
         for read, written in zip(source_pages, target_pages, strict=True):

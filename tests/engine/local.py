@@ -33,7 +33,7 @@ class LocalEngine:
         self.hits, self.updates = [], []
         self._names = count()
 
-    def generate(self, prompts, samplings=None, salt="", **command):
+    def generate(self, prompts, samplings=None, salt="", replay=True, **command):
         outputs = {Ticket(str(next(self._names)), 0): [] for _ in prompts}
         for ticket, prompt, sampling in zip(
             outputs, prompts, samplings or [Sampling(64)] * len(prompts), strict=True
@@ -43,13 +43,13 @@ class LocalEngine:
         while self.scheduler.requests:
             self._poison_free_pages()
             while len(in_flight) < 2 and (step := self.scheduler.plan()):
-                in_flight.append(self.runner.launch(step))
+                in_flight.append(self.runner.launch(step, replay=replay))
             if in_flight:
                 self.scheduler.commit(in_flight.pop(0)())
-            self._save()
+            self._transfer()
         for result in in_flight:
             self.scheduler.commit(result())
-        self._save()
+        self._transfer()
         for _, message in self.scheduler.outbox:
             assert not isinstance(message, Failed), message
             if isinstance(message, Tokens):
@@ -70,15 +70,11 @@ class LocalEngine:
             return states[-1]
 
         with patch.object(Decoder, "__call__", spy):
-            self.generate([tokens], [Sampling(1)], salt=str(next(self._names)))
+            self.generate([tokens], [Sampling(1)], salt=str(next(self._names)), replay=False)
         return model.head(model.norm(torch.cat(states))).cpu()
 
     def draft_logits(self, tokens):
         """Each draft layer's, at the last position."""
-        return self.head_outputs([tokens], [Sampling(1)])[-len(self.runner.model.draft_layers) :]
-
-    def head_outputs(self, prompts, samplings):
-        """Every line of logits that the engine computes, in order."""
         lines, head = [], Head.__call__
 
         def spy(self, x):
@@ -86,8 +82,8 @@ class LocalEngine:
             return lines[-1].clone()
 
         with patch.object(Head, "__call__", spy):
-            self.generate(prompts, samplings)
-        return torch.cat(lines).cpu()
+            self.generate([tokens], [Sampling(1)], replay=False)
+        return torch.cat(lines[-len(self.runner.model.draft_layers) :]).cpu()
 
     def evict(self, tier, pool, pages=slice(None)):
         cache = self.scheduler.tiers.caches[tier]
@@ -96,9 +92,9 @@ class LocalEngine:
         for page in list(cache.pools[pool].page_of.values())[pages]:
             cache.pools[pool].evict(page)
 
-    def _save(self):
-        for save in self.scheduler.take_transfers():
-            self.scheduler.handle("", save if isinstance(save, Compile) else self.runner.host.copy(save))
+    def _transfer(self):
+        for work in self.scheduler.take_transfers():
+            self.scheduler.handle("", work if isinstance(work, Compile) else self.runner.host.copy(work))
 
     def _poison_free_pages(self):
         for name, pool in self.cache.pools.items():

@@ -11,6 +11,8 @@ from transom.errors import SetupError
 from transom.models.layers import Head
 from transom.wire.messages import Sampling
 
+UNPADDED = {"drafting": "always", "max_running": 1}  # padding rows would add lines of logits
+
 
 class HeadLog:
     """Keeps lines of logits by operations on fixed buffers, so that replayed steps keep theirs too."""
@@ -39,6 +41,7 @@ def log(monkeypatch):
 
 def assert_drafts_follow_the_formulas(engine, log, model, tokens, length, *, before_norm=False):
     """At every step of one greedy request, whatever was accepted or rejected before it."""
+    engine.generate([tokens], [Sampling(length)], salt="first")  # a CPU records each shape at its first use
     before = len(log)
     [output] = engine.generate([tokens], [Sampling(length)])
     lines = log.lines[before : len(log)].cpu()
@@ -63,14 +66,14 @@ def assert_drafts_follow_the_formulas(engine, log, model, tokens, length, *, bef
 def test_rejected_drafts_leave_no_trace_in_later_ones(
     log, drafter, drafter_folder, length, page_size, chunk_size
 ):
-    engine = LocalEngine(drafter_folder, page_size=page_size, chunk_size=chunk_size, drafting="always")
+    engine = LocalEngine(drafter_folder, page_size=page_size, chunk_size=chunk_size, **UNPADDED)
     assert_drafts_follow_the_formulas(engine, log, drafter, random_tokens(length, seed=length), 14)
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])
 def test_drafts_follow_the_formulas_when_some_are_accepted(log, tmp_path, graphs):
     model = drafting_mimo.train(steps=24)
-    engine = LocalEngine(drafting_mimo.save(model, tmp_path), drafting="always", graphs=graphs, max_running=2)
+    engine = LocalEngine(drafting_mimo.save(model, tmp_path), graphs=graphs, **UNPADDED)
     assert_drafts_follow_the_formulas(engine, log, model, prompt(150, seed=0), 40)
     load = engine.scheduler.load()
     assert 0.1 < load.accepted_tokens / load.drafted_tokens < 0.9
@@ -98,7 +101,7 @@ def test_drafts_cost_a_conversation_at_most_a_page_of_its_hit(drafter_folder, le
 
 
 def test_the_state_before_the_final_norm_is_a_setting(log, drafter, drafter_folder):
-    engine = LocalEngine(drafter_folder, mtp_state="raw", drafting="always")
+    engine = LocalEngine(drafter_folder, mtp_state="raw", **UNPADDED)
     assert_drafts_follow_the_formulas(engine, log, drafter, random_tokens(30, seed=0), 8, before_norm=True)
 
 

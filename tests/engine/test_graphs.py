@@ -1,5 +1,6 @@
-"""Steps over fixed, padded buffers: CUDA graphs on a GPU, and tapes on a CPU."""
+"""Steps over fixed, padded buffers: CUDA graphs on a GPU, and recordings on a CPU."""
 
+import random
 from unittest.mock import patch
 
 import pytest
@@ -7,35 +8,73 @@ import torch
 
 from tests.engine.local import LocalEngine
 from tests.oracle import assert_greedy, random_tokens
-from transom.engine import build, runner
+from transom.engine import graph_plan
+from transom.engine.config import EngineConfig
 from transom.engine.graphs import Graphs
+from transom.engine.strict import StrictRecorder
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.cpu.tape import Tape
-from transom.kernels.triton import router
-from transom.kernels.triton.backend import TritonKernels
-from transom.kernels.triton.tuning import Card
 from transom.models.layers import Decoder
-from transom.scheduler.step import FED_BACK, Row, Step
+from transom.scheduler.config import SchedulerConfig
+from transom.scheduler.step import Outline
 from transom.wire.messages import Sampling
 
 
-@pytest.mark.parametrize("mtp", [0, 3])
-def test_output_is_exact_as_the_batch_passes_through_the_buckets(drafter, drafter_folder, mtp):
+@pytest.fixture(params=["tape", "strict"])
+def recorder(request, monkeypatch):
+    """On a GPU, both are CUDA graphs."""
+    if request.param == "strict":
+        monkeypatch.setattr(graph_plan, "Tape", StrictRecorder(CpuKernels(1)))
+
+
+@pytest.mark.parametrize("mtp", [0, 1, 3])
+def test_output_is_exact_as_steps_pass_through_the_shapes(drafter, drafter_folder, mtp, recorder):
     engine = LocalEngine(drafter_folder, graphs="on", mtp=mtp, max_running=11, kv_memory="16MiB")
-    prompts, lengths = [random_tokens(3 + 4 * seed, seed) for seed in range(11)], range(9, 42, 3)
-    shapes, choose = set(), Graphs.choose
+    prompts = [random_tokens(1 + 7 * seed % 45, seed) for seed in range(16)]
+    lengths, shapes, choose = range(9, 41, 2), set(), Graphs.choose
 
     def spy(self, outlines):
         graph = choose(self, outlines)
-        shapes.update([graph.batch.shape] if graph else [])
+        shapes.add(graph.batch.shape)
         return graph
 
     with patch.object(Graphs, "choose", spy):
         outputs = engine.generate(prompts, [Sampling(length) for length in lengths])
     for tokens, output, length in zip(prompts, outputs, lengths, strict=True):
         assert_greedy(drafter, tokens, output, length)
-    assert {shape.rows for shape in shapes} == {1, 2, 4, 8, 11}
-    assert {shape.decode_query_len for shape in shapes} == {1, 1 + mtp}
+    decoding = {shape for shape in shapes if not shape.prompt_rows}
+    assert {shape.rows for shape in decoding} >= {1, 2, 4, 8, 11} and shapes - decoding
+    load = engine.scheduler.load()
+    assert load.replayed_steps == load.steps
+
+
+def test_a_load_from_host_memory_makes_no_step_eager(mimo, mimo_folder, recorder):
+    engine = LocalEngine(mimo_folder, graphs="on", host_kv_memory="16MiB")
+    prompts = [random_tokens(length, seed=length) for length in (9, 200)]
+    engine.generate(prompts[1:], [Sampling(1)])
+    for pool in ("full", "window"):
+        engine.evict("device", pool)
+    for prompt, output in zip(prompts, engine.generate(prompts, [Sampling(8)] * 2), strict=True):
+        assert_greedy(mimo, prompt, output, 8)
+    load = engine.scheduler.load()
+    assert max(hit.host_tokens for hit in engine.hits) == 192 and load.replayed_steps == load.steps
+
+
+@pytest.mark.parametrize("samples", [False, True])
+@pytest.mark.parametrize(("slots", "chunk", "drafts"), [(256, 8192, 3), (2560, 100, 0), (1, 1, 1)])
+def test_every_step_that_can_be_planned_has_a_shape_with_bounded_padding(slots, chunk, drafts, samples):
+    limits, rng = SchedulerConfig("", 1, 1 << 20, slots, chunk, embedding_pages=1), random.Random(0)
+    config, cpu = EngineConfig(graphs="on"), torch.device("cpu")
+    shapes = graph_plan.plan_graphs(CpuKernels(1), cpu, config, limits, drafts, samples=samples).shapes
+    for _ in range(500):
+        rows = round(slots ** rng.random())
+        cuts = sorted(rng.choices(range(round(chunk ** rng.random()) + 1), k=rng.randint(1, rows)))
+        counts = [max(1, stop - start) for start, stop in zip([0, *cuts], cuts, strict=False)]
+        counts += [rng.randint(1, 1 + drafts) for _ in range(rows - len(counts))]
+        outline = Outline(sum(counts), rows, sorted(c for c in counts if c > 1), rng.random() < 0.1)
+        shape = next(shape for shape in shapes if shape.holds(outline))
+        prompts = sum(count > 1 + drafts for count in counts) if samples else rows
+        assert shape.tokens <= max(128, 1.34 * outline.tokens, 40 * prompts)
 
 
 def test_a_cpu_runs_the_layers_python_once_for_each_size_of_step(drafter, drafter_folder):
@@ -48,15 +87,14 @@ def test_a_cpu_runs_the_layers_python_once_for_each_size_of_step(drafter, drafte
     assert [len(call.args[1].tokens) for call in forward.call_args_list] == [15, 3, 2, 1]
 
 
-@pytest.mark.parametrize("reads_values", [False, True])
-def test_a_tape_gives_what_its_function_would(reads_values):
+def test_a_tape_gives_what_its_function_would():
     kernels, x, out, runs = CpuKernels(1), torch.zeros(3, 8), torch.zeros(3, 4), []
     weight = torch.ones(8)
     kernels.rms_norm(x, weight, 1e-5)  # loads the library
 
     def function():
         runs.append(1)
-        y = kernels.rms_norm(x * (x.sum().item() if reads_values else 2), weight, 1e-5)
+        y = kernels.rms_norm(x * 2, weight, 1e-5)
         kept = y[:, :4]
         for _ in range(3):  # a view keeps its buffer from being used again
             y = kernels.rms_norm(y.add(1).relu_(), weight, 1e-5)
@@ -70,27 +108,9 @@ def test_a_tape_gives_what_its_function_would(reads_values):
         taped = out.clone()
         function()
         assert torch.equal(taped, out)
-    assert len(runs) == (8 if reads_values else 5)
+    assert len(runs) == 5
 
 
-@pytest.mark.parametrize("graphs", ["off", "on"])
-def test_launching_a_step_never_reads_from_the_device(drafter_folder, monkeypatch, graphs):
-    """Meta tensors have no values, so any read, and any shape that depends on one, raises."""
-    kernels = TritonKernels(Card(90, 132))
-    monkeypatch.setattr(kernels, "launch", lambda *arguments, **options: None)
-    monkeypatch.setattr(build, "choose_device", lambda *_: torch.device("meta"))
-    monkeypatch.setattr(build, "select_kernels", lambda *_: kernels)
-    monkeypatch.setitem(build.DEFAULT_CHUNK_SIZES, "meta", 48)
-    monkeypatch.setattr(router, "bfloat16_terms", torch.Tensor.bfloat16)  # it reads weights, at loading
-    downloads = []
-    monkeypatch.setattr(runner, "download", lambda tensor: downloads.append(tensor.shape))
-    engine = LocalEngine(drafter_folder, graphs=graphs, max_running=2)
-
-    options = {"top_p": 0.9, "frequency_penalty": 1.0, "min_tokens": 5, "stop_token_ids": (1,)}
-    sampling, pages = Sampling(9, temperature=1.0, **options), (0, [0, 1])
-    first = Row(0, 0, [1] * 6, pages, pages, 0, 0, sampling, 6, [1] * 6)
-    chunk = Row(1, 0, [1] * 9, pages, pages, 0, 0, None, 12, None, lookahead=[1, 1, 1])
-    verify = Row(0, 6, [FED_BACK], pages, pages, 0, 0, sampling, 6, None, drafts=3)
-    for rows in ([first, chunk], [verify]):
-        engine.runner.launch(Step(rows, drafting=True))
-    assert downloads == [(1, 1), (1, 4)]
+def test_a_tape_refuses_a_function_that_reads_values():
+    with pytest.raises(RuntimeError, match="item reads values"):
+        Tape(lambda: torch.ones(1).item())

@@ -33,9 +33,9 @@ def test_the_window_can_be_one_key_shorter_as_in_other_servers(mimo_folder):
 
 def test_weights_that_leave_no_room_are_refused_before_loading():
     spec, h200 = parse_spec(published_mimo.REAL_CONFIGS["pro"]).with_drafts(3), 141 * 10**9
-    with pytest.raises(SetupError, match=r"weights take 120\.9 GiB, and it may fill 85% .* set --kv-memory"):
-        _require_room(spec, EngineConfig(tp=8), torch.bfloat16, h200)
-    _require_room(spec, EngineConfig(tp=8, kv_memory="40GiB"), torch.bfloat16, h200)
+    with pytest.raises(SetupError, match=r"weights take 120\.9 GiB, and it may fill 50% .* use more ranks"):
+        _require_room(spec, EngineConfig(tp=8, gpu_share=0.5), torch.bfloat16, h200)
+    _require_room(spec, EngineConfig(tp=8), torch.bfloat16, h200)
 
 
 def test_a_card_without_fp8_is_refused_by_name(monkeypatch):

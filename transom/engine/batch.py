@@ -1,6 +1,7 @@
 """A step's rows as one array of integers, so that it takes one copy and can lie in a graph's fixed buffer."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from transom.kernels.paged import MAX_DECODE_TOKENS
-from transom.scheduler.step import FED_BACK, Row
+from transom.scheduler.step import FED_BACK, Outline, Row
 
-_TOKEN_FIELDS, _ROW_FIELDS = 4, 9
+_TOKEN_FIELDS, _ROW_FIELDS = 5, 9
 
 
 class Shape(NamedTuple):
@@ -20,17 +21,29 @@ class Shape(NamedTuple):
 
     tokens: int
     rows: int
-    decode_rows: int  # the leading ones
+    decode_rows: int  # places for the rows of at most `decode_query_len` tokens
     decode_query_len: int
+    prompt_rows: int  # places for the others
+    takes_media: bool
     domains: int
     domain_span: int  # the tokens that each cache domain brings to the experts, padding included
 
     @classmethod
-    def of(cls, rows: Sequence[Row], domain_tokens: Sequence[int]) -> "Shape":
-        counts = [len(row.tokens) + row.drafts for row in rows]
-        short = [count for count in counts if count <= MAX_DECODE_TOKENS]
-        return cls(
-            sum(counts), len(rows), len(short), max(short, default=1), len(domain_tokens), max(domain_tokens)
+    def of(cls, outline: Outline, domain_tokens: Sequence[int]) -> "Shape":
+        """With no padding."""
+        tokens, rows, longer_rows, has_media = outline
+        short = longer_rows[: bisect_right(longer_rows, MAX_DECODE_TOKENS)]
+        prompts, domains = len(longer_rows) - len(short), (len(domain_tokens), max(domain_tokens))
+        return cls(tokens, rows, rows - prompts, max(short, default=1), prompts, has_media, *domains)
+
+    def holds(self, outline: Outline) -> bool:
+        short = outline.rows - len(outline.longer_rows)
+        short += bisect_right(outline.longer_rows, self.decode_query_len)
+        return (
+            outline.tokens <= self.tokens
+            and outline.rows <= self.rows
+            and outline.rows - min(short, self.decode_rows) <= self.prompt_rows
+            and outline.has_media <= self.takes_media
         )
 
 
@@ -41,10 +54,12 @@ def pack(
     per_row = np.zeros((shape.rows, _ROW_FIELDS), np.int64)
     per_row[:, 0] = spare_slot
     per_token = np.zeros((_TOKEN_FIELDS, shape.tokens), np.int64)
-    per_token[2] = -1
+    per_token[2:] = -1
     tokens: list[int] = []
     fields: list[int] = []
     for row, count in zip(rows, counts, strict=True):
+        if row.media_rows:
+            per_token[4, np.add(row.media_tokens, len(tokens))] = row.media_rows
         tokens += row.tokens
         if row.drafts:
             tokens += [FED_BACK] * row.drafts
@@ -65,7 +80,22 @@ def pack(
     offsets, owners = np.append(0, per_row[:, 2].cumsum()), np.arange(shape.rows).repeat(per_row[:, 2])
     per_token[0, : len(tokens)] = array("q", tokens)
     per_token[1:3, : len(tokens)] = owners, np.arange(len(tokens)) - offsets[owners]
-    return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, domain_tokens])
+    attended = _place_for_attention(per_row[: len(rows), 2], shape)
+    return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, *attended, domain_tokens])
+
+
+def _place_for_attention(counts: NDArray[np.int64], shape: Shape) -> tuple[NDArray[np.int64], ...]:
+    """Each attention kernel has a fixed run of places. Return the row in each, and where its queries start.
+
+    rows      d d p p . .
+    places    d d . . | p p .
+    """
+    short = min(int((counts <= shape.decode_query_len).sum()), shape.decode_rows)
+    rows = np.arange(len(counts))
+    places = rows + (rows >= short) * (shape.decode_rows - short)
+    attended, queries = np.zeros((2, shape.decode_rows + shape.prompt_rows), np.int64)
+    attended[places], queries[places] = rows, counts
+    return attended, np.append(0, queries.cumsum())
 
 
 class Batch:
@@ -73,10 +103,14 @@ class Batch:
 
     def __init__(self, packed: Tensor, shape: Shape) -> None:
         self.shape = shape
-        sizes = [_TOKEN_FIELDS * shape.tokens, _ROW_FIELDS * shape.rows, shape.rows + 1, shape.domains]
-        per_token, per_row, self.offsets, self._domain_tokens = packed.split(sizes)
+        places = shape.decode_rows + shape.prompt_rows
+        sizes = [_TOKEN_FIELDS * shape.tokens, _ROW_FIELDS * shape.rows, shape.rows + 1, places, places + 1]
+        per_token, per_row, self.offsets, self.attended, self.query_starts, self._domain_tokens = (
+            packed.split([*sizes, shape.domains])
+        )
         # Fed-back tokens and starts, and all positions, are filled in by `Slots.resolve`.
-        self.tokens, self.owners, self.places, self.positions = per_token.view(_TOKEN_FIELDS, shape.tokens)
+        fields = per_token.view(_TOKEN_FIELDS, shape.tokens).unbind()
+        self.tokens, self.owners, self.places, self.positions, self.media_rows = fields
         fields = per_row.view(_ROW_FIELDS, shape.rows).unbind()
         self.slots, self.starts, self.counts = fields[:3]
         self.first_window_positions, self.first_full_writes, self.first_provisional = fields[3:6]

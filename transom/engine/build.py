@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,26 +15,25 @@ from transom.engine.device import (
     choose_dtype,
     choose_kv_dtype,
     default_host_memory,
-    default_kv_memory,
     dtype_name,
-    graph_recorder,
     require_fp8,
     use_in_this_thread,
 )
-from transom.engine.graphs import EXACT_BUCKETS, PADDED_BUCKETS
+from transom.engine.graph_plan import plan_graphs
+from transom.engine.memory import measure_room
 from transom.engine.numa import bind_to_gpu
 from transom.engine.readiness import check_kernels, warm_up
 from transom.engine.runner import ModelRunner
-from transom.engine.share import apply_options, fullest_layout, gpu_allowance, rank_share
+from transom.engine.share import apply_options, fullest_layout, rank_share
 from transom.engine.sizing import size_scheduler, wanted_context
 from transom.errors import SetupError
 from transom.flags import parse_bucket
-from transom.kernels.cpu.tape import Tape
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
-from transom.kv.layout import KVLayout, PoolName, PoolSizes
+from transom.kv.layout import NO_POOLS, KVLayout, PoolName, PoolSizes
 from transom.models.checkpoint import Checkpoint
 from transom.models.files import weight_files, weights_digest
+from transom.models.layers import Decoder
 from transom.models.load import count_draft_layers, load_model, weight_bytes
 from transom.models.parallel import Heads, Mesh
 from transom.scheduler.config import SchedulerConfig
@@ -44,6 +44,8 @@ from transom.wire.messages import Role
 logger = logging.getLogger(__name__)
 
 _KV_LAYOUT_VERSION = 1
+_CPU_KV_BYTES = 2 << 30
+_AMPLE_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -91,19 +93,15 @@ def build_engine(
             _require_room(spec, config, dtype, torch.cuda.mem_get_info(device)[1])
             check_kernels(kernels, own, config, dtype, device)
         model = load_model(checkpoint, spec, kernels, dtype, device, mesh)
-        sizes, limits = _size_pools(spec, role, config, value_bytes, device, least)
-        limits = replace(limits, embedding_pages=WORKER_PAGES if spec.media_kinds else 0)
-        runner = ModelRunner(model, kernels, own, sizes, limits, config)
-        if kernels.name != "triton" or device.type == "cuda":  # the interpreter compiles nothing
-            warm_up(runner, limits, config.page_size)
-        if role == "decode" and config.graphs != "off":
-            _capture_graphs(runner, kernels, config)
+        start = partial(_start_runner, model, kernels, own, role, config)
+        sizes, limits = _size_pools(spec, role, config, value_bytes, device, least, start)
+        runner = start(sizes, limits)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise SetupError(
-            f"the weights, --kv-memory and --host-kv-memory do not fit on {device} "
-            f"('transom doctor' suggests sizes): {error}"
+            f"the weights, the largest step, --kv-memory and --host-kv-memory do not fit on {device} "
+            f"(lower --max-running or --chunk-size, or ask 'transom doctor' for sizes): {error}"
         ) from error
     layout = KVLayout.of(spec, config.page_size, value_bytes)
     if not mesh.world.rank:
@@ -121,22 +119,30 @@ def build_engine(
     return Engine(spec, runner, heads, layout, sizes, limits)
 
 
-def _capture_graphs(runner: ModelRunner, kernels: Kernels, config: EngineConfig) -> None:
-    can_tape = kernels.name == "cpu" and config.ranks == 1  # a tape misses collectives
-    if config.graphs == "on" or runner.device.type == "cuda":
-        runner.capture_graphs(Tape if can_tape else graph_recorder(runner.device), PADDED_BUCKETS)
-    elif can_tape:
-        runner.capture_graphs(Tape, EXACT_BUCKETS)
+def _start_runner(
+    model: Decoder,
+    kernels: Kernels,
+    spec: ModelSpec,
+    role: Role,
+    config: EngineConfig,
+    sizes: PoolSizes,
+    limits: SchedulerConfig,
+) -> ModelRunner:
+    runner, samples = ModelRunner(model, kernels, spec, sizes, limits, config), role == "decode"
+    if plan := plan_graphs(kernels, runner.device, config, limits, spec.draft_layers, samples=samples):
+        runner.capture_graphs(plan)
+    if kernels.name != "triton" or runner.device.type == "cuda":  # the interpreter compiles nothing
+        warm_up(runner, limits, samples=samples)  # last, since a capture gives cached memory back
+    return runner
 
 
 def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu_bytes: int) -> None:
     """Loading takes minutes, so what cannot fit is refused first."""
-    share = gpu_allowance(config)
+    share = 1 if config.kv_memory else config.gpu_share
     if (weights := weight_bytes(spec, dtype, config.tp, config.dp, on_gpu=True)) >= share * gpu_bytes:
-        remedy = "use more ranks" if config.kv_memory else "use more ranks, or set --kv-memory"
         raise SetupError(
             f"a rank's weights take {weights / 2**30:.1f} GiB, and it may fill {share:.0%} of a GPU of "
-            f"{gpu_bytes / 2**30:.1f} GiB; {remedy} ('transom doctor' suggests sizes)"
+            f"{gpu_bytes / 2**30:.1f} GiB; use more ranks ('transom doctor' suggests sizes)"
         )
 
 
@@ -147,14 +153,21 @@ def _size_pools(
     value_bytes: int,
     device: torch.device,
     least: Callable[[int], int],
+    start: Callable[[PoolSizes, SchedulerConfig], object],
 ) -> tuple[PoolSizes, SchedulerConfig]:
     """The flags count all of a worker's memory."""
-    ranks = config.ranks
+    ranks, chunk_size = config.ranks, DEFAULT_CHUNK_SIZES[device.type]
     cost = fullest_layout(spec, config.tp, config.page_size, value_bytes * ranks)
-    if (memory := config.memory_bytes()[0]) is None:
-        memory = ranks * least(default_kv_memory(device, config.gpu_share, ranks))
-    host_memory = ranks * least(default_host_memory(device, memory // ranks))
-    return size_scheduler(spec, cost, role, config, memory, DEFAULT_CHUNK_SIZES[device.type], host_memory)
+
+    def size(memory: int, host_memory: int) -> tuple[PoolSizes, SchedulerConfig]:
+        sizes, limits = size_scheduler(spec, cost, role, config, memory, chunk_size, host_memory)
+        return sizes, replace(limits, embedding_pages=WORKER_PAGES if spec.media_kinds else 0)
+
+    if (memory := config.memory_bytes()[0]) is None and device.type == "cuda":
+        widest = replace(size(_AMPLE_BYTES, 0)[1], host_sizes=NO_POOLS)
+        memory = ranks * least(measure_room(device, config.gpu_share, lambda: start(PoolSizes(1, 1), widest)))
+    memory = _CPU_KV_BYTES if memory is None else memory
+    return size(memory, ranks * least(default_host_memory(device, memory // ranks)))
 
 
 def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch.dtype) -> str:

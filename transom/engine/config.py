@@ -11,7 +11,7 @@ from transom.flags import parse_bucket, parse_size, require_at_least
 from transom.scheduler.drafting import MOST_DRAFTS, Drafting
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
-GPU_MEMORY_SHARE = 0.85  # for weights and KV; the rest is for activations
+ESTIMATED_GPU_SHARE = 0.85  # for weights and KV, where no worker has measured it
 STEPS_IN_FLIGHT = 2  # one runs while the next is planned and queued
 TICK_SECONDS = 0.5
 
@@ -31,7 +31,8 @@ class SchedulingConfig:
     max_running: int = 256
     """Most requests that hold KV at once, per worker and data-parallel group."""
     kv_memory: str | None = None
-    """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU and what the weights leave on a GPU."""
+    """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU, and on a GPU what the weights
+    and the largest step leave."""
     window_memory: str | None = None
     """The window pool's part of --kv-memory. By default, worked out from the other limits."""
     host_kv_memory: str | None = None
@@ -96,7 +97,7 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """auto follows --dtype. fp8 holds more, and changes the output a little."""
     graphs: Literal["auto", "on", "off"] = "auto"
-    """Decode steps are recorded once and replayed. On a CPU, on also pads them as a GPU does."""
+    """Steps are recorded once and replayed. A CPU replays only decode steps, unless this is on."""
     mtp: int | None = None
     """Draft layers to use, from 0 to 3. By default, all that the checkpoint has."""
     drafting: Drafting = "auto"

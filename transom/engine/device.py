@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.engine.config import GPU_MEMORY_SHARE
 from transom.errors import SetupError
 from transom.kernels.operands import FP8
 
-_CPU_KV_BYTES = 2 << 30
 _HOST_TIMES_DEVICE, _HOST_SHARE_OF_RAM = 3, 1 / 16  # so that eight ranks take half of a machine
 _thread = threading.local()
 
@@ -58,16 +56,6 @@ def require_fp8(device: torch.device, subject: str) -> None:
 def use_in_this_thread(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the thread's current device
-
-
-def default_kv_memory(device: torch.device, share: float, ranks: int) -> int:
-    """For one of a worker's `ranks`, with its weights loaded. `share` is the worker's part of the GPU."""
-    if device.type == "cpu":
-        return _CPU_KV_BYTES // ranks
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowance = total * share * GPU_MEMORY_SHARE - torch.cuda.memory_reserved(device)
-    return max(0, int(min(allowance, free * GPU_MEMORY_SHARE)))
 
 
 def default_host_memory(device: torch.device, kv_memory: int) -> int:
@@ -120,17 +108,17 @@ def mark(device: torch.device) -> Mark:
     return Mark(event)
 
 
-def graph_recorder(device: torch.device) -> Recorder:
+def cuda_recorder(device: torch.device) -> Recorder:
     """It turns functions over fixed buffers into CUDA graphs, which share one memory pool."""
-    if device.type != "cuda":
-        return lambda function: function
-    pool = torch.cuda.graph_pool_handle()
+    # Freeing a graph frees its stream's cuBLAS workspace, so only graphs that die together share a stream.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def record(function: Callable[[], object]) -> Callable[[], object]:
         function()  # kernels compile, and NCCL connects, on first use
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             function()
+        graph.replay()  # the first launch takes device memory
         return graph.replay
 
     return record

@@ -37,7 +37,7 @@ class Drafter:
             slots.spare + 1, len(kv) - 1, table.shape[1], dtype=model.embedding.dtype
         )
 
-    def __call__(self, batch: Batch, states: Tensor, *, drafting: bool, greedy: bool = False) -> None:
+    def __call__(self, batch: Batch, states: Tensor, *, drafting: bool) -> None:
         """Call it once the step's tokens are fed back. It follows the step's rows with the kept ones."""
         model, slots, layers, step_tokens = self._model, self._slots, len(self._kv), len(states)
         rows = torch.arange(batch.shape.rows, device=states.device)

@@ -1,23 +1,21 @@
-"""Decode and verify steps as CUDA graphs or a CPU's tapes, one set for each bucket of batch sizes."""
+"""Steps as CUDA graphs or a CPU's recordings. A step is padded to the cheapest shape that holds it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from transom.engine.batch import Batch, Shape, pack
-from transom.engine.device import Recorder, upload
+from transom.engine.device import upload
 from transom.engine.drafter import Drafter
+from transom.engine.graph_plan import GraphPlan
 from transom.models.layers import Decoder
 from transom.scheduler.step import Outline
-
-PADDED_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, 513, 64))
-# A CPU pays for padding in full, and in larger steps its Python no longer matters.
-EXACT_BUCKETS = range(1, 33)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,42 +37,34 @@ class Graphs:
         model: Decoder,
         forward: Callable[[Batch], Tensor],
         drafter: Drafter | None,
-        slots: int,
-        domains: int,
-        record: Recorder,
-        buckets: Sequence[int],
+        spare_slot: int,
+        plan: GraphPlan,
     ) -> None:
-        most = min(slots, buckets[-1])
-        self._buckets = [*(rows for rows in buckets if rows < most), most]
-        self._verify_len = 1 + len(model.draft_layers)
+        self._forward, self._drafter, self._spare_slot, self._plan = forward, drafter, spare_slot, plan
         table = model.embedding.table
-        states = table.new_zeros(most * self._verify_len, table.shape[1], dtype=model.embedding.dtype)
-
-        def capture(rows: int, query_len: int) -> Graph:
-            shape = Shape(rows * query_len, rows, rows, query_len, domains, rows * query_len)
-            only_padding = pack([], shape, [0] * domains, slots)  # which writes nothing
-            packed = upload(only_padding, np.int64, table.device)
-            batch, own = Batch(packed, shape), states[: shape.tokens]
-            run = record(lambda: own.copy_(forward(batch)))
-            draft = (
-                {on: record(partial(drafter, batch, own, drafting=on)) for on in (True, False)}
-                if drafter
-                else {}
-            )
-            return Graph(packed, batch, own, run, draft)
-
+        self._states = table.new_empty(plan.shapes[-1].tokens, table.shape[1], dtype=model.embedding.dtype)
         # The largest first, so that the others fit in the memory that it leaves.
-        with torch.inference_mode():
-            self._graphs = {
-                (rows, query_len): capture(rows, query_len)
-                for rows in reversed(self._buckets)
-                for query_len in dict.fromkeys((self._verify_len, 1))
-            }
+        self._graphs = {shape: self._capture(shape) for shape in reversed(plan.shapes) if not plan.is_lazy}
 
     def choose(self, outlines: Sequence[Outline]) -> Graph | None:
-        """Every cache domain chooses alike."""
-        rows = max(outline.rows for outline in outlines)
-        if not (0 < rows <= self._buckets[-1] and all(outline.only_decodes for outline in outlines)):
-            return None
-        query_len = self._verify_len if any(outline.verifies for outline in outlines) else 1
-        return self._graphs[self._buckets[bisect_left(self._buckets, rows)], query_len]
+        """Every rank of every cache domain chooses alike."""
+        shapes, tokens = self._plan.shapes, max(outline.tokens for outline in outlines)
+        for shape in shapes[bisect_left(shapes, tokens, key=attrgetter("tokens")) :]:
+            if not tokens or shape.tokens > self._plan.most_padding * tokens:
+                break
+            if all(map(shape.holds, outlines)):
+                if shape not in self._graphs:
+                    self._graphs[shape] = self._capture(shape)
+                return self._graphs[shape]
+        return None
+
+    @torch.inference_mode()
+    def _capture(self, shape: Shape) -> Graph:
+        only_padding = pack([], shape, [0] * shape.domains, self._spare_slot)  # which writes nothing
+        packed, record = upload(only_padding, np.int64, self._states.device), self._plan.record
+        batch, states = Batch(packed, shape), self._states[: shape.tokens]
+        forward, draft = record(lambda: states.copy_(self._forward(batch))), {}
+        if self._drafter:
+            for guesses in {False, self._plan.samples}:
+                draft[guesses] = record(partial(self._drafter, batch, states, drafting=guesses))
+        return Graph(packed, batch, states, forward, draft)

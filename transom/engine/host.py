@@ -1,7 +1,7 @@
 """The bytes of the host tier, and their way to and from the device."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,60 +10,34 @@ from torch import Tensor
 from transom.engine.device import allocate_pinned, mark, side_stream, upload
 from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
-from transom.scheduler.step import Copy, SaveEnded
+from transom.scheduler.step import Copy, CopyEnded
 
 
 class HostMemory:
-    """On a GPU, copies run on streams of their own. They only touch pages that no earlier step still uses."""
+    """On a GPU, copies run on streams of their own. They touch no page that a step in flight writes, and a
+    step reads their pages only once they have ended."""
 
-    def __init__(
-        self,
-        device_pools: Mapping[PoolName, Tensor],
-        sizes: PoolSizes,
-        windowed_layers: Sequence[bool],
-        kernels: Kernels,
-    ) -> None:
+    def __init__(self, device_pools: Mapping[PoolName, Tensor], sizes: PoolSizes, kernels: Kernels) -> None:
         self._device_pools, self._kernels = device_pools, kernels
         self._device = device_pools["full"].device
         self.pools: dict[PoolName, Tensor] = {
             name: allocate_pinned((getattr(sizes, name), *pool.shape[1:]), pool.dtype, self._device)
             for name, pool in device_pools.items()
         }
-        self._layers: list[tuple[PoolName, int]] = [
-            ("window" if windowed else "full", windowed_layers[:layer].count(windowed))
-            for layer, windowed in enumerate(windowed_layers)
-        ]
 
     @torch.inference_mode()
-    def copy(self, save: Copy) -> SaveEnded:
-        """A page is one run of bytes, so the copy engine moves it without taking any of the GPU's cores."""
-        began, host, device = time.perf_counter(), self.pools[save.pool], self._device_pools[save.pool]
+    def copy(self, copy: Copy) -> CopyEnded:
+        """It blocks until the bytes have landed."""
+        began, host, device = time.perf_counter(), self.pools[copy.pool], self._device_pools[copy.pool]
         with side_stream(self._device):
-            for source, target in zip(save.device_pages, save.host_pages, strict=True):
-                host[target].copy_(device[source], non_blocking=True)
+            if copy.upward:  # a request waits for these, so one kernel gathers them all
+                targets, sources = (
+                    upload(pages, np.int64, self._device) for pages in (copy.device_pages, copy.host_pages)
+                )
+                self._kernels.copy_pages(device.flatten(2), targets, host.flatten(2), sources)
+            else:  # the copy engine takes none of the GPU's cores
+                for source, target in zip(copy.device_pages, copy.host_pages, strict=True):
+                    host[target].copy_(device[source], non_blocking=True)
             copied = mark(self._device)
         copied.block_thread()
-        return SaveEnded(save, time.perf_counter() - began)
-
-    def load(self, loads: Sequence[Copy]) -> Iterator[None]:
-        """Yield once for each layer of the model, when it may run. The copies run ahead of the layers."""
-        if not loads:
-            yield from (None for _ in self._layers)
-            return
-        landed = []
-        with side_stream(self._device):
-            pages = {name: self._page_numbers(loads, name) for name in self.pools}
-            for name, layer in self._layers:
-                targets, sources = pages[name]
-                if len(targets):
-                    device, host = self._device_pools[name][:, :, layer], self.pools[name][:, :, layer]
-                    self._kernels.copy_pages(device, targets, host, sources)
-                landed.append(mark(self._device))
-        for copied in landed:
-            copied.block_stream()
-            yield
-
-    def _page_numbers(self, loads: Sequence[Copy], pool: PoolName) -> tuple[Tensor, Tensor]:
-        targets = [page for load in loads if load.pool == pool for page in load.device_pages]
-        sources = [page for load in loads if load.pool == pool for page in load.host_pages]
-        return upload(targets, np.int64, self._device), upload(sources, np.int64, self._device)
+        return CopyEnded(copy, time.perf_counter() - began)

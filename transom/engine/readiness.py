@@ -1,4 +1,4 @@
-"""What a rank does before it takes requests: check its kernels, and compile them."""
+"""What a rank does before it takes requests: check its kernels, compile them, and run its largest step."""
 
 import torch
 
@@ -8,13 +8,30 @@ from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
 from transom.kernels.check import Span, assert_matches_reference, make_case
 from transom.kernels.check_products import check_products
+from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.tuning import WARM_UP_TOKENS
 from transom.kv.layout import POOLS
 from transom.scheduler.config import SchedulerConfig
-from transom.scheduler.step import Copy, Row, Step
+from transom.scheduler.step import NO_PAGES, Copy, Row, Scoring, Step
 from transom.spec import ModelSpec
 from transom.wire.messages import Sampling
+
+_MOST_LOGPROBS = 20
+_EVERY_OPTION = Sampling(
+    max_tokens=2,
+    temperature=1.0,
+    top_k=50,
+    top_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.1,
+    presence_penalty=0.1,
+    frequency_penalty=0.1,
+    min_tokens=1,
+    stop_token_ids=(0,),
+    logit_bias=((1, 1.0),),
+    logprobs=_MOST_LOGPROBS,
+)
 
 
 def check_kernels(
@@ -42,12 +59,52 @@ def check_kernels(
         raise SetupError(f"the {kernels.name} kernels give wrong results on {device}: {error}") from error
 
 
-def warm_up(runner: ModelRunner, limits: SchedulerConfig, page_size: int) -> None:
-    """Page 0 is still unclaimed, and stands for every page."""
-    runner.launch(Step([], [Copy(pool, [0], [0]) for pool in POOLS if getattr(limits.host_sizes, pool)]))()
-    counts = {1, page_size, *(WARM_UP_TOKENS if runner.device.type == "cuda" else ())}
-    for count in sorted({min(count, limits.max_context) for count in counts}):
-        row = Row(0, 0, [0] * count, (0, []), (0, []), 0, 0, Sampling(1, temperature=1.0), count, None)
-        runner.launch(Step([row], drafting=True))()
+def warm_up(runner: ModelRunner, limits: SchedulerConfig, *, samples: bool) -> None:
+    """Run a step for every compiled variant. On a GPU, the allocator then holds all that a step can need.
+
+    Page 0 is still unclaimed, and stands for every page.
+    """
+    for pool in POOLS:
+        if getattr(limits.host_sizes, pool):
+            runner.host.copy(Copy(pool, [0], [0], upward=True))
+    drafts = len(runner.model.draft_layers) if samples else 0
+    steps = [[1]]
+    if runner.device.type == "cuda":
+        steps += [[count] for count in range(2, MAX_DECODE_TOKENS + 2)]
+        steps += [_spread(min(count, limits.chunk_size), limits) for count in WARM_UP_TOKENS]
+        # The head and the draft layers see a line for each row, however long the rows are.
+        steps += [[1] * min(count, limits.max_running) for count in WARM_UP_TOKENS]
+        steps.append(_largest_step(limits, 1 + len(runner.model.draft_layers)))
+    for counts in reversed(steps):  # the largest first, so that the others fit in the memory that it leaves
+        rows = [_row(slot, count, drafts, limits, samples) for slot, count in enumerate(sorted(counts))]
+        runner.launch(Step(rows, drafting=samples), replay=False)()
     for mixture in runner.model.mixtures:
         mixture.tally.zero_()
+
+
+def _spread(tokens: int, limits: SchedulerConfig) -> list[int]:
+    """As few rows as the context allows."""
+    most = limits.max_context
+    return [min(most, tokens - start) for start in range(0, tokens, most)][: limits.max_running]
+
+
+def _largest_step(limits: SchedulerConfig, verify_len: int) -> list[int]:
+    """Every slot verifies, and a whole chunk comes on top."""
+    counts, chunk = [], limits.chunk_size
+    for _ in range(limits.max_running):
+        counts.append(min(limits.max_context, verify_len + chunk))
+        chunk -= max(0, counts[-1] - verify_len)
+    return counts
+
+
+def _row(slot: int, count: int, drafts: int, limits: SchedulerConfig, samples: bool) -> Row:
+    """It asks for everything that costs memory. Its drafts are among its `count` tokens."""
+    drafts = drafts if count > drafts else 0
+    tokens = [0] * (count - drafts)
+    row = Row(slot, 0, tokens, NO_PAGES, NO_PAGES, 0, 0, None, len(tokens), None, drafts=drafts)
+    if limits.embedding_pages and len(tokens) > 1:
+        row.media_tokens = row.media_rows = [0]
+    if samples:
+        row.sampling, row.history = _EVERY_OPTION, tokens
+        row.scoring = Scoring(0, tokens[1:], _MOST_LOGPROBS) if len(tokens) > 1 else None
+    return row

@@ -1,6 +1,5 @@
 """Runs steps on one rank. Nothing here waits for the device, but that a grammar needs the step before."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,14 +10,15 @@ from torch import Tensor
 
 from transom.engine.batch import Batch, Shape, pack
 from transom.engine.config import EngineConfig
-from transom.engine.device import Recorder, choose_kv_dtype, download, mark, upload
+from transom.engine.device import choose_kv_dtype, download, mark, upload
 from transom.engine.drafter import Drafter
+from transom.engine.graph_plan import GraphPlan
 from transom.engine.graphs import Graphs
 from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
 from transom.engine.scores import OutputScores, Scores, score_prompt
 from transom.engine.slots import Slots
-from transom.kernels.paged import LayerKV, allocate_pool
+from transom.kernels.paged import allocate_pool
 from transom.kernels.reference import Kernels
 from transom.kv.layout import PoolName, PoolSizes
 from transom.models.layers import Decoder, StepInputs
@@ -58,7 +58,7 @@ class ModelRunner:
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]
-        self.host = HostMemory(self.pools, limits.host_sizes, spec.kv_layers, kernels)
+        self.host = HostMemory(self.pools, limits.host_sizes, kernels)
         self._slots = Slots(
             limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device
         )
@@ -68,33 +68,31 @@ class ModelRunner:
         self._graphs: Graphs | None = None
         self.guides: Guides | None = None  # only a domain's first rank needs them, as its tokens prevail
 
-    def capture_graphs(self, record: Recorder, buckets: Sequence[int]) -> None:
+    def capture_graphs(self, plan: GraphPlan) -> None:
         def forward(batch: Batch) -> Tensor:
-            inputs = StepInputs(batch.tokens, batch.positions, *self._slots.resolve(batch), batch.live())
-            return self.model(inputs, iter(self._kv))
+            return self._forward(batch, batch.live(), wants_output=plan.samples)
 
-        self._graphs = Graphs(
-            self.model, forward, self._drafter, self._slots.spare, self._domains, record, buckets
-        )
+        self._graphs = Graphs(self.model, forward, self._drafter, self._slots.spare, plan)
 
     @torch.inference_mode()
-    def launch(self, step: Step, outlines: Sequence[Outline] = ()) -> Callable[[], StepResult]:
+    def launch(
+        self, step: Step, outlines: Sequence[Outline] = (), *, replay: bool = True
+    ) -> Callable[[], StepResult]:
         """Queue the step on the device. The returned function waits for its result."""
         rows, outlines = step.rows, outlines or [step.outline()] * self._domains
-        domain_tokens = [outline.tokens for outline in outlines]
-        graph = self._graphs.choose(outlines) if self._graphs else None
-        shape = graph.batch.shape if graph else Shape.of(rows, domain_tokens)
+        domain_tokens, depth = [outline.tokens for outline in outlines], self._depth(rows)
+        graph = self._graphs.choose(outlines) if self._graphs and replay and depth is None else None
+        shape = graph.batch.shape if graph else Shape.of(step.outline(), domain_tokens)
         packed = upload(pack(rows, shape, domain_tokens, self._slots.spare), np.int64, self.device)
         self._slots.add_pages(rows)
         if graph:
             graph.packed.copy_(packed)
             graph.forward()
-            batch, states = graph.batch, graph.states
+            batch, states = graph.batch, graph.states[: sum(len(row.tokens) + row.drafts for row in rows)]
         else:
             batch = Batch(packed, shape)
-            layers = (kv for kv, _ in zip(self._kv, self.host.load(step.loads), strict=True))
-            states = self._forward(rows, batch, layers)
-            deque(layers, maxlen=0)  # what follows waits for the remaining loads
+            wants_output = any(row.sampling or row.scoring for row in rows)
+            states = self._forward(batch, batch.live() if self._domains > 1 else None, wants_output, depth)
 
         prompts, sampled = self._score_prompts(rows, states), self._sample(rows, batch, states)
         if self._drafter and rows:
@@ -103,8 +101,7 @@ class ModelRunner:
             if graph:
                 graph.draft[step.drafting]()
             else:
-                greedy = not any(row.sampling and row.sampling.temperature for row in rows)
-                self._drafter(batch, states, drafting=step.drafting, greedy=greedy)
+                self._drafter(batch, states, drafting=step.drafting)
         if self.guides:
             self.guides.follow([row for row in rows if row.sampling], sampled.tokens, self._slots.upcoming)
         ended = mark(self.device)
@@ -128,25 +125,26 @@ class ModelRunner:
 
         return result
 
-    def _forward(self, rows: Sequence[Row], batch: Batch, layers: Iterator[LayerKV]) -> Tensor:
-        if not rows:
-            if batch.shape.domain_span:
-                self.model.serve_experts(batch.live())
-            return torch.empty(0)
-        views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
-        if self._domains > 1:  # the other domains need this rank's experts in every layer
-            return self.model(StepInputs(*views, batch.live(), media=self._media(rows)), layers)
-        depths = [row.depth for row in rows if row.depth is not None]
-        depth = max(depths) if len(depths) == len(rows) else None
-        wants_output = self._drafter is not None or any(row.sampling or row.scoring for row in rows)
-        return self.model(StepInputs(*views, None, wants_output, depth, self._media(rows)), layers)
-
-    def _media(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
-        if not [row for row in rows if row.media_rows]:
+    def _depth(self, rows: Sequence[Row]) -> int | None:
+        """Early in a rebuild, a step may skip layers, which gains more than a graph does."""
+        if self._domains > 1 or not rows or any(row.depth is None for row in rows):
             return None
-        places = [start + place for row, start in _with_starts(rows) for place in row.media_tokens]
-        lines = upload([places, [source for row in rows for source in row.media_rows]], np.int64, self.device)
-        return lines[0], self.embeddings.flatten(0, 2)[lines[1]]
+        return max(row.depth or 0 for row in rows)
+
+    def _forward(
+        self, batch: Batch, live: Tensor | None, wants_output: bool, depth: int | None = None
+    ) -> Tensor:
+        if not batch.shape.tokens:
+            if live is not None and len(live):
+                self.model.serve_experts(live)
+            return torch.empty(0)
+        media = None
+        if batch.shape.takes_media:
+            media = batch.media_rows >= 0, self.embeddings.flatten(0, 2)[batch.media_rows.clamp(min=0)]
+        # Draft layers read the output, and other domains need this rank's experts in every layer.
+        wants_output = wants_output or self._drafter is not None or self._domains > 1
+        views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
+        return self.model(StepInputs(*views, live, wants_output, depth, media), self._kv)
 
     def _logits(self, states: Tensor) -> Tensor:
         return self.model.head(self.model.norm(states))

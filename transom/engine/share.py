@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from transom.engine.config import GPU_MEMORY_SHARE, EngineConfig
+from transom.engine.config import EngineConfig
 from transom.errors import SetupError
 from transom.kv.layout import KVLayout
 from transom.models.parallel import Group
@@ -34,8 +34,3 @@ def rank_share(spec: ModelSpec, group: Group) -> ModelSpec:
 def fullest_layout(spec: ModelSpec, tp: int, page_size: int, value_bytes: int) -> KVLayout:
     """The last rank holds the most heads."""
     return KVLayout.of(rank_share(spec, Group(tp - 1, tp)), page_size, value_bytes)
-
-
-def gpu_allowance(config: EngineConfig) -> float:
-    """The part of its GPU that a rank may fill. With a given --kv-memory, nothing is kept back."""
-    return 1 if config.kv_memory else GPU_MEMORY_SHARE * config.gpu_share

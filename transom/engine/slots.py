@@ -56,9 +56,12 @@ class Slots:
             batch.places < 0, -1
         )
         full_slots = full_slots.masked_fill(batch.positions < batch.first_full_writes[batch.owners], -1)
-        starts, lengths, rows = batch.offsets.int(), (batch.starts + batch.counts).int(), batch.slots.int()
+        by_row = torch.stack([batch.starts + batch.counts, batch.slots, batch.first_window_positions])
+        starts, (lengths, rows, first) = (
+            batch.query_starts.int(),
+            by_row[:, batch.attended].int().contiguous(),
+        )
         decoding = batch.shape.decode_rows, batch.shape.decode_query_len
-        first = batch.first_window_positions.int()
         return (
             PagedBatch(
                 starts, lengths, torch.zeros_like(first), rows, self.page_tables[FULL], full_slots, *decoding

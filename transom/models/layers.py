@@ -1,6 +1,6 @@
 """The parts of a pre-norm decoder. A family's file only fills them with weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,7 +26,7 @@ class StepInputs:
     live: Tensor | None = None  # with padding, which tokens are real: an equal span for each cache domain
     wants_output: bool = True  # otherwise only the KV matters
     depth: int | None = None  # only this many window layers need the right KV, and nothing else is wanted
-    media: tuple[Tensor, Tensor] | None = None  # places among the tokens, and their embeddings
+    media: tuple[Tensor, Tensor] | None = None  # which tokens an encoder embedded, and a line for every token
     rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def rotation(self, rope: Rope) -> Tensor:
@@ -164,11 +164,11 @@ class Decoder:
             block.feed_forward for block in self.blocks if isinstance(block.feed_forward, MixtureOfExperts)
         ]
 
-    def __call__(self, step: StepInputs, kv: Iterator[LayerKV]) -> Tensor:
-        """Write the step's KV, and return the states before the final norm. `kv` is read just in time."""
+    def __call__(self, step: StepInputs, kv: Sequence[LayerKV]) -> Tensor:
+        """Write the step's KV, and return the states before the final norm."""
         x = self.embedding(step.tokens)
         if step.media:
-            x[step.media[0]] = step.media[1].to(x.dtype)
+            x = torch.where(step.media[0][:, None], step.media[1].to(x.dtype), x)
         if self.position_embeddings is not None:
             x += self.position_embeddings[step.positions].to(x.dtype)
         window_layers = 0

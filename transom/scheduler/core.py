@@ -17,7 +17,17 @@ from transom.scheduler.feed import Feed
 from transom.scheduler.meter import Meter
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import Ended, ReadEnded, Row, SaveEnded, Step, StepResult, StoreEnded, Transfer
+from transom.scheduler.step import (
+    Copy,
+    CopyEnded,
+    Ended,
+    ReadEnded,
+    Row,
+    Step,
+    StepResult,
+    StoreEnded,
+    Transfer,
+)
 from transom.scheduler.store import StoreTraffic
 from transom.scheduler.tiers import Tiers
 from transom.wire.messages import (
@@ -71,8 +81,9 @@ class Scheduler(ABC):
         self.embeddings = Embeddings(config, self._read_ids, clock, self._send, self._report_failure)
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
-        self._leaving: set[Request] = set()  # ended or preempted, but a step in flight still uses their pages
-        self._in_flight: deque[tuple[Step, list[_Planned], list[Request]]] = deque()  # and who loads
+        self._leaving: set[Request] = set()  # ended or preempted, but a step or a load still uses their pages
+        self._in_flight: deque[tuple[Step, list[_Planned]]] = deque()
+        self._loading: dict[Copy, Request] = {}
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, int, int, int] | None = None
@@ -98,8 +109,10 @@ class Scheduler(ABC):
                 self._remember(ticket)  # it may have overtaken its submission
                 if request := self.requests.get(ticket):
                     self._end(request)
-            case SaveEnded():
-                self.tiers.end_save(message)
+            case CopyEnded(copy):
+                self.tiers.end_copy(message)
+                if copy.upward:
+                    self._loaded(self._loading.pop(copy), copy)
             case StoreEnded() if self._store:
                 self._store.end(message)
             case ReadEnded():
@@ -133,7 +146,7 @@ class Scheduler(ABC):
         if self._store:
             self._store.advance(self._waiting)
         calls = self._store.take_calls() if self._store else []
-        return [*self.tiers.take_saves(), *self.embeddings.take_reads(), *calls]
+        return [*self.tiers.take_copies(), *self.embeddings.take_reads(), *calls]
 
     def take_outbox(self) -> list[tuple[str, Message]]:
         """Changes go first, so that a router which sees a request end already knows what it cached."""
@@ -191,8 +204,9 @@ class Scheduler(ABC):
                     planned.append((request, row))
                 else:
                     self._plan_row(request, 0, planned)
-        loading = self._plan_prompts(planned) if self._queue.prompts else []
-        if not (planned or loading):
+        if self._queue.prompts:
+            self._plan_prompts(planned)
+        if not planned:
             return None
         planned.sort(key=lambda entry: len(entry[1].tokens))
         if not self._in_flight:
@@ -202,21 +216,19 @@ class Scheduler(ABC):
         for request, row in planned if self.cache.layout.draft_layers else ():
             if request.seat:
                 request.seat.drafts = drafts if row.sampling else 0
-        step = Step(rows, [load for r in loading if r.seat for load in r.seat.loads], drafts > 0)
-        self._in_flight.append((step, planned, loading))
+        step = Step(rows, drafts > 0)
+        self._in_flight.append((step, planned))
         return step
 
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
-        (step, planned, loading), now = self._in_flight.popleft(), self.clock()
-        if not loading and step.rows[-1].depth is None:  # loads and shallow replays would skew the rates
+        (step, planned), now = self._in_flight.popleft(), self.clock()
+        if step.rows[-1].depth is None:  # a rebuild's skipped layers would skew the rates
             self._meter.count_step(step.rows, now - self._step_began)
         self._drafts.count_step(step, result.tokens, now - self._step_began)
         self._step_began = now
         self._steps += 1
         self._replayed_steps += result.replayed
-        for request in loading:
-            self._loaded(request)
         for note in result.notes:
             planned[note.row][0].take_note(note)
         for (request, row), sampled in zip(planned, result.tokens, strict=True):
@@ -243,31 +255,29 @@ class Scheduler(ABC):
             if request in self._leaving:
                 self._vacate(request)
 
-    def _loaded(self, request: Request) -> None:
+    def _loaded(self, request: Request, load: Copy) -> None:
         seat = request.seat
         assert seat is not None
-        self.tiers.end_loads(seat.loads)
-        seat.loads = ()
+        seat.loads = [other for other in seat.loads if other is not load]
+        if seat.loads:
+            return
         self.cache.advance(seat.pages, seat.computed)
         if request.ticket in self.requests:
             self._advanced(request, seat, [])
         if request in self._leaving:
             self._vacate(request)
 
-    def _plan_prompts(self, planned: list[_Planned]) -> list[Request]:
-        """Return the requests whose pages this step loads."""
+    def _plan_prompts(self, planned: list[_Planned]) -> None:
         if self._store:
             self._store.advance(self._waiting)
-        budget, loading = self.config.chunk_size, []
+        budget = self.config.chunk_size
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
         for request in self._queue.in_order():
             if request in self._waiting and (budget > 0 or request.pulls_kv):
                 if self._store and self._store.fetcher.holds_back(request):
                     admitting = admitting and not self._store.fetcher.lacks_room(request)
-                elif admitting and (seat := self._admit(request)):
-                    loading += [request] if seat.loads else []
-                else:
+                elif not (admitting and self._admit(request)):
                     # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.
                     admitting = admitting and not self._fits_empty_pool(request)
                     self._found_no_room(request)
@@ -276,7 +286,6 @@ class Scheduler(ABC):
                 if budget < min(self.config.chunk_size, request.length - request.seat.scheduled):
                     budget = 0
                 budget -= self._plan_row(request, budget, planned)
-        return loading
 
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
@@ -345,6 +354,7 @@ class Scheduler(ABC):
             first_provisional,
             loads=loads,
         )
+        self._loading |= dict.fromkeys(loads, request)
         self._admitted(request, seat, hit)
         return seat
 
@@ -372,6 +382,8 @@ class Scheduler(ABC):
         deficit = len(request.tokens) - seat.scheduled
         decodes = deficit <= 1 + self.cache.layout.draft_layers
         tokens = max(1, deficit) + seat.drafts if decodes else min(deficit, budget)
+        if seat.loads:
+            return 0 if decodes else tokens  # it keeps its turn, and the decoding rows go on
         end = self.embeddings.reach(request, min(request.goal, seat.scheduled + tokens))
         if end <= seat.scheduled or request.is_compiling:
             return 0

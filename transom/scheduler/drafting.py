@@ -54,7 +54,7 @@ class DraftPolicy:
         self.accepted += sum(verified) - len(verified)
         if verified:
             self._yields.append(sum(verified) / len(verified))
-        if step.drafting == bool(verified) and step.outline().only_decodes:
+        if step.drafting == bool(verified) and step.only_decodes:
             size = self._sizes[len(step.rows).bit_length()]
             (size.drafting if verified else size.plain).append(seconds)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from transom.scheduler.step import (
     Compile,
     Copy,
+    CopyEnded,
     Ended,
     Read,
     ReadEnded,
-    SaveEnded,
     StepResult,
     StoreEnded,
     Transfer,
@@ -20,7 +20,7 @@ from transom.scheduler.step import (
 class Outcome:
     step: StepResult | None = None
     found: Sequence[bool] = ()  # of a store call
-    seconds: float = 0.0  # of a save
+    seconds: float = 0.0  # of a copy
     error: str | None = None
     stopped: bool = True  # otherwise bytes may still move, and another outcome follows if they stop
     tainted: bool = False
@@ -29,7 +29,7 @@ class Outcome:
         if isinstance(work, Compile):
             return work
         if isinstance(work, Copy):
-            return SaveEnded(work, self.seconds)
+            return CopyEnded(work, self.seconds)
         if isinstance(work, Read):
             return ReadEnded(work.id, self.error, self.stopped)
         return StoreEnded(work, self.found, self.error, self.stopped, self.tainted)

@@ -31,7 +31,7 @@ class Seat:
     has_sampled: bool = False
     paged_until: int = 0  # once it has sampled, how far it can go on the pages that the device knows
     drafts: int = 0  # that wait on the device for its next step
-    loads: Sequence[Copy] = ()  # until the step that carries them is committed
+    loads: Sequence[Copy] = ()  # under way; it takes part in no step until they have ended
 
 
 @dataclass(eq=False, slots=True)

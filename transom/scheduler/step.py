@@ -46,7 +46,7 @@ class Row:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Copy:
-    """Between the device and host memory: up as a step's load, or down as a save of its own."""
+    """A save from the device to host memory, or a load `upward`. It runs beside the steps."""
 
     pool: PoolName
     device_pages: list[int]
@@ -55,26 +55,25 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
-class SaveEnded:
-    save: Copy
+class CopyEnded:
+    copy: Copy
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    rows: list[Row]  # shortest first; there may be none beside loads
-    loads: Sequence[Copy] = ()  # each layer's share lands before that layer runs
+    rows: list[Row]  # shortest first
     drafting: bool = False  # each row that samples also guesses the tokens after its new one
 
+    @property
+    def only_decodes(self) -> bool:
+        return all(row.sampling and len(row.tokens) == 1 for row in self.rows)
+
     def outline(self) -> "Outline":
-        drafts = known = 0
-        decodes = not self.loads
-        for row in self.rows:
-            drafts += row.drafts
-            known += len(row.tokens)
-            if row.sampling is None or row.media_rows:
-                decodes = False
-        return Outline(known + drafts, len(self.rows), decodes and known == len(self.rows), drafts > 0)
+        rows = self.rows
+        counts = [len(row.tokens) + row.drafts for row in rows]
+        has_media = bool([row for row in rows if row.media_rows])
+        return Outline(sum(counts), len(rows), sorted(count for count in counts if count > 1), has_media)
 
 
 class Outline(NamedTuple):
@@ -82,8 +81,8 @@ class Outline(NamedTuple):
 
     tokens: int
     rows: int
-    only_decodes: bool
-    verifies: bool
+    longer_rows: list[int]  # the tokens of each row that has several, in rising order
+    has_media: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,7 +167,7 @@ class Introduce:
 
 Work = Launch | Copy | Read | StoreCall | Compile  # each rank of a cache domain does it, for its own heads
 Transfer = Copy | Read | StoreCall | Compile
-Ended = ReadEnded | SaveEnded | StoreEnded | Compile
+Ended = ReadEnded | CopyEnded | StoreEnded | Compile
 
 
 def batch_pages(page_bytes: int, pool_pages: int) -> int:

@@ -12,7 +12,7 @@ from transom.kv.retention import Reason
 from transom.kv.stored import StoredKeys
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
-from transom.scheduler.step import Copy, SaveEnded
+from transom.scheduler.step import Copy, CopyEnded
 from transom.wire.messages import Hit
 
 
@@ -34,7 +34,7 @@ class Tiers:
         self.offer_to_store: Callable[[PoolName, Sequence[bytes]], None] = lambda pool, keys: None
         self._layout, self._meter = device.layout, meter
         self._saves: dict[Copy, Sequence[bytes]] = {}
-        self._unsent_saves: list[Copy] = []
+        self._unsent_copies: list[Copy] = []
         device.on_finish, device.on_retain = self._save_full, self._save_window
 
     @property
@@ -137,22 +137,27 @@ class Tiers:
             self.host.close(request.staged)
             request.staged = None
 
-    def end_loads(self, loads: Sequence[Copy]) -> None:
-        for load in loads:
-            for page in reversed(load.host_pages):
-                self.host.pools[load.pool].unpin(page)
-
     def close(self, pages: PageTable) -> None:
         self.device.close(pages)
         if self.host.full.total:
             self.host.full.touch(reversed(pages.keys[: pages.finished]))
 
-    def take_saves(self) -> list[Copy]:
-        saves, self._unsent_saves = self._unsent_saves, []
-        return saves
+    def take_copies(self) -> list[Copy]:
+        copies, self._unsent_copies = self._unsent_copies, []
+        return copies
 
-    def end_save(self, ended: SaveEnded) -> None:
-        save = ended.save
+    def end_copy(self, ended: CopyEnded) -> None:
+        copy = ended.copy
+        if copy.upward:
+            for page in reversed(copy.host_pages):
+                self.host.pools[copy.pool].unpin(page)
+        else:
+            self._end_save(copy)
+        self._meter.count_copy(
+            "host", len(copy.host_pages) * self._layout.page_bytes(copy.pool), ended.seconds
+        )
+
+    def _end_save(self, save: Copy) -> None:
         device, host = self.device.pools[save.pool], self.host.pools[save.pool]
         for key, source, target in reversed(
             [*zip(self._saves.pop(save), save.device_pages, save.host_pages, strict=True)]
@@ -161,21 +166,17 @@ class Tiers:
             host.publish(target, key)
             host.unpin(target)
             device.unpin(source)
-        self._meter.count_copy(
-            "host", len(save.host_pages) * self._layout.page_bytes(save.pool), ended.seconds
-        )
 
     def _loads(self, pages: PageTable, host_full: list[int], host_window: list[int]) -> list[Copy]:
-        loads = [
-            Copy("full", [pages.full[index] for index in pages.unfilled_full], host_full),
-            Copy(
-                "window", [pages.window[i - pages.window_start] for i in pages.unfilled_window], host_window
-            ),
-        ]
+        full = [pages.full[index] for index in pages.unfilled_full]
+        window = [pages.window[index - pages.window_start] for index in pages.unfilled_window]
+        loads = [Copy("full", full, host_full, upward=True), Copy("window", window, host_window, upward=True)]
+        loads = [load for load in loads if load.host_pages]
         for load in loads:
             for page in load.host_pages:
                 self.host.pools[load.pool].pin(page)
-        return [load for load in loads if load.host_pages]
+        self._unsent_copies += loads
+        return loads
 
     def _save_full(self, keys: Sequence[bytes], first: int) -> None:
         """Pages that host memory is too small for would only push out their own prefix."""
@@ -202,4 +203,4 @@ class Tiers:
             save = Copy(pool, sources, [self.host.allocate(pool) for _ in keys])
             saving.update(zip(keys, save.host_pages, strict=True))
             self._saves[save] = keys
-            self._unsent_saves.append(save)
+            self._unsent_copies.append(save)

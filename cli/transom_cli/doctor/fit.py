@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import ESTIMATED_GPU_SHARE, EngineConfig
 from transom.engine.device import choose_dtype, choose_kv_dtype
-from transom.engine.share import apply_options, fullest_layout, gpu_allowance
+from transom.engine.share import apply_options, fullest_layout
 from transom.engine.sizing import wanted_context
 from transom.errors import SetupError
 from transom.models.load import weight_bytes
@@ -42,7 +42,9 @@ class _Sizer:
         """What one rank may fill."""
         if not self.memory.gpus:
             return self.memory.size // self.engine.local_ranks
-        return int(self.memory.size * gpu_allowance(self.engine))
+        return int(
+            self.memory.size * (1 if self.engine.kv_memory else ESTIMATED_GPU_SHARE * self.engine.gpu_share)
+        )
 
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)

@@ -15,10 +15,10 @@ from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import (
     Copy,
+    CopyEnded,
     Ended,
     Read,
     ReadEnded,
-    SaveEnded,
     Step,
     StepResult,
     StoreCall,
@@ -124,7 +124,7 @@ class SimulatedWorker:
                 self._begin_step()
         for transfer in self.scheduler.take_transfers():
             assert isinstance(transfer, Copy | StoreCall)  # a plan has no media and no grammars
-            self._save(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
+            self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
         if ticked or any(not isinstance(message, Tokens) or message.finish for _, message in outbox):
@@ -138,11 +138,7 @@ class SimulatedWorker:
                 peer.post(self.address, message)
 
     def _begin_step(self) -> None:
-        step = self._steps[0]
-        seconds = self._cost.step_seconds(step.rows) if step.rows else 0.0
-        if step.loads:  # they run beside the layers
-            size = sum(self._size(load.pool, len(load.host_pages)) for load in step.loads)
-            seconds = max(seconds, self._cost.host_seconds(size))
+        seconds = self._cost.step_seconds(self._steps[0].rows)
         self.busy_seconds += seconds
         self._clock.after(seconds, self._end_step)
 
@@ -159,9 +155,11 @@ class SimulatedWorker:
         seconds = self._cost.read_seconds(self._size(read.pool, len(read.local_pages)))
         self.post("", ReadEnded(read.id), self._occupy("network in", seconds))
 
-    def _save(self, save: Copy) -> None:
-        seconds = self._cost.host_seconds(self._size(save.pool, len(save.host_pages)))
-        self.post("", SaveEnded(save, seconds), self._occupy("bus", seconds))
+    def _copy(self, copy: Copy) -> None:
+        seconds = self._cost.host_seconds(self._size(copy.pool, len(copy.host_pages)))
+        self.post(
+            "", CopyEnded(copy, seconds), self._occupy("bus up" if copy.upward else "bus down", seconds)
+        )
 
     def _call_store(self, call: StoreCall) -> None:
         assert self._cluster.store is not None

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, GPU_MEMORY_SHARE, SchedulingConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, ESTIMATED_GPU_SHARE, SchedulingConfig
 from transom.engine.sizing import size_scheduler
 from transom.errors import SetupError
 from transom.flags import deal_buckets, parse_bucket, parse_size
@@ -54,7 +54,7 @@ class Planner:
         self.tp = fleet.tp or next(
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
         )
-        room = int(GPU_MEMORY_SHARE * self.tp * gpu.memory) - weight_bytes
+        room = int(ESTIMATED_GPU_SHARE * self.tp * gpu.memory) - weight_bytes
         cost = CostModel(spec, value_bytes, gpu, self.tp)
         layout = layout or KVLayout.of(spec, config.page_size, value_bytes)
         store_size = parse_size("--store-size", fleet.store_size)

@@ -1,18 +1,14 @@
 """A CPU's counterpart of a CUDA graph: a function's calls are noted once, and then repeated without it."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from transom.kernels.cpu.library import noting_calls
+from transom.kernels.cpu.scratch import Scratch
 
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _CONVERSIONS = {"to", "float", "contiguous"}  # they return their input when there is nothing to do
@@ -20,24 +16,16 @@ _READ_NO_VALUES = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_
 
 
 class Tape:
-    """The function must work on fixed buffers. If it turns out to read values, it is simply run each time."""
+    """Making it runs the function, which must work on fixed buffers and read no values."""
 
     def __init__(self, function: Callable[[], object]) -> None:
-        self._function = function
-        self._is_recorded = False
-        self._whole: _Recording | None = None
+        self._recording = _Recording()
+        with self._recording, noting_calls(self._recording.calls):
+            function()
 
     def __call__(self) -> None:
-        if self._whole:
-            for call in self._whole.calls:
-                call()
-        elif self._is_recorded:
-            self._function()
-        else:
-            recording = _Recording()
-            with recording, noting_calls(recording.calls):
-                self._function()
-            self._is_recorded, self._whole = True, recording if recording.is_whole else None
+        for call in self._recording.calls:
+            call()
 
 
 class _Recording(TorchFunctionMode):
@@ -46,14 +34,13 @@ class _Recording(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Callable[[], object]] = []
-        self.is_whole = True
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._scratch = Scratch()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(function, *args, **(kwargs or {}))
         result, name = call(), function.__name__
         if name in _ALLOCATIONS:
-            return self._reused(result)
+            return self._scratch.lease(result)
         in_place = bool(args) and result is args[0] and name not in _CONVERSIONS
         if in_place or name == "__setitem__" or "out" in call.keywords:
             self.calls.append(call)
@@ -62,18 +49,8 @@ class _Recording(TorchFunctionMode):
         elif isinstance(result, Tensor):
             self.calls.append(lambda: result.copy_(call()))
         elif name not in _READ_NO_VALUES:
-            self.is_whole = False
+            raise RuntimeError(f"{name} reads values, which a replay would not read again")
         return result
-
-    def _reused(self, like: Tensor) -> Tensor:
-        """Layers take turns with the same few buffers, which keeps a tape small and in the cache."""
-        if not like.nbytes:
-            return like
-        free = self._free[like.nbytes]
-        block = free.pop() if free else torch.empty(like.nbytes, dtype=torch.uint8).numpy()
-        lease = block[:]  # it lives as long as any view of the tensor does
-        weakref.finalize(lease, free.append, block)
-        return torch.from_numpy(lease).view(like.dtype).view(like.shape)
 
 
 def _is_view(result: object, source: object) -> bool:

@@ -1,0 +1,47 @@
+"""How much of a GPU is left for KV, found by running everything else first."""
+
+import gc
+import logging
+from collections.abc import Callable
+
+import torch
+
+from transom.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+_GIB = 2**30
+
+
+def spare_bytes(allowance: float) -> int:
+    """For what comes after the measurement: NIXL, each thread's cuBLAS handle, and kernels that load late."""
+    return int(_GIB / 2 + allowance / 100)
+
+
+def driver_bytes(gpu_bytes: int) -> int:
+    """The most that a process is taken to hold outside PyTorch's allocator: its context, NCCL and graphs."""
+    return max(_GIB, gpu_bytes // 25)
+
+
+def measure_room(device: torch.device, share: float, rehearse: Callable[[], object]) -> int:
+    """`rehearse` builds and runs a rank with no KV to speak of. `share` is the rank's part of the GPU."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    weights, rehearsed = torch.cuda.memory_reserved(device), rehearse()
+    peak, (free, total) = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)
+    outside = total - free - torch.cuda.memory_reserved(device)
+    del rehearsed
+    gc.collect()
+    torch.cuda.empty_cache()
+    # CUDA does not say whose the memory outside is. A neighbour may also have yet to take its share.
+    allowance = min(total - outside, share * total - min(outside, driver_bytes(total)))
+    room = int(allowance) - peak - spare_bytes(allowance)
+    usage = (
+        f"of {total / _GIB:.1f} GiB on {device}, weights take {weights / _GIB:.1f}, "
+        f"graphs and the largest step {(peak - weights) / _GIB:.1f}, "
+        f"and the driver and other processes {(total - allowance) / _GIB:.1f}"
+    )
+    if room <= 0:
+        raise SetupError(f"no room for KV: {usage}; use more ranks, or lower --max-running or --chunk-size")
+    logger.info("%s, which leaves %.1f for KV", usage, room / _GIB)
+    return room
