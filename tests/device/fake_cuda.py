@@ -1,4 +1,4 @@
-"""A machine with two H100s, of which only `cuda:1` may be used, on which every CUDA branch of the engine runs.
+"""Two fake H100s, on which the engine's CUDA branches run. Only `cuda:1` may be used.
 
 Its tensors are meta tensors that say they are on that GPU. (FakeTensorMode cannot index CUDA tensors in a CPU
 build of PyTorch.) They have no values, so any read on the host raises, as does any shape that depends on one.
