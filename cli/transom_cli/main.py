@@ -18,7 +18,7 @@ from transom.engine.config import DeviceConfig, EngineConfig, SchedulingConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
-from transom.wire.messages import Role
+from transom.wire.messages import NixlBackend, Role
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
@@ -245,17 +245,21 @@ def plan(
 
 
 @app.command
-def doctor(model: str | None = None, *, engine: Engine = _ENGINE) -> int:
+def doctor(
+    model: str | None = None, *, nixl_backend: NixlBackend = _SERVICE.nixl_backend, engine: Engine = _ENGINE
+) -> int:
     """Check this machine, and say how to mend what is wrong.
 
     Parameters
     ----------
     model
         A Hugging Face name or a folder, to check that it fits with these flags. No weights are fetched.
+    nixl_backend
+        The workers' --nixl-backend.
     """
     from transom_cli.doctor.report import run_doctor
 
-    return run_doctor(model, engine)
+    return run_doctor(model, engine, nixl_backend)
 
 
 @app.command

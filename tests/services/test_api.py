@@ -35,6 +35,14 @@ def chat(server, **options):
     )
 
 
+def test_the_transport_that_ucx_chose_is_named(server):
+    assert server.complete(random_tokens(100, 7001), 1).kv_report["transferred_bytes"]
+    [decoder] = server.workers("decode")
+    assert decoder["transports"] == [{"memory": "host", "name": "cma"}]  # though TCP is on offer too
+    assert server.metric("kv_transport", decoder["url"], transport="cma") == 1
+    assert "NIXL reads peers' host memory by cma" in server.log()
+
+
 def test_a_stream_adds_up_to_the_whole_answer(server):
     whole = chat(server)
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True})

@@ -15,7 +15,7 @@ from transom.errors import SetupError
 from transom.models.load import weight_bytes
 from transom.serving.shared_memory import free_shared_memory
 from transom.spec import parse_spec
-from transom_cli.doctor import host, kernels, rdma, report
+from transom_cli.doctor import host, kernels, rdma, report, transfer
 from transom_cli.doctor.finding import Finding
 from transom_cli.doctor.fit import Memory, check_fit
 from transom_cli.doctor.gpus import Gpu, GpuSurvey, check_gpus
@@ -238,10 +238,17 @@ def test_an_unreadable_model_fails_but_the_machine_is_still_checked(tmp_path):
     assert [checks[name]().status for name in ("Fit", "NUMA balancing")] == ["skipped", "ok"]
 
 
+@pytest.mark.long
+def test_the_nixl_check_names_tcp_when_ucx_takes_it(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    assert_finds(transfer.check_transfer("cpu"), "ok", "by tcp")
+
+
 def test_the_command_passes_here_and_leaves_nothing_behind(mimo_folder, tmp_path):
     command = [sys.executable, "-m", "transom_cli", "doctor", mimo_folder / "config.json", "--device", "cpu"]
     folders = dict.fromkeys(["XDG_CACHE_HOME", "TMPDIR"], str(tmp_path))
     result = subprocess.run(command, env=os.environ | folders, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     assert {"Model", "Fit", "NIXL", "Kernels"} <= set(re.findall(r"^ok +(\w+)", result.stdout, re.M))
+    assert "UCX moves host memory between two processes here by cma" in result.stdout
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -38,6 +38,7 @@ def assert_single_rank_output(server, folder, model):
     own = output_logits(model, alone[:1], alone[1:]).log_softmax(-1)[range(149), alone[1:]]
     assert held.logprobs.token_logprobs[1:150] == pytest.approx(own.tolist(), abs=1e-3)
     server.wait_until_idle()
+    assert server.workers("decode")[0]["transports"] == [{"memory": "host", "name": "cma"}]
     assert "Traceback" not in server.log()
 
 

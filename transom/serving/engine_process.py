@@ -22,6 +22,7 @@ from transom.garbage import settle_collector
 from transom.grammar import STACK_BYTES, GrammarCompiler
 from transom.kv.cache import KVCache
 from transom.models.source import fetch_model
+from transom.paths import cache_folder
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
 from transom.scheduler.step import Introduce, Work
@@ -48,6 +49,8 @@ class EngineProcess:
         self._service, name = start.service, f"{role} rank {start.rank}" if start.rank else role
         configure_logging(name, start.service)
 
+        if os.environ.get("XDG_CACHE_HOME"):  # Triton ignores it, and a new pod would compile everything
+            os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
         torch.set_num_threads(1)  # the CPU kernels have threads of their own, and two pools would fight
         if start.rank % start.engine.local_ranks == 0:
             uses_nccl = start.engine.ranks > 1 and choose_device(start.engine.device).type == "cuda"
@@ -61,13 +64,17 @@ class EngineProcess:
             self._engine.runner.guides = Guides(GrammarCompiler(folder, size), size)
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
-        self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank)
+        self._rank = Rank(
+            self._engine, role, meeting.config, meeting.worker_id, meeting.rank, start.service.nixl_backend
+        )
         configure_logging(name, start.service)  # importing NIXL closes existing handlers
+        if start.rank % start.engine.local_ranks == 0:
+            self._rank.agent.announce(on_loopback=start.service.on_loopback)
         settle_collector()
 
     def run(self, make_scheduler: MakeScheduler) -> None:
         meeting, rank = self._meeting, self._rank
-        ready = Ready(rank.memory, self._engine.scheduler_config.kv_format, rank.store_identity)
+        ready = Ready(rank.agent.memory, self._engine.scheduler_config.kv_format, rank.store_identity)
         if not meeting.rank:
             self._lead([ready, *(line.expect(Ready) for line in meeting.lines)], make_scheduler)
             return
@@ -81,6 +88,8 @@ class EngineProcess:
         engine, config, service = self._engine, self._meeting.config, self._service
         if len(formats := {rank.kv_format for rank in ranks} - {""}) > 1:
             raise SetupError(f"the worker's machines have different models: {' and '.join(sorted(formats))}")
+        if len({rank.memory.backend for rank in ranks}) > 1:
+            raise SetupError("the worker's machines differ in --nixl-backend")
         for line in self._meeting.lines:
             line.allow_silence(service.link_timeout)
             line.send(round(service.link_timeout * 1000))
@@ -102,7 +111,7 @@ class EngineProcess:
             for domain in range(config.dp)
         ]
         loop = EngineLoop(schedulers, submit, self._send, self._rank.measure_experts, service.step_timeout)
-        crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
+        self._crew = crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
         start_vital_thread(partial(self._receive, loop, crew))
         info = schedulers[0].describe(engine.spec.config_digest, [rank.memory for rank in ranks])
         self._send([(FRONT, info)], [scheduler.load() for scheduler in schedulers])
@@ -120,10 +129,10 @@ class EngineProcess:
 
     def _send(self, outbox: list[tuple[str, Message]], loads: list[Load]) -> None:
         # Loads go first, so that whoever sees a request end also sees its pages released.
-        experts = self._rank.expert_use
+        experts, transports = self._rank.expert_use, self._crew.transports
         by_address: defaultdict[str, list[Message]] = defaultdict(list)
         by_address[FRONT] += [
-            replace(load, experts=experts) if experts and not load.domain else load for load in loads
+            load if load.domain else replace(load, experts=experts, transports=transports) for load in loads
         ]
         for address, message in outbox:
             by_address[address].append(message)

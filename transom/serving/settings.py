@@ -6,6 +6,7 @@ from typing import Literal
 
 from transom.errors import SetupError
 from transom.flags import require_at_least
+from transom.wire.messages import NixlBackend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class ServiceSettings:
     """Seconds that a service which is told to stop gives its requests to finish or move."""
     step_timeout: float | None = None
     """Seconds after which a step that has not ended ends its worker. By default 600, or an encoder's 1800."""
+    nixl_backend: NixlBackend = "UCX"
+    """What moves KV and embeddings, the same on all workers and encoders. AWS's EFA needs LIBFABRIC."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to print."""
     log_format: Literal["text", "json"] = "text"

@@ -21,7 +21,7 @@ def start_vital_thread(function: Callable[[], object]) -> None:
     threading.Thread(target=run_and_exit, args=(function,), daemon=True).start()
 
 
-def start_vital_queue(prepare: Callable[[], object] = lambda: None) -> Callable[[Callable[[], object]], None]:
+def start_vital_queue(prepare: Callable[[], object]) -> Callable[[Callable[[], object]], None]:
     """A thread that calls `prepare`, and then, in order, whatever is given to the returned function."""
     queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
 

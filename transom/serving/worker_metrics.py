@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from transom.kv.layout import POOLS
-from transom.wire.messages import WAIT_BOUNDS, ExpertUse, Load, Role, StoreUse, Waits
+from transom.wire.messages import WAIT_BOUNDS, ExpertUse, Load, Role, StoreUse, Transport, Waits
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 # Each metric's kind, name and meaning, and the fields that it reads.
@@ -49,6 +49,7 @@ class _LoadCollector(Collector):
                     pages.add_metric([self._role, pool, state], sum(getattr(use, state) for use in uses))
             yield pages
         yield self._collect_waits([load.waits for load in loads])
+        yield from self._collect_transports(loads[0].transports)
         if stores := [load.store for load in loads if load.store]:
             yield from self._collect_store(stores)
         if experts := loads[0].experts:
@@ -62,6 +63,18 @@ class _LoadCollector(Collector):
         buckets = list(zip([*map(str, map(float, WAIT_BOUNDS)), "+Inf"], counts, strict=True))
         metric.add_metric([self._role], buckets, sum(each.seconds for each in waits))
         return metric
+
+    def _collect_transports(self, transports: Collection[Transport]) -> Iterator[Metric]:
+        taken = _Gauge(
+            "transom_kv_transport",
+            "1 for each transport by which it has read its peers' GPU or host memory",
+            labels=["role", "memory", "transport"],
+        )
+        for transport in transports:
+            taken.add_metric([self._role, *transport], 1)
+        slow = _Gauge("transom_gpu_kv_over_tcp", "Whether it has read a peer's GPU by TCP", labels=["role"])
+        slow.add_metric([self._role], any(transport.is_gpu_over_tcp for transport in transports))
+        yield from (taken, slow)
 
     def _collect_store(self, stores: list[StoreUse]) -> Iterator[Metric]:
         sick = _Gauge("transom_store_sick", "Whether calls are held back", labels=["role", "direction"])

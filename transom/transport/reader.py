@@ -7,6 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from transom.engine.device import use_in_this_thread
 from transom.scheduler.outcome import Join, Outcome
 from transom.scheduler.step import Introduce, Read
 from transom.transport.agent import Agent, Peer, TransferError
@@ -14,6 +15,8 @@ from transom.wire.messages import RankMemory
 
 _REMEMBERED_DOMAINS = 512
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0002, 0.05
+# Where nothing else drives NIXL, TCP moves only a socket's buffer, of a few MB, between two polls.
+_DRIVING_POLL_SECONDS = 0.001
 
 _Report = Callable[[Outcome], None]
 
@@ -28,8 +31,9 @@ class _Transfer(NamedTuple):
 class PageReader:
     """A peer is connected once and kept: NIXL leaks a descriptor each time a live peer is added again."""
 
-    def __init__(self, agent: Agent, rank: int) -> None:
-        self._agent, self._rank = agent, rank
+    def __init__(self, agent: Agent, rank: int, *, is_source: bool) -> None:
+        """`is_source` says that peers read from this agent too."""
+        self._agent, self._rank, self._is_source = agent, rank, is_source
         self._queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._memories: dict[tuple[str, int], list[RankMemory]] = {}  # least recently used first
         self._peers: dict[str, Peer] = {}
@@ -43,9 +47,12 @@ class PageReader:
         self._queue.put(partial(self._start, read, report))
 
     def run(self) -> None:
+        use_in_this_thread(self._agent.device)  # without a CUDA context, UCX gives up NVLink
         while True:
             with suppress(Empty):
                 self._queue.get(timeout=self._poll_seconds())()
+            if self._agent.needs_polling:
+                self._agent.poll()
             self._transfers = [transfer for transfer in self._transfers if not self._has_ended(transfer)]
             # Forgetting a broken peer makes the next read shake hands again.
             for name in self._broken - {transfer.peer.name for transfer in self._transfers}:
@@ -54,10 +61,12 @@ class PageReader:
                     self._agent.disconnect(peer)
 
     def _poll_seconds(self) -> float | None:
+        drives = self._agent.needs_polling and (self._transfers or self._is_source)
+        slowest = _DRIVING_POLL_SECONDS if drives else _SLOWEST_POLL_SECONDS
         if not self._transfers:
-            return None
+            return slowest if self._agent.needs_polling else None
         youngest = time.monotonic() - self._transfers[-1].began
-        return min(max(youngest / 10, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
+        return min(max(youngest / 10, _FASTEST_POLL_SECONDS), slowest)
 
     def _remember(self, peer: Introduce) -> None:
         for domain in {rank.domain for rank in peer.ranks}:

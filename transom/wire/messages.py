@@ -13,6 +13,7 @@ WIRE_VERSION = 1
 
 Role = Literal["prefill", "decode", "encoder"]
 Region = Literal["full", "window", "embeddings"]  # memory that NIXL reads
+NixlBackend = Literal["UCX", "LIBFABRIC"]
 FinishReason = Literal["stop", "length"]
 # Invalid: no worker like this one could serve the request. The others may pass on another try, which for
 # media begins with giving the bytes to an encoder again.
@@ -288,6 +289,17 @@ class ExpertUse:
     expert_balance: float
 
 
+class Transport(NamedTuple):
+    """How NIXL reads one kind of memory from peers."""
+
+    memory: Literal["gpu", "host"]  # the peer's
+    name: str  # such as tcp, cma, cuda_ipc or rc_mlx5, with + between several
+
+    @property
+    def is_gpu_over_tcp(self) -> bool:
+        return self.memory == "gpu" and "tcp" in self.name
+
+
 WAIT_BOUNDS = (0.005, 0.02, 0.08, 0.3, 1.25, 5, 20, 80, 320)
 
 
@@ -323,6 +335,7 @@ class Load:
     drafted_tokens: int = 0  # that were verified
     accepted_tokens: int = 0
     experts: ExpertUse | None = None  # the whole worker's, in its first domain's report
+    transports: tuple[Transport, ...] = ()  # likewise: all that its reads have taken so far
     decoding: int = 0
     decoding_keys: int = 0  # their contexts, summed
     turnover: float = 0.0  # how many times the full pool was refilled in the last few minutes
@@ -350,6 +363,7 @@ class RankMemory:
     full: PoolMemory = PoolMemory()
     window: PoolMemory = PoolMemory()
     embeddings: PoolMemory = PoolMemory()
+    backend: NixlBackend = "UCX"
 
     def pool(self, name: Region) -> PoolMemory:
         return {"full": self.full, "window": self.window, "embeddings": self.embeddings}[name]
@@ -358,7 +372,7 @@ class RankMemory:
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
     config_digest: str
-    kv_format: str  # workers pair only when this agrees
+    kv_format: str
     layout: KVLayout
     store: str  # the same for workers that share one, and empty without one
     max_context: int
@@ -367,6 +381,11 @@ class EngineInfo:
     queue_patience: float
     bucket: tuple[int, int]  # a prefiller is meant for prompts of at least the first length, below the second
     ranks: list[RankMemory]
+
+    @property
+    def pairing(self) -> str:
+        """Workers pair only when this agrees."""
+        return f"'{self.kv_format}' over {self.ranks[0].backend}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from transom.models.source import fetch_config
 from transom.models.support import check_supported
 from transom.serving.shared_memory import free_shared_memory
 from transom.spec import ModelSpec, parse_spec, read_json
+from transom.wire.messages import NixlBackend
 from transom_cli.doctor import host, rdma
 from transom_cli.doctor.finding import Finding
 from transom_cli.doctor.fit import Memory, check_fit
@@ -25,8 +26,8 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": 
 _STATUS_WIDTH, _NAME_WIDTH, _MOST_DETAIL = 9, 16, 500
 
 
-def run_doctor(model: str | None, engine: EngineConfig) -> int:
-    return report(_list_checks(model, engine, Path("/")))
+def run_doctor(model: str | None, engine: EngineConfig, backend: NixlBackend) -> int:
+    return report(_list_checks(model, engine, Path("/"), backend))
 
 
 def report(checks: Mapping[str, Check]) -> int:
@@ -47,7 +48,9 @@ def report(checks: Mapping[str, Check]) -> int:
     return int(failed)
 
 
-def _list_checks(model: str | None, engine: EngineConfig, root: Path) -> dict[str, Check]:
+def _list_checks(
+    model: str | None, engine: EngineConfig, root: Path, backend: NixlBackend = "UCX"
+) -> dict[str, Check]:
     spec, about_model = _read_model(model)
     fp8 = bool(spec and spec.is_quantised)
     survey = survey_gpus(root)
@@ -74,7 +77,7 @@ def _list_checks(model: str | None, engine: EngineConfig, root: Path) -> dict[st
         ),
         "NUMA balancing": lambda: host.check_numa_balancing(root),
         "Fit": fit,
-        "NIXL": lambda: check_transfer(engine.device if on_gpu else "cpu"),
+        "NIXL": lambda: check_transfer(engine.device if on_gpu else "cpu", backend),
         "Kernels": lambda: check_back_end(spec, engine, on_gpu=on_gpu),
     }
     if engine.device.startswith("cuda") and not on_gpu:

@@ -91,8 +91,11 @@ class Encoder(LinkHost):
         self._leases = Leases(pipeline, spec.hidden_size, self.settings, self._answer)
         if self.settings.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
-        self._agent = Agent(self.info.id, {"embeddings": self._leases.pool})
+        self._agent = Agent(
+            self.info.id, {"embeddings": self._leases.pool}, backend=self.settings.nixl_backend
+        )
         configure_logging("encoder", self.settings)  # importing NIXL closes existing handlers
+        self._agent.announce(on_loopback=self.settings.on_loopback)
         return EncoderInfo(spec.config_digest, towers.identity, self._agent.memory)
 
     async def _beat(self) -> None:

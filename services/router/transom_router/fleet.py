@@ -47,9 +47,10 @@ class Fleet:
             return self.lacks("decode")
         if not prefillers:
             return None if any(d.engine.local_prefill_tokens for d in decoders) else self.lacks("prefill")
-        if {d.engine.kv_format for d in decoders}.isdisjoint(p.engine.kv_format for p in prefillers):
-            formats = {f"{d.worker.role} has '{d.engine.kv_format}'" for d in decoders + prefillers}
-            return f"no prefill and decode workers share a KV format: {'; '.join(sorted(formats))}"
+        if {d.engine.pairing for d in decoders}.isdisjoint(p.engine.pairing for p in prefillers):
+            formats = {f"{d.worker.role} has {d.engine.pairing}" for d in decoders + prefillers}
+            listed = "; ".join(sorted(formats))
+            return f"no prefill and decode workers share a KV format and a NIXL back end: {listed}"
         return None
 
     def max_context(self) -> int | None:

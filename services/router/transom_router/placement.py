@@ -66,11 +66,11 @@ class Placer:
         elif not prefillers:
             decoders = [decoder for decoder in decoders if decoder.engine.local_prefill_tokens]
         placements = []
-        for kv_format in sorted({decoder.engine.kv_format for decoder in decoders}):
-            partners = [p for p in prefillers if p.engine.kv_format == kv_format]
+        for pairing in sorted({decoder.engine.pairing for decoder in decoders}):
+            partners = [p for p in prefillers if p.engine.pairing == pairing]
             if partners or not prefillers:
                 placements += self._options(
-                    need, [d for d in decoders if d.engine.kv_format == kv_format], partners
+                    need, [d for d in decoders if d.engine.pairing == pairing], partners
                 )
         return min(placements, key=attrgetter("score"), default=None)
 
@@ -81,7 +81,7 @@ class Placer:
         return _expect(prefiller, matches, length)
 
     def _options(self, need: Need, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
-        """One for each decoder. The workers given all share a KV format."""
+        """One for each decoder. The workers given can all pair."""
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, need.salt)
         marks = media_marks(need.media, layout.page_size)

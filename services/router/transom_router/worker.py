@@ -91,19 +91,21 @@ class Worker:
                 pool: {state: sum(u[state] for u in use) for state in use[0]} for pool, use in uses.items()
             }
 
-        status = {
+        status: dict[str, Any] = {
             "id": self.info.id if self.info else None,
             "role": self.role,
             "url": self.url,
             "pid": self.info.pid if self.info else None,
             "ready": self.ready,
             "problem": None if self.ready else "it is no longer listed" if self.unlisted else self.problem,
+            "nixl_backend": self.info.memories[0].backend if self.info and self.info.is_loaded else None,
             "running": sum(load.running for load in loads),
             "waiting": sum(load.waiting for load in loads),
         }
         if self.role == "encoder":
             return status
         store = _sum_stores([asdict(load.store) for load in loads if load.store])
+        status["transports"] = [transport._asdict() for load in loads for transport in load.transports]
         return status | {"pools": pools(""), "host_pools": pools("host_"), "store": store}
 
 

@@ -7,10 +7,11 @@ from functools import partial
 from itertools import count
 
 from transom.scheduler.outcome import Join, Outcome
-from transom.scheduler.step import Introduce, Work
+from transom.scheduler.step import Introduce, Read, Work
 from transom.serving.ranks.line import CODEC, Line
 from transom.serving.ranks.rank import Rank
 from transom.serving.vital import start_vital_thread
+from transom.wire.messages import Transport
 
 
 class Crew:
@@ -22,6 +23,7 @@ class Crew:
         self._own, self._lines, self._tp, self._end = own, lines, tp, end
         self._open: dict[int, tuple[Work, Join]] = {}
         self._numbers = count()
+        self._transports: dict[int, list[Transport]] = {rank: [] for rank in range(1, 1 + len(lines))}
         self._hearing = threading.Lock()  # so that outcomes leave in the order that they became whole
         for rank, line in enumerate(lines, 1):
             start_vital_thread(partial(self._listen, rank, line))
@@ -33,6 +35,10 @@ class Crew:
     def introduce(self, peer: Introduce) -> None:
         self._send(range(1 + len(self._lines)), -1, peer)
 
+    @property
+    def transports(self) -> tuple[Transport, ...]:
+        return tuple(sorted(self._own.agent.transports.union(*self._transports.values())))
+
     def _send(self, ranks: range, number: int, work: Work | Introduce) -> None:
         payload = CODEC.encode([number, work]) if ranks[-1] else b""
         for rank in reversed(ranks):  # the others have further to go
@@ -42,7 +48,9 @@ class Crew:
                 self._own.submit(work, partial(self._hear, 0, number))
 
     def _listen(self, rank: int, line: Line) -> None:
-        for number, outcome in line:
+        for number, outcome, *transports in line:
+            if transports:
+                self._transports[rank] = transports
             self._hear(rank, number, outcome)
 
     def _hear(self, rank: int, number: int, outcome: Outcome) -> None:
@@ -57,8 +65,9 @@ class Crew:
 def follow(own: Rank, line: Line, *, leads_domain: bool) -> None:
     """What every other rank does. A domain's ranks sample alike, so one of them sends the tokens."""
 
-    def report(number: int, outcome: Outcome) -> None:
-        line.send(number, outcome if leads_domain else replace(outcome, step=None))
+    def report(number: int, work: Work, outcome: Outcome) -> None:
+        transports = own.agent.transports if isinstance(work, Read) else ()
+        line.send(number, outcome if leads_domain else replace(outcome, step=None), *transports)
 
     for number, work in line:
-        own.submit(work, partial(report, number))
+        own.submit(work, partial(report, number, work))

@@ -13,7 +13,7 @@ from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Introduce, Work
 from transom.serving.vital import RankLost, start_vital_thread
 from transom.wire.codec import Codec, FrameSplitter, frame
-from transom.wire.messages import RankMemory
+from transom.wire.messages import RankMemory, Transport
 
 _LOADING_SILENCE_SECONDS = 300  # loading a library or starting CUDA can hold up all of a process's threads
 
@@ -46,8 +46,10 @@ class Ready:
     store: str
 
 
-# Work follows its number, and so does its outcome.
-CODEC: Codec[Any] = Codec([int, Hello, Welcome, Refused, Ready, Outcome, Introduce, *get_args(Work)])
+# Work follows its number, and so does its outcome. A read's outcome is followed by the rank's transports.
+CODEC: Codec[Any] = Codec(
+    [int, Hello, Welcome, Refused, Ready, Outcome, Transport, Introduce, *get_args(Work)]
+)
 
 
 class Line:

@@ -17,13 +17,21 @@ from transom.transport.agent import Agent
 from transom.transport.reader import PageReader
 from transom.transport.store.client import StoreClient
 from transom.transport.store.select import open_store
-from transom.wire.messages import ExpertUse, Region, Role
+from transom.wire.messages import ExpertUse, NixlBackend, Region, Role
 
 Report = Callable[[Outcome], None]
 
 
 class Rank:
-    def __init__(self, engine: Engine, role: Role, config: EngineConfig, worker_id: str, number: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        role: Role,
+        config: EngineConfig,
+        worker_id: str,
+        number: int,
+        backend: NixlBackend,
+    ) -> None:
         self._runner = runner = engine.runner
         pools: dict[Tier, dict[PoolName, Tensor]] = {"device": runner.pools, "host": runner.host.pools}
         store = open_store(config, config.ranks)
@@ -34,14 +42,15 @@ class Rank:
         regions["embeddings"] = runner.embeddings
         host: dict[Region, Tensor] = {name: runner.host.pools[name] for name in POOLS if role == "decode"}
         heads: dict[Region, range] = {name: heads.kv for name, heads in engine.heads.items()}
-        agent = Agent(f"{worker_id}-{number}", regions, host, heads, number // config.tp)
-        self.memory, self._reader = agent.memory, PageReader(agent, number)
+        self.agent = Agent(
+            f"{worker_id}-{number}", regions, host, heads, number // config.tp, backend=backend
+        )
+        self._reader = PageReader(self.agent, number, is_source=role == "prefill")
         start_vital_thread(self._reader.run)
 
-        self._launch, self._wait, self._save, self._load = (
-            start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(4)
+        self._launch, self._wait, self._save, self._load, self._compile = (
+            start_vital_queue(partial(use_in_this_thread, runner.device)) for _ in range(5)
         )
-        self._compile = start_vital_queue()
         self._experts = ExpertMeter(runner.model.mixtures) if runner.model.mixtures else None
         self._has_stepped = False
 
