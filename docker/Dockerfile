@@ -24,7 +24,7 @@ COPY --from=wheel /wheel /opt/transom/build/
 RUN pip install --no-deps /opt/transom/build/*.whl
 USER 10001
 
-# The CPU kernels and Triton's launchers are compiled at start-up, for the machine that they run on.
+# Kernels are compiled at start-up, for the machine that they run on, and kept under /cache/transom.
 FROM base AS worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 libnuma1 libcurl4 \
@@ -41,7 +41,9 @@ USER 10001
 
 # PyTorch's wheels bring CUDA's libraries, and NVIDIA's container runtime the driver.
 FROM worker AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver under /usr/local/nvidia, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 RUN cd /opt/transom/build && pip install -c constraints.txt $(python requirements.py cuda)
 COPY --from=wheel /wheel /opt/transom/build/
 RUN pip install --no-deps /opt/transom/build/*.whl

@@ -9,7 +9,7 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   tmpfs: ["/tmp:exec"]
-  volumes: ["cache:/cache"] # models, and the KV store that the workers share
+  volumes: ["cache:/cache"] # models, compiled kernels, and the KV store that the workers share
   stop_grace_period: 40s
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready', timeout=5)"]
@@ -27,7 +27,8 @@ x-worker: &worker
     <<: *variables
     TRANSOM_GPU_SHARE: "0.5"
     TRANSOM_HOST_KV_MEMORY:
-  shm_size: 2gb
+  pid: service:namespaces
+  ipc: service:namespaces
   ulimits: {memlock: -1}
   deploy:
     resources:
@@ -45,6 +46,15 @@ services:
       TRANSOM_API_KEY:
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
     depends_on: [prefill, decode] # so that it stops first, and finishes its streams
+  # CUDA IPC works only within a PID namespace. This holds the workers', so that either can restart alone.
+  namespaces:
+    <<: *service
+    build: {context: .., dockerfile: docker/Dockerfile, target: router}
+    entrypoint: [sleep, infinity]
+    init: true
+    healthcheck: {disable: true}
+    ipc: shareable
+    shm_size: 4gb
   prefill:
     <<: *worker
     command: [prefill]

@@ -3,6 +3,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 # cpu or cuda. It picks the workers' image, and cuda asks for a GPU for each rank.
 device: cpu
 gpuResource: nvidia.com/gpu
+# What moves KV between workers: UCX, or LIBFABRIC for AWS's EFA, with an image that has libfabric.
+nixlBackend: UCX
 fullnameOverride: ""
 
 # `make images` builds REPOSITORY:TAG-router, -cpu and -cuda.
@@ -21,7 +23,8 @@ hub:
   token: ""
   tokenSecret: "" # key token
 
-# Every pod has it at /cache. By default it is an emptyDir, so each pod downloads the model again.
+# Every pod has it at /cache. By default it is an emptyDir, so each pod downloads the model and
+# compiles its kernels again.
 modelCache:
   volume: {} # any volume source, such as {persistentVolumeClaim: {claimName: models}}
   claim: # or a claim that the chart makes, and keeps when it is uninstalled
@@ -76,7 +79,8 @@ workers:
   dp: 1
   nodes: 1 # more than one needs LeaderWorkerSet
   sharedMemory: 2Gi # /dev/shm; what is used of it counts as the pod's memory
-  rdma: {} # resources of your RDMA device plugin, such as {rdma/ib: 1}
+  # Resources of your RDMA device plugin, such as {rdma/ib: 1}; 0 drops one. Without any, KV travels by TCP.
+  rdma: {}
 
 router:
   args: {} # in an IPv6-only cluster, {host: "::"}

@@ -57,6 +57,7 @@ CASES = {
             'handovers_total{outcome="failed"}': ("0+1x60", "0+10x60"),
         },
     ),
+    "TransomKVOverTCP": ({"pod": "p"}, {"gpu_kv_over_tcp{}": ("0x60", "0x40 1x20")}),
     "TransomPagesInQuarantine": ({"pod": "p"}, {f'kv_pages{{{_POOL}"quarantined"}}': ("0x56 3x3", "3x60")}),
     "TransomStoreSick": ({"direction": "read"}, {'store_sick{direction="read"}': ("0x56 1x3", "1x60")}),
     "TransomDiscoverySick": ({"pod": "p"}, {"discovery_sick{}": ("0x57 1x2", "1x60")}),

@@ -45,7 +45,7 @@ def test_the_command_takes_every_presets_flags(preset):
 
 
 def test_gpus_follow_the_ranks_and_groups_override_their_role():
-    options = "--set=prefill.groups.long.tp=8,workers.rdma.rdma/ib=1"
+    options = "--set=prefill.groups.long.tp=8"
     found = containers(f"--values={CHART}/presets/mimo-v2.5.yaml", options)
     gpus = {group: c["resources"].get("limits", {}).get("nvidia.com/gpu") for group, c in found.items()}
     assert gpus == {
@@ -59,7 +59,15 @@ def test_gpus_follow_the_ranks_and_groups_override_their_role():
     assert found["decode"]["resources"]["limits"]["rdma/ib"] == 1
     assert {"--bucket=64K-", "--tp=8"} <= set(found["prefill-long"]["args"])
     spread = containers(f"--values={CHART}/presets/mimo-v2.5-pro.yaml")["decode"]
-    assert spread["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert spread["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/ib": 1}
+
+
+def test_efa_replaces_a_presets_rdma_and_back_end():
+    efa = r"--set=nixlBackend=LIBFABRIC,workers.rdma.rdma/ib=0,workers.rdma.vpc\.amazonaws\.com/efa=4"
+    found = containers(f"--values={CHART}/presets/mimo-v2.5.yaml", efa)
+    assert found["decode"]["resources"]["limits"] == {"nvidia.com/gpu": 4, "vpc.amazonaws.com/efa": 4}
+    flagged = {group for group, c in found.items() if "--nixl-backend=LIBFABRIC" in c.get("args", ())}
+    assert flagged == {"prefill-short", "prefill-long", "decode", "encoder"}
 
 
 def test_values_reach_a_container_as_they_were_written(tmp_path):
@@ -137,6 +145,7 @@ def test_network_policies_leave_only_workers_a_way_to_nixl():
         ("decode.args.api-key=k", "api-key"),
         ("router.tp=2", "/router/tp"),
         ("device=gpu", "'cpu', 'cuda'"),
+        ("nixlBackend=efa", "'UCX', 'LIBFABRIC'"),
         ("prefill.groups.long.bucket=64K", "bucket"),
         ("decode.nodes=2", "must divide"),
         ("pods.autoscaling.target=3", "target"),
@@ -155,6 +164,10 @@ def test_the_compose_file_is_valid_and_the_command_takes_its_settings(monkeypatc
     command = ("docker-compose", f"--file={ROOT}/docker/compose.yaml", "config", "--format=json")
     services = json.loads(run(*command, TRANSOM_INTERNAL_SECRET="s"))["services"]
     assert [name for name, service in services.items() if "ports" in service] == ["router"]
+    assert services.pop("namespaces")["ipc"] == "shareable"
+    assert {services[role][kind] for role in ("prefill", "decode") for kind in ("pid", "ipc")} == {
+        "service:namespaces"
+    }
     for service in services.values():
         monkeypatch.setattr(os, "environ", {k: v for k, v in service["environment"].items() if v})
         assert (

@@ -59,6 +59,12 @@ TransomHandoversFailing:
     sum(rate(transom_handovers_total{$scope, outcome="failed"}[5m]))
     / sum(rate(transom_handovers_total{$scope}[5m])) > 0.05
 
+TransomKVOverTCP:
+  severity: warning
+  for: 5m
+  summary: "{{ $labels.pod }} reads KV from other GPUs by TCP."
+  expr: max by (pod) (transom_gpu_kv_over_tcp{$scope}) > 0
+
 TransomPagesInQuarantine:
   severity: warning
   for: 10m

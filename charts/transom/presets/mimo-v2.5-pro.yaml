@@ -14,7 +14,7 @@ workers:
   args:
     host-kv-memory: 1600GiB # over both machines; about twice the GPUs' KV
   sharedMemory: 32Gi
-  # rdma: {rdma/ib: 1}
+  rdma: {rdma/ib: 1} # for another name, set this one to 0 beside it
   resources:
     requests: {cpu: 32, memory: 1120Gi}
 router:

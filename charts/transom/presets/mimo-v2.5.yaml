@@ -1,4 +1,5 @@
 # MiMo-V2.5 on 13 GPUs of 141 GB: two prefillers and a decoder of 4 GPUs each, and an encoder.
+# It needs RDMA under the name that your device plugin gives it.
 # An upgrade needs as many again, unless pods.surge is false.
 model: XiaomiMiMo/MiMo-V2.5
 device: cuda
@@ -11,7 +12,7 @@ workers:
   args:
     host-kv-memory: 384GiB # about twice the GPUs' KV
   sharedMemory: 16Gi
-  # rdma: {rdma/ib: 1}
+  rdma: {rdma/ib: 1} # for another name, set this one to 0 beside it
   resources:
     requests: {cpu: 16, memory: 544Gi}
 router:

@@ -26,6 +26,9 @@
   {{- $_ := set $merged "rollout" (dict "maxSurge" (ternary 1 0 $surges) "maxUnavailable" (ternary 0 1 $surges)) -}}
   {{- /* A key whose children are all commented out is null. */ -}}
   {{- range list "resources" "labels" "annotations" "autoscaling" }}{{ $_ := set $merged . (get $merged . | default dict) }}{{ end -}}
+  {{- $rdma := dict -}}
+  {{- range $name, $count := $merged.rdma }}{{ if ne (toString $count) "0" }}{{ $_ := set $rdma $name $count }}{{ end }}{{ end -}}
+  {{- $_ := set $merged "rdma" $rdma -}}
   {{- $workloads = append $workloads $merged -}}
 {{- end -}}
 {{- toJson $workloads -}}
@@ -40,6 +43,7 @@
   {{- $flags = merge (dict "host" "0.0.0.0" "kubernetes-selector" $selector "drain-delay" $w.drainDelaySeconds) $flags -}}
 {{- else -}}
   {{- $_ := set $flags "device" $values.device -}}
+  {{- if eq (toString $values.nixlBackend) "LIBFABRIC" }}{{ $_ := set $flags "nixl-backend" "LIBFABRIC" }}{{ end -}}
 {{- end -}}
 {{- if has $w.role (list "prefill" "decode") -}}
   {{- $flags = merge (pick $w "tp" "dp" "bucket") (dict "store" "none") $flags -}}
