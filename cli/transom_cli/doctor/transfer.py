@@ -51,7 +51,7 @@ def _read_pages(device_name: str, backend: NixlBackend) -> Transport:
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-P", "-m", __name__, device_name, backend]
     with theirs:
-        subprocess.Popen(command, stdin=theirs)
+        subprocess.Popen(command, stdin=theirs.fileno())
     with ours, ours.makefile("rb") as answers:
         received = _pages(device_name, sign=-1)
         agent, reader = _start("doctor-reader", received, backend, is_source=False)
