@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from tests.device.fake_cuda import CONTEXT_BYTES, GIB, GPU, FakeCuda, WrongDevice
 from tests.towers import small_towers
 from tests.towers.seeded import Sound, Video
+from transom.engine.config import DeviceConfig
 from transom.errors import MediaError, SetupError
 from transom.models.source import fetch_model
 from transom.models.towers import attention
@@ -20,10 +21,13 @@ from transom.models.towers.mel import Mel
 from transom.models.towers.memory import reserve_peak
 from transom.models.towers.reader import Loader, Reader
 from transom.models.towers.settings import TowerSettings
+from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom.wire.media import MediaOptions
+from transom_encoder import service
 from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.sound import MOST_RATE
+from transom_encoder.settings import MediaSettings
 
 LIMITS = FileLimits().max_pixels, MOST_RATE
 REAL_TOKENIZER = small_towers.TOKENIZER | {
@@ -100,9 +104,13 @@ def folders(tmp_path_factory):
     return {"small": small, "v2.5": real, "smolvlm": smolvlm}
 
 
-def load_shapes(folder, dtype=torch.bfloat16, **settings):
-    with patch.object(Loader, "load", lambda _, paths, build, ignore: build(Unread(None, dtype, GPU))):
-        return load_towers(folder, read_spec(folder), TowerSettings(**settings), dtype, GPU)
+def unread():
+    return patch.object(Loader, "load", lambda it, _, build, ignore: build(Unread(None, it.dtype, it.device)))
+
+
+def load_shapes(folder):
+    with unread():
+        return load_towers(folder, read_spec(folder), TowerSettings(), torch.bfloat16, GPU)
 
 
 def picture(towers, height, width):
@@ -198,10 +206,12 @@ def test_no_admitted_batch_needs_more_than_the_worst(folders, cuda, libraries, m
 @pytest.mark.parametrize(
     ("room", "subject"), [(1, "the towers' weights"), (3, "the encoder's largest batch")]
 )
-def test_too_little_memory_stops_the_start(folders, cuda, libraries, room, subject):
+def test_too_little_memory_stops_the_encoder(folders, cuda, libraries, monkeypatch, room, subject):
     cuda.neighbours = cuda.total - CONTEXT_BYTES - room * GIB
-    with pytest.raises(SetupError, match=f"cuda:1 has too little free memory for {subject}"):
-        reserve_peak(load_shapes(folders["v2.5"]), GPU, *LIMITS)
+    monkeypatch.setattr(service, "bind_to_gpu", lambda _: None)
+    encoder = service.Encoder(ServiceSettings(), MediaSettings())
+    with unread(), pytest.raises(SetupError, match=f"cuda:1 has too little free memory for {subject}"):
+        encoder._load(str(folders["v2.5"]), DeviceConfig(device="cuda:1", threads=torch.get_num_threads()))
 
 
 def test_smolvlm_refuses_a_side_whose_weights_would_not_fit(folders, cuda):

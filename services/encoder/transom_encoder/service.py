@@ -20,6 +20,7 @@ from transom.engine.numa import bind_to_gpu
 from transom.errors import MediaError
 from transom.models.source import fetch_towers
 from transom.models.towers.load import load_towers
+from transom.models.towers.memory import reserve_peak
 from transom.serving import http
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.serving.logs import configure_logging, log_request
@@ -31,6 +32,7 @@ from transom.wire.media import INSPECT_PATH, SOURCE_PATH, Inspect
 from transom.wire.messages import WIRE_VERSION, Abort, Embed, EncoderInfo, Failed, Load, Message
 from transom_encoder.batcher import Batcher
 from transom_encoder.cache import EmbeddingCache
+from transom_encoder.files.sound import MOST_RATE
 from transom_encoder.leases import Leases
 from transom_encoder.library import Library
 from transom_encoder.metrics import Metrics
@@ -84,6 +86,7 @@ class Encoder(LinkHost):
         bind_to_gpu(device)
         torch.set_num_threads(threads := config.threads or len(os.sched_getaffinity(0)))
         towers = load_towers(folder, spec, self._media, dtype, device)
+        reserve_peak(towers, device, self._media.max_pixels, MOST_RATE)
         self._cache = EmbeddingCache(self._media, spec.hidden_size, dtype)
         self._batcher = Batcher(towers, self._device_thread, self._metrics, self.settings.step_timeout)
         self._library = Library(towers, self._media, self.settings, threads)
