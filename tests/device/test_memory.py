@@ -9,6 +9,7 @@ from tests.device.steps import SAMPLINGS, SCORED, decoding, prompt, serve
 from transom.engine import memory, readiness
 from transom.engine.config import EngineConfig
 from transom.errors import SetupError
+from transom.models.load import weight_bytes
 from transom.scheduler.step import Step
 
 
@@ -42,7 +43,10 @@ def test_default_settings_fill_the_gpu_and_no_step_needs_more(role):
         held = cuda.reserved
         press(engine, role)
     assert cuda.reserved - held < 0.02 * GIB and GIB < cuda.free < 1.5 * GIB
-    assert kv_bytes(engine) > 68 * GIB
+    config = EngineConfig(tp=8)
+    weights = weight_bytes(engine.spec, torch.bfloat16, 8, 1, on_gpu=True)
+    foreseen = memory.estimate_room(engine.spec, config, cuda.total) - weights  # by the doctor
+    assert 68 * GIB < foreseen < kv_bytes(engine) < foreseen + 5 * GIB
 
 
 def test_it_catches_a_warm_up_that_is_not_the_worst(monkeypatch):

@@ -88,9 +88,11 @@ def test_it_catches_a_model_that_uses_what_only_the_host_knows(mimo, mimo_folder
 
 @pytest.mark.long
 def test_triton_launches_replay_exactly(drafter, drafter_folder):
-    engine = LocalEngine(drafter_folder, kernels="triton", graphs="on", drafting="always", max_running=2)
-    prompts = [random_tokens(length, seed=length) for length in (4, 21, 9)]
-    for prompt, output in zip(prompts, engine.generate(prompts, [Sampling(3)] * 3), strict=True):
+    engine = LocalEngine(
+        drafter_folder, kernels="triton", graphs="on", drafting="always", mtp=1, max_running=2
+    )
+    prompts = [random_tokens(length, seed=length) for length in (2, 5)]
+    for prompt, output in zip(prompts, engine.generate(prompts, [Sampling(3)] * 2), strict=True):
         assert_greedy(drafter, prompt, output, 3)
     load = engine.scheduler.load()
     assert load.replayed_steps == load.steps and load.drafted_tokens

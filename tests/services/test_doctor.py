@@ -150,7 +150,7 @@ def test_a_containers_memory_limit_counts(tree):
 
 
 def test_the_suggested_layout_fits_and_a_smaller_one_does_not():
-    memory = Memory(6 * GIB, gpus=2)
+    memory = Memory(12 * GIB, gpus=2)
     assert_finds(check_fit(LLAMA, EngineConfig(), memory), "failed", "--tp 4 --dp 1 --nodes 2")
     assert check_fit(LLAMA, EngineConfig(tp=2), memory).status == "failed"
     assert check_fit(LLAMA, EngineConfig(tp=4), memory).status == "ok"

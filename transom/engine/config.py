@@ -11,7 +11,6 @@ from transom.flags import parse_bucket, parse_size, require_at_least
 from transom.scheduler.drafting import MOST_DRAFTS, Drafting
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
-ESTIMATED_GPU_SHARE = 0.85  # for weights and KV, where no worker has measured it
 STEPS_IN_FLIGHT = 2  # one runs while the next is planned and queued
 TICK_SECONDS = 0.5
 

@@ -6,11 +6,15 @@ from collections.abc import Callable
 
 import torch
 
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
 from transom.errors import SetupError
+from transom.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
+# Fitted to MiMo-V2.5, for the graphs' pool and an eager step together.
+_BYTES_PER_STATE_VALUE, _BYTES_PER_LOGIT = 64, 12
 
 
 def spare_bytes(allowance: float) -> int:
@@ -21,6 +25,17 @@ def spare_bytes(allowance: float) -> int:
 def driver_bytes(gpu_bytes: int) -> int:
     """The most that a process is taken to hold outside PyTorch's allocator: its context, NCCL and graphs."""
     return max(_GIB, gpu_bytes // 25)
+
+
+def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int) -> int:
+    """What a decoder's rank will find for its weights and KV together, or a little less."""
+    lines = config.max_running * (1 + spec.draft_layers)
+    tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + lines
+    work = tokens * spec.hidden_size * _BYTES_PER_STATE_VALUE + lines * spec.vocab_size * _BYTES_PER_LOGIT
+    if config.kv_memory:  # the rank then keeps nothing back
+        return max(0, gpu_bytes - driver_bytes(gpu_bytes) - work)
+    allowance = config.gpu_share * gpu_bytes - driver_bytes(gpu_bytes)
+    return max(0, int(allowance) - work - spare_bytes(allowance))
 
 
 def measure_room(device: torch.device, share: float, rehearse: Callable[[], object]) -> int:

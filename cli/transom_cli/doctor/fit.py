@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from transom.engine.config import ESTIMATED_GPU_SHARE, EngineConfig
+from transom.engine.config import EngineConfig
 from transom.engine.device import choose_dtype, choose_kv_dtype
+from transom.engine.memory import estimate_room
 from transom.engine.share import apply_options, fullest_layout
 from transom.engine.sizing import wanted_context
 from transom.errors import SetupError
@@ -39,12 +40,10 @@ class _Sizer:
 
     @property
     def budget(self) -> int:
-        """What one rank may fill."""
+        """What one rank has for its weights and KV."""
         if not self.memory.gpus:
             return self.memory.size // self.engine.local_ranks
-        return int(
-            self.memory.size * (1 if self.engine.kv_memory else ESTIMATED_GPU_SHARE * self.engine.gpu_share)
-        )
+        return estimate_room(self.spec, self.engine, self.memory.size)
 
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
@@ -64,7 +63,7 @@ class _Sizer:
 
     def layouts(self) -> Iterator[tuple[int, int]]:
         """Fewest ranks first, and then the most --tp that holds no KV head twice."""
-        least_ranks = self.fit(1, 1).weights / self.budget
+        least_ranks = self.fit(1, 1).weights / max(1, self.budget)
         for ranks in (count for count in _POWERS_OF_TWO if count >= least_ranks):
             sizes = [tp for tp in _POWERS_OF_TWO if tp <= ranks]
             for tp in sorted(sizes, key=lambda tp: (max(tp, self.spec.full.kv_heads), -tp)):

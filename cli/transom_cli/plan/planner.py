@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, ESTIMATED_GPU_SHARE, SchedulingConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, SchedulingConfig
 from transom.engine.sizing import size_scheduler
 from transom.errors import SetupError
 from transom.flags import deal_buckets, parse_bucket, parse_size
@@ -33,6 +33,7 @@ from transom_router.settings import RouterSettings
 
 MakeCache = Callable[[KVLayout, PoolSizes], KVCache]
 _WEIGHT_SHARE = 0.6  # of the GPUs that a worker gets by default
+_USABLE_SHARE = 0.85  # assumed for weights and KV; a real worker measures it
 
 
 class Planner:
@@ -54,7 +55,7 @@ class Planner:
         self.tp = fleet.tp or next(
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
         )
-        room = int(ESTIMATED_GPU_SHARE * self.tp * gpu.memory) - weight_bytes
+        room = int(_USABLE_SHARE * self.tp * gpu.memory) - weight_bytes
         cost = CostModel(spec, value_bytes, gpu, self.tp)
         layout = layout or KVLayout.of(spec, config.page_size, value_bytes)
         store_size = parse_size("--store-size", fleet.store_size)
