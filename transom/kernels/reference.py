@@ -90,7 +90,7 @@ class Kernels:
         return F.gelu(gate, approximate="tanh") * up
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
-        """Both are one layer of a pool, [pages, kv heads, values], with equal strides. Pages are int64.
+        """Both are pools of [pages, kv heads, values], with equal strides. Pages are int64.
 
         `source` may be pinned host memory.
         """

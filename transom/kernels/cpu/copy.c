@@ -1,4 +1,4 @@
-// Gathers one layer of scattered pages. Sizes are in bytes, and a task is one page.
+// Gathers scattered pages. Sizes are in bytes, and a task is one page.
 #include "simd.h"
 
 typedef struct {

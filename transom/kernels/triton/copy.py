@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Gathers one layer of scattered pages, straight from pinned host memory."""
+"""Gathers scattered pages, straight from pinned host memory."""
 
 import triton
 import triton.language as tl
