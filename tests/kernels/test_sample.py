@@ -79,6 +79,12 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane(back_end):
     assert_samples_alike(kernels, logits.to(device), make_draws([(1.0, 2, 1.0, 0.0)] * len(logits), device))
 
 
+def test_top_p_is_a_share_of_what_top_k_keeps(back_end):
+    kernels, device, times = back_end
+    logits = torch.linspace(0, -0.1, 100, device=device).repeat(6 * times, 1)
+    assert kernels.sample(logits, make_draws([(1.0, 10, 0.25, 0.0)] * len(logits), device)).max() <= 2
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
 def test_lines_that_are_not_finite_end_with_a_token(back_end):
     kernels, device, _ = back_end
