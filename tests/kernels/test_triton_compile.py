@@ -10,18 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 
+from transom.kernels.triton.tuning import Card
+
 ROOT = Path(__file__).parents[2]
 MIMO = ["mimo-full", "mimo-window"]
-# A multiprocessor's shared memory, of which CUDA reserves 1 KiB for each resident program.
-SHARED_KIB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
 
 
-def run_audit(capability, layers, dtypes, page_sizes, *options):
+def run_audit(capability, layers, dtypes, page_sizes, *options, **variables):
     """In a process of its own, since Triton chooses between interpreting and compiling at import."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "transom.kernels.triton.audit", "--json", "--capabilities", capability]
     command += ["--layers", *layers, "--dtypes", *dtypes, "--page-sizes", *page_sizes, *options]
-    done = subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), cwd=ROOT, env=environment | variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return [SimpleNamespace(**json.loads(line)) for line in done.stdout.splitlines()]
 
@@ -33,12 +35,17 @@ def run_audits(jobs):
     pool.shutdown(cancel_futures=True)
 
 
+def assert_runs_as_planned(report):
+    assert not report.serialised, f"wgmma is serialised: {report}"
+    assert report.resident <= Card(report.capability, 1).room_for(report.shared_bytes), report
+
+
 def assert_fit_their_card(reports):
     for layer, dtype, page_size in {(r.layer, r.dtype, r.page_size) for r in reports}:
         kernels = {r.kernel for r in reports if (r.layer, r.dtype, r.page_size) == (layer, dtype, page_size)}
         assert kernels == {"copy", "rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
     for report in reports:
-        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
+        assert_runs_as_planned(report)
         if report.capability == 90:
             assert report.stack_bytes == 0, report
         if "float32" in report.dtype:

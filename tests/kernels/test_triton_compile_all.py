@@ -1,9 +1,22 @@
 """Compiles every entry of every tuning table for every served head shape. This takes minutes."""
 
-import pytest
+import os
+import subprocess
+import sys
 
-from tests.kernels.test_triton_compile import MIMO, SHARED_KIB, assert_fit_their_card, run_audits
-from transom.kernels.triton.audit import LAYERS, POINTWISE, PRODUCTS
+import pytest
+import triton
+
+from tests.kernels.test_triton_compile import (
+    MIMO,
+    ROOT,
+    assert_fit_their_card,
+    assert_runs_as_planned,
+    run_audit,
+    run_audits,
+)
+from transom.kernels.triton.audit import LAYERS, POINTWISE, PRODUCTS, RANK_LAYERS
+from transom.kernels.triton.tables import Tiling, load_tables
 
 DTYPES = ["bfloat16", "float32"]
 GEMMA = [layer for layer in LAYERS if "gemma" in layer]
@@ -19,22 +32,28 @@ JOBS |= {f"sm_{card}": (card, MIMO, DTYPES, [64]) for card in (86, 89, 120)}
 JOBS |= {f"sm_{card}-gemma": (card, ["gemma-full"], ["bfloat16"], [64]) for card in (100, 90, 86)}
 JOBS["sm_80-gemma"] = (80, GEMMA, ["bfloat16"], [64])
 JOBS |= {f"sm_{card}-fp8-kv": (card, MIMO, ["fp8"], [64]) for card in (100, 90)}
+# `-k deployed` picks what MiMo's ranks launch on Hopper, which CI compiles with the oldest Triton as well.
+JOBS |= {f"sm_90-deployed-{kv}-kv": (90, RANK_LAYERS, [kv], [64]) for kv in ("bfloat16", "fp8")}
+DEPLOYED = ["mimo-tp4", "mimo-tp8", "pro-tp8"]
 # The audit also fails if a step of any size compiles a variant that the warm-up sizes did not.
 PRODUCT_JOBS = {
-    "sm_90-products": (90, PRODUCTS, ["fp8"], [64]),
+    "sm_90-deployed-products": (90, DEPLOYED, ["fp8"], [64]),
+    "sm_90-products": (90, [name for name in PRODUCTS if name not in DEPLOYED], ["fp8"], [64]),
     "sm_100-products": (100, ["mimo-tp1", "pro-tp8"], ["fp8"], [64]),
     "sm_80-products": (80, ["mimo-tp8", "pro-tp1"], ["bfloat16"], [64]),
 }
 POINTWISE_JOBS = {f"sm_{card}-gemma-pointwise": (card, POINTWISE, ["bfloat16"], [64]) for card in (90, 86)}
 PRODUCT_KERNELS = {"norm", "gate", "linear", "choose", "sort", "gated", "grouped", "combine"}
+# The largest tiling uses all 255 registers, and this Triton needs more for one QKV product.
+KNOWN_SPILLS = [("mimo-tp4", "linear", 128)] if triton.__version__.startswith("3.6.") else []
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
 def assert_products_fit_their_card(reports):
     assert {r.kernel for r in reports} >= PRODUCT_KERNELS
     for report in reports:
-        assert report.resident * (report.shared_bytes + 1024) <= 1024 * SHARED_KIB[report.capability], report
-        assert report.stack_bytes == 0, report
+        assert_runs_as_planned(report)
+        assert report.stack_bytes == 0 or (report.layer, report.kernel, report.rows) in KNOWN_SPILLS, report
         if report.kernel in ("linear", "gated", "grouped"):
             assert report.async_loads, report
             assert report.products == TENSOR_CORES[report.capability], report
@@ -48,7 +67,8 @@ def assert_products_fit_their_card(reports):
 @pytest.fixture(scope="module")
 def audits(request):
     jobs = PRODUCT_JOBS | POINTWISE_JOBS | JOBS
-    chosen = [item.callspec.params["job"] for item in request.session.items if item.path == request.path]
+    items = [item for item in request.session.items if item.path == request.path]
+    chosen = [item.callspec.params["job"] for item in items if "job" in item.fixturenames]
     yield from run_audits({name: jobs[name] for name in chosen})
 
 
@@ -73,3 +93,33 @@ def test_every_variant_fits(audits, job):
         page_sizes
     )
     assert_fit_their_card(reports)
+
+
+def test_serialised_wgmma_is_caught_in_a_deployed_sm_90_kernel_even_from_the_cache(tmp_path):
+    starved = Tiling(rows=128, keys=128, warps=8, stages=2, resident=2)  # 128 registers a thread
+    tables = load_tables(90).with_entry("attention.window_prefill", starved)
+    (tmp_path / "tiles.toml").write_text(tables.as_toml(90))
+    for _ in range(2):  # the first fills Triton's cache
+        reports = run_audit(
+            90, ["mimo-tp8-window"], ["bfloat16"], [64], TRANSOM_TILES=tmp_path / "tiles.toml"
+        )
+        assert [r.kernel for r in reports if r.serialised] == ["prefill"]
+        with pytest.raises(AssertionError, match="wgmma is serialised"):
+            assert_fit_their_card(reports)
+
+
+KEYS_IN_ORDER = """
+from transom.kernels.triton import audit, experts, fp8, linear, rope
+audit.CompilingKernels(90)
+kernels = [linear.linear_kernel, experts.grouped_kernel, fp8.quantise_kernel, rope.rope_kernel]
+print(sorted(kernel.cache_key for kernel in kernels[::{}]))
+"""
+
+
+def test_a_deployed_sm_90_kernel_has_one_cache_key_whatever_is_launched_first():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    forwards, backwards = (
+        subprocess.check_output([sys.executable, "-c", KEYS_IN_ORDER.format(step)], cwd=ROOT, env=environment)
+        for step in (1, -1)
+    )
+    assert forwards == backwards

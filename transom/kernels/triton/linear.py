@@ -58,6 +58,8 @@ def linear_kernel(
     left, right = first_rows(in_band // band_size, g)
     split, splits = tl.program_id(1), tl.num_programs(1)
     start, stop = g.steps * split // splits, g.steps * (split + 1) // splits
+    if scales is None:  # with scales, each product is awaited anyway, and the promise costs registers
+        tl.assume(start < stop)  # under Triton 3.6, ptxas serialises the `wgmma` of a loop that might not run
     first, second = multiply(x, x_scales, rows, real, weight, scales, left, right, start, stop, g)
     if out is None or splits > 1:
         store_tile(partials, first, rows * splits + split, real, left, g.outputs)
