@@ -30,12 +30,12 @@ def main() -> int:
     # Importing PyTorch can take long, so it counts against the time.
     from benchmarks.gpu.tiles.results import Results
     from benchmarks.gpu.tiles.suites import mimo_suite, toy_suite
-    from benchmarks.gpu.tiles.sweep import RUN_SECONDS, Sweep
+    from benchmarks.gpu.tiles.sweep import CALL_SECONDS, Sweep
     from benchmarks.gpu.tiles.timing import describe
 
     with closing(Worker(TRITON_INTERPRET="1") if options.toy else Worker()) as timer:
         try:
-            machine = timer.call(describe, seconds=RUN_SECONDS, until=until)
+            machine = timer.call(describe, seconds=CALL_SECONDS, until=until)
         except (CallError, OutOfTimeError) as error:
             sys.exit(f"cannot start: {str(error) or 'out of time'}")
         bandwidth = "nothing is timed" if options.toy else f"copies {machine.bandwidth / 1e9:.0f} GB/s"

@@ -59,6 +59,8 @@ class Results:
         self._dropped[candidate.entry] += 1
         if self.is_in_force(candidate):
             self.fail(f"{candidate.entry} as it is now: {reason}")
+        else:
+            print(f"dropped {candidate.entry} {tuple(candidate.tiling)}: {reason}", flush=True)
 
     def fail(self, reason: str) -> None:
         self._append("failure", reason=reason)

@@ -17,6 +17,7 @@ from transom.spec import AttentionShape
 
 KEY_DIM, VALUE_DIM = 192, 128
 MAX_RESIDENT_WARPS = 16  # leaves a thread 128 registers; with fewer, these kernels spill
+MAX_SUMS = 192  # of a thread's 255 registers
 
 
 class Contest(NamedTuple):
@@ -32,6 +33,8 @@ class Contest(NamedTuple):
         found = set()
         for first, second, warps, stages in product(*self.grid):
             tiling = type(current)(first, second, warps, stages, 1)
+            if _sums(tiling) > MAX_SUMS * 32 * warps:
+                continue
             most = min(card.room_for(self._shared_bytes(tiling)), MAX_RESIDENT_WARPS // warps)
             # Fewer programs than would fit get more registers each.
             found |= {tiling._replace(resident=count) for count in (most, most - 1) if count > 0}
@@ -48,6 +51,13 @@ class Contest(NamedTuple):
         fp8 = self.entry.startswith("fp8_kv")
         buffers = tiling.stages - (fp8 or tiling.rows < 64)  # only `wgmma` reads a buffer in place
         return 2 * tiling.rows * KEY_DIM + (1 if fp8 else 2) * buffers * tiling.keys * (KEY_DIM + VALUE_DIM)
+
+
+def _sums(tiling: AnyTiling) -> int:
+    """The float32 values that a program accumulates."""
+    if isinstance(tiling, ProductTiling):
+        return 3 * tiling.tokens * tiling.outputs  # two tiles, and one block's product
+    return tiling.rows * (VALUE_DIM + tiling.keys)
 
 
 class Suite(NamedTuple):
@@ -101,7 +111,7 @@ def mimo_suite() -> Suite:
         Contest("products.some", products([128], [512, 1024]), ((64,), (32, 64, 128), (4, 8), range(3, 7))),
         *attention("fp8_kv"),
     ]
-    untuned = (
+    untuned: tuple[Workload, ...] = (
         *(Rope(Attention(window, *size)) for size in [(1, 8192, 0), (256, 1, 1000)]),
         *(Pointwise(name, 4096, n) for name in ("rms_norm", "silu_gate", "gelu_gate") for n in (32, 8192)),
     )
@@ -120,7 +130,7 @@ def toy_suite() -> Suite:
         Contest("attention.prefill", prefills, ((64,), (32,), (8,), (2,))),
         Contest("attention.decode", decodes, ((16,), (32,), (8,), (2,))),
     ]
-    untuned = (
+    untuned: tuple[Workload, ...] = (
         Attention(window, 1, 8, 16),
         Attention(full, 1, 1, 8, fp8_kv=True),
         Rope(Attention(window, 1, 2, 0)),

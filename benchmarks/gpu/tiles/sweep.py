@@ -15,8 +15,9 @@ from benchmarks.gpu.tiles.worker import CallError, OutOfTimeError, Worker
 from transom.kernels.triton.tuning import Card
 
 MAX_COMPILERS = 16
-COMPILING_SHARE, PEERS_SHARE = 0.4, 0.3  # the most that each takes of the time left when it starts
-COMPILE_SECONDS, RUN_SECONDS = 90, 30  # after which a call has hung
+COMPILING_SHARE, PEERS_SHARE = 0.45, 0.3  # the most that each takes of the time left when it starts
+# After this long a call has hung. A rival to an entry in force finds its operands and libraries ready.
+CALL_SECONDS, RIVAL_SECONDS = 90, 20
 
 
 class Sweep:
@@ -52,7 +53,7 @@ class Sweep:
             arguments = (candidate.entry, self._workloads[candidate.entry], self._suite.dtype)
             card, worker = self._card_with(candidate), idle.get()
             try:
-                return worker.call(find_flaw, card, *arguments, seconds=COMPILE_SECONDS, until=until)
+                return worker.call(find_flaw, card, *arguments, seconds=CALL_SECONDS, until=until)
             finally:
                 idle.put(worker)
 
@@ -77,8 +78,9 @@ class Sweep:
 
     def _time(self, candidate: Candidate) -> None:
         arguments = (self._card_with(candidate), self._workloads[candidate.entry], self._suite.dtype)
+        seconds = CALL_SECONDS if self._results.is_in_force(candidate) else RIVAL_SECONDS
         try:
-            timings = self._timer.call(time_kernels, *arguments, seconds=RUN_SECONDS, until=self._until)
+            timings = self._timer.call(time_kernels, *arguments, seconds=seconds, until=self._until)
             self._results.timed(candidate, timings)
         except CallError as error:
             self._results.broken(candidate, str(error))
@@ -86,7 +88,7 @@ class Sweep:
     def _time_untuned(self) -> None:
         arguments = (self._card, self._suite.untuned, self._suite.dtype)
         try:
-            timings = self._timer.call(time_kernels, *arguments, seconds=RUN_SECONDS, until=self._until)
+            timings = self._timer.call(time_kernels, *arguments, seconds=CALL_SECONDS, until=self._until)
             self._results.timed(None, timings)
         except CallError as error:
             self._results.fail(f"the kernels without an entry: {error}")
@@ -98,7 +100,7 @@ class Sweep:
                 return
             try:
                 arguments = (workload, self._suite.dtype)
-                outcomes = self._timer.call(time_peers, *arguments, seconds=RUN_SECONDS, until=self._until)
+                outcomes = self._timer.call(time_peers, *arguments, seconds=CALL_SECONDS, until=self._until)
             except CallError as error:
                 outcomes = [("every peer", "", str(error))]
             for outcome in outcomes:

@@ -1,6 +1,6 @@
 """What a workload gives the sweep."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -46,7 +46,7 @@ class Trial:
             assert_rows_close(call(), self.expected, self.tolerance, "wrong result")
 
 
-class Workload(Protocol):
+class Workload(Hashable, Protocol):
     @property
     def label(self) -> str: ...
 

@@ -9,6 +9,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
+from transom.errors import SetupError
+
 T = TypeVar("T")
 
 START_SECONDS = 60  # added to a new process's first call, which imports PyTorch
@@ -77,6 +79,8 @@ def _serve(pipe: Connection, variables: dict[str, str]) -> None:
         answer: tuple[Any, str | None]
         try:
             answer = function(*arguments), None
+        except SetupError as error:
+            answer = None, str(error)
         except Exception as error:
             traceback.print_exc()
             answer = None, f"{type(error).__name__}: {error}"[:ERROR_CHARACTERS]
