@@ -13,12 +13,14 @@ IMAGE ?= transom
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/transom/Chart.yaml)
 TARGETS ?= router cpu cuda
 DOCKER ?= docker
+STAGES ?= right steps tiles services
+OUT ?= gpu-results
 EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo compiler,)dev
 
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long test-compile mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check constraints
+.PHONY: serve test test-long test-compile mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
@@ -81,7 +83,10 @@ gpu-check:
 	if ! $$python -c 'import torch, triton, transformers, pytest' 2>/dev/null; then \
 		$(MAKE) $(INSTALLED) || exit; python=$(BIN)/python; \
 	fi; \
-	exec $$python -m benchmarks.gpu_check
+	exec $$python -m benchmarks.gpu $(STAGES) --out $(OUT)
+
+gpu-rehearsal: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(STAGES) --toy --out $(OUT)/rehearsal
 
 # Pins what is installed now.
 constraints: $(INSTALLED)

@@ -1,6 +1,7 @@
 """One rank of MiMo-V2.5 with seeded weights that exist only on its device, and no other rank to wait for."""
 
 import json
+import math
 import tempfile
 import zlib
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ from transom_cli.checkpoint.config import Config, model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
 
 LAYERS = 48
-_PUBLISHED_SIZES = {
+_PUBLISHED_SIZES: Config = {
     "hidden_size": 4096,
     "intermediate_size": 16_384,
     "moe_intermediate_size": 2048,
@@ -36,7 +37,8 @@ _PUBLISHED_SIZES = {
     "vocab_size": 152_576,
 }
 _FP8_DEVIATION = 32  # overflow is 14 deviations away
-_RESIDUAL_GAIN = 0.25  # a token's state stays its own in deep layers, so tokens choose different experts
+# Attention is sharp, so that the context matters. A state stays its token's own, so that routing spreads.
+_GAINS = {"qkv_proj": 1.7, "down_proj": 0.25}
 
 
 def seeded_rank(
@@ -44,14 +46,18 @@ def seeded_rank(
 ) -> Engine:
     """The model's first `layers`, and its MTP layers. A `toy` is narrow, and takes a --tp of at most 4.
 
-    Only rank 0 computes anything like a model, since it adds the residual, and only for tokens in its own
-    run of the vocabulary.
+    Only rank 0 computes anything like a model, since it adds the residual, and only for its `own_tokens`.
     """
     checkpoint = SeededCheckpoint(choose_device(config.device, rank % config.local_ranks))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(seeded_config(layers, toy)))
         return build_engine(folder, role, config, stubbed_mesh(config, rank), checkpoint=checkpoint)
+
+
+def own_tokens(engine: Engine) -> range:
+    """Those that rank 0 has embeddings for."""
+    return range(len(engine.runner.model.embedding.table))
 
 
 def seeded_config(layers: int = LAYERS, toy: bool = False) -> Config:
@@ -115,5 +121,4 @@ class SeededCheckpoint(Checkpoint):
         return 0, self._deviation(name)
 
     def _deviation(self, matrix: str) -> float:
-        gain = _RESIDUAL_GAIN if matrix.endswith(("o_proj.weight", "down_proj.weight")) else 1
-        return float(gain * self.expected[matrix].shape[1] ** -0.5)
+        return _GAINS.get(matrix.split(".")[-2], 1) / math.sqrt(math.prod(self.expected[matrix].shape[1:]))

@@ -1,0 +1,97 @@
+"""What each stage runs, the most valuable first."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.gpu.jobs import Job, Lanes
+
+_ENGINE_NEEDS = ("numpy", "safetensors", "tokenizers", "torch", "triton")
+_TEST_NEEDS = ("pytest", "transformers", "xdist")
+_SERVICE_NEEDS = (
+    *("PIL", "av", "cyclopts", "fastapi", "httptools", "httpx", "jinja2", "llguidance", "msgspec", "nixl"),
+    *("pillow_heif", "prometheus_client", "psutil", "uvicorn", "uvloop", "xxhash"),
+)
+
+_KERNEL_TESTS = [
+    f"tests/kernels/test_{name}.py" for name in ("triton", "triton_products", "triton_fp8_kv", "sample")
+]
+_ENGINE_TESTS = [
+    f"tests/engine/test_{name}.py"
+    for name in (
+        "exact_output",
+        "graphs",
+        "tiers",
+        "drafts",
+        "sampler",
+        "published",
+        "options",
+        "gemma",
+        "checkpoints",
+    )
+]
+_PRODUCTION = "full_size or captured or self_check_passes"
+_MOST_WORKERS = 12  # each holds a CUDA context, and a few GiB at times
+
+
+class Planner(NamedTuple):
+    out: Path
+    toy: bool
+
+    def job(self, module: str, seconds: float, *arguments: str) -> Job:
+        flags = ["--out", str(self.out), *["--toy"] * self.toy]
+        return Job(module, seconds, [f"benchmarks.gpu.{module}", *arguments, *flags])
+
+    def tests(self, name: str, seconds: float, files: list[str], chosen: str = "", *, toy: str) -> Job:
+        """A rehearsal collects the same files, and runs only the `toy` tests: `make test` has the rest."""
+        workers = 1 if self.toy else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+        options = ["-p", "benchmarks.gpu.isolation", "-p", "no:cacheprovider", "-n", str(workers)]
+        options += [
+            "--dist=worksteal",
+            "--continue-on-collection-errors",
+            "-q",
+            "--tb=short",
+            "--durations=5",
+        ]
+        return Job(name, seconds, ["pytest", *options, "-k", toy if self.toy else chosen, *files])
+
+    def right(self) -> Lanes:
+        rest = f"not ({_PRODUCTION})"
+        return [
+            [
+                self.tests("production shapes", 150, _KERNEL_TESTS, _PRODUCTION, toy="slot_of_minus_one"),
+                self.tests("engine tests", 240, _ENGINE_TESTS, toy="a_hit_shrinks"),
+                self.tests("other kernel tests", 480, _KERNEL_TESTS, rest, toy="live_token_of_nans"),
+            ],
+            [self.job("agreement", 300)],
+        ]
+
+    def steps(self) -> Lanes:
+        ways = ("decode-replayed", "prefill-replayed", "decode-eager", "prefill-eager")
+        return [[self.job("steps", 220, way)._replace(name=way) for way in ways]]
+
+    def tiles(self) -> Lanes:
+        return [[self.job("tiles", 360, "--seconds", "330")]]
+
+    def services(self) -> Lanes:
+        files = ["tests/towers/test_mimo_embed.py", "tests/engine/test_guides.py"]
+        chosen = "on_the_device or test_guides"
+        return [
+            [self.job("services", 200), self.job("collectives", 60), self.job("towers", 120)],
+            [self.tests("tower and grammar tests", 120, files, chosen, toy="grammar_cannot_follow")],
+        ]
+
+
+class Stage(NamedTuple):
+    minutes: int
+    needs: tuple[str, ...]
+    lanes: Callable[[Planner], Lanes]
+
+
+STAGES = {
+    "right": Stage(8, _ENGINE_NEEDS + _TEST_NEEDS, Planner.right),
+    "steps": Stage(7, _ENGINE_NEEDS, Planner.steps),
+    "tiles": Stage(6, _ENGINE_NEEDS, Planner.tiles),
+    "services": Stage(4, _ENGINE_NEEDS + _TEST_NEEDS + _SERVICE_NEEDS, Planner.services),
+}
