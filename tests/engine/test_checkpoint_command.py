@@ -22,7 +22,7 @@ from transom_cli.checkpoint.write import write_checkpoint
 from transom_router.template import compile_template, template_source
 
 PROMPT = random_tokens(40, seed=0)
-ROOM = {"kv_memory": "32MiB", "max_running": 1}
+ROOM = {"graphs": "off", "kv_memory": "32MiB", "max_running": 1}
 
 
 @pytest.fixture(scope="module")

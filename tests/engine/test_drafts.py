@@ -79,13 +79,14 @@ def test_drafts_follow_the_formulas_when_some_are_accepted(log, tmp_path, graphs
     assert 0.1 < load.accepted_tokens / load.drafted_tokens < 0.9
 
 
-def test_drafts_after_a_cache_hit_and_after_a_rebuilt_window_are_the_same(drafter, drafter_folder):
-    engine, tokens = LocalEngine(drafter_folder), random_tokens(204, seed=0)
+def test_drafts_after_a_cache_hit_and_after_a_rebuilt_window_are_the_same(log, drafter, drafter_folder):
+    engine, tokens = LocalEngine(drafter_folder, **UNPADDED), random_tokens(204, seed=0)
     expected = drafting_mimo.next_draft_logits(drafter, tokens)
     for lose_windows in (False, False, True):
         if lose_windows:
             engine.evict("device", "window")
-        torch.testing.assert_close(engine.draft_logits(tokens), expected, atol=2e-4, rtol=2e-4)
+        engine.generate([tokens], [Sampling(1)])
+        torch.testing.assert_close(log.lines[: len(log)][-DRAFTS:].cpu(), expected, atol=2e-4, rtol=2e-4)
     assert [(hit.device_tokens, hit.rebuilt_tokens) for hit in engine.hits] == [(0, 0), (200, 0), (136, 64)]
 
 

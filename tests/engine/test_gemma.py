@@ -83,11 +83,10 @@ def write_config(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-@torch.inference_mode()
-def distance(engine, model, tokens=PROMPT):
-    return (
-        (engine.logits(tokens).cpu() - model(torch.tensor([tokens]), use_cache=False).logits[0]).abs().max()
-    )
+def distance(folder, model, tokens=PROMPT, **settings):
+    logits = LocalEngine(folder, graphs="off", **settings).logits(tokens)  # a replayed step shows none
+    with torch.inference_mode():
+        return (logits - model(torch.tensor([tokens]), use_cache=False).logits[0]).abs().max()
 
 
 def assert_generates(engine, model, length):
@@ -113,15 +112,14 @@ def test_gemma_matches_in_each_spelling_of_its_config(text_model, tmp_path, spel
     if spelling in SPELLINGS:
         write_config(folder, SIZES | SPELLINGS[spelling])
         model = Gemma3ForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    engine = LocalEngine(folder)
-    assert distance(engine, model) < TOLERANCE
-    assert_generates(engine, model, length=5 * WINDOW)
+    assert distance(folder, model) < TOLERANCE
+    assert_generates(LocalEngine(folder), model, length=5 * WINDOW)
 
 
 @pytest.mark.parametrize("window", [WINDOW - 1, WINDOW + 1])
 def test_a_window_off_by_one_fails_the_comparison(text_model, window):
     model = build(Gemma3ForCausalLM, Gemma3TextConfig, SIZES | SPELLINGS["new"] | {"sliding_window": window})
-    assert distance(LocalEngine(text_model[1]), model) > 100 * TOLERANCE
+    assert distance(text_model[1], model) > 100 * TOLERANCE
 
 
 def test_the_text_model_of_a_multimodal_checkpoint_matches(tmp_path):
@@ -131,12 +129,11 @@ def test_the_text_model_of_a_multimodal_checkpoint_matches(tmp_path):
     stems = {name.split(".")[0] for name in load_file(tmp_path / "model.safetensors")}
     assert stems == {"language_model", "vision_tower", "multi_modal_projector"}
     room, tokens = {"kv_memory": "24MiB", "max_running": 1}, PROMPT[: 2 * WINDOW]
-    engine = LocalEngine(tmp_path, **room)
-    assert distance(engine, model, tokens) < TOLERANCE
-    assert_generates(engine, model, length=2 * WINDOW)
+    assert distance(tmp_path, model, tokens, **room) < TOLERANCE
+    assert_generates(LocalEngine(tmp_path, **room), model, length=2 * WINDOW)
 
     # Fine-tunes saved straight from transformers' modules have model.language_model instead.
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
     (tmp_path / "model.safetensors").unlink()
     save_file(tensors, tmp_path / "model.safetensors")
-    assert distance(LocalEngine(tmp_path, **room), model, tokens) < TOLERANCE
+    assert distance(tmp_path, model, tokens, **room) < TOLERANCE

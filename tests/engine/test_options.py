@@ -16,7 +16,7 @@ PROMPT = random_tokens(90, seed=0)
 
 
 def test_fp8_kv_holds_more_and_changes_the_logits_a_little(mimo_folder):
-    exact, narrow = LocalEngine(mimo_folder), LocalEngine(mimo_folder, kv_dtype="fp8")
+    exact, narrow = (LocalEngine(mimo_folder, kv_dtype=name, graphs="off") for name in ("auto", "fp8"))
     assert narrow.cache.full.total > 3.9 * exact.cache.full.total
     assert narrow.scheduler.config.kv_format != exact.scheduler.config.kv_format
     expected = exact.logits(PROMPT)

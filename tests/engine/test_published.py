@@ -21,6 +21,7 @@ from transom.wire.messages import Sampling
 PROMPT = random_tokens(70, seed=0)
 TOLERANCE = 1e-3
 ROOM = {"kv_memory": "24MiB", "max_running": 2}
+WATCHED = ROOM | {"graphs": "off"}  # a replayed step runs no Python, so its logits cannot be seen
 INDEX = "model.safetensors.index.json"
 
 
@@ -31,7 +32,7 @@ def published(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(published):
-    return cache(lambda layout: LocalEngine(published(layout).folder, **ROOM))
+    return cache(lambda layout: LocalEngine(published(layout).folder, **WATCHED))
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +65,9 @@ def test_draft_logits_are_the_plain_implementations(published, engine, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_greedy_output_is_the_originals(published, engine, layout):
+def test_greedy_output_is_the_originals(published, layout):
     prompt = random_tokens(30, seed=1)
-    [output] = engine(layout).generate([prompt], [Sampling(20)])
+    [output] = LocalEngine(published(layout).folder, **ROOM).generate([prompt], [Sampling(20)])
     assert_greedy(published(layout).model, prompt, output, length=20)
 
 
@@ -235,7 +236,7 @@ def test_flash_with_an_ordinary_count_of_k_scales_follows_the_ordinary_rule(publ
     stored = stored_tensors(folder)
     for name in [f"{stem}.{part}_proj.weight" for stem in stems for part in "kv"]:
         model.state_dict()[name].copy_(by_the_ordinary_rule(stored[name], stored[f"{name}_scale_inv"]))
-    assert distance(LocalEngine(folder, **ROOM).logits(PROMPT).cpu(), model) < TOLERANCE
+    assert distance(LocalEngine(folder, **WATCHED).logits(PROMPT).cpu(), model) < TOLERANCE
 
 
 @pytest.mark.parametrize(
