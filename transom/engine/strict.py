@@ -71,7 +71,7 @@ class _NoHostReads(TorchFunctionMode):
 
 class _Recording(TorchDispatchMode):
     def __init__(self, scratch: Scratch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], object]] = []
         self._scratch = scratch
         self._addresses: set[int] = set()
