@@ -12,7 +12,6 @@ from benchmarks.gpu.tiles.trial import Trial, Workload
 from transom.errors import SetupError
 from transom.kernels.check_products import Operands
 from transom.kernels.triton.backend import TritonKernels
-from transom.kernels.triton.cache_keys import settle_cache_keys
 from transom.kernels.triton.tuning import Card
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -46,7 +45,6 @@ def describe() -> Machine:
 
 def time_kernels(card: Card, workloads: tuple[Workload, ...], dtype: torch.dtype) -> list[Timing]:
     """Raises if any result is wrong."""
-    settle_cache_keys()
     kernels, timings = TritonKernels(card), []
     for workload in workloads:
         trial = _trial(workload, dtype)

@@ -27,7 +27,6 @@ from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.backend import TritonKernels
-from transom.kernels.triton.cache_keys import settle_cache_keys
 from transom.kernels.triton.geometry import Geometry
 from transom.kernels.triton.product import Product
 from transom.kernels.triton.tuning import MERGE, WARM_UP_TOKENS, Card
@@ -118,7 +117,6 @@ class CompilingKernels(TritonKernels):
 
     def __init__(self, capability: int) -> None:
         super().__init__(Card(capability, multiprocessors=128))
-        settle_cache_keys()
         self.compiled: dict[str, tuple[Any, object]] = {}
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),

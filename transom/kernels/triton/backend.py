@@ -12,6 +12,7 @@ from transom.kernels.reference import Experts, Kernels, Linear, Router
 from transom.kernels.triton import copy, pointwise, rope
 from transom.kernels.triton.adjust import adjust
 from transom.kernels.triton.block import Layer, Partials
+from transom.kernels.triton.cache_keys import settle_cache_keys
 from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
 from transom.kernels.triton.experts import GroupedExperts
 from transom.kernels.triton.geometry import Geometry, configure
@@ -36,6 +37,7 @@ class TritonKernels(Kernels):
     def __init__(self, card: Card | None = None) -> None:
         self.card = card or (INTERPRETER_CARD if triton.knobs.runtime.interpret else Card.current())
         self._no_partials: dict[torch.device, Partials] = {}
+        settle_cache_keys()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
         kernel.run(*arguments, grid=grid, warmup=False, **options)
