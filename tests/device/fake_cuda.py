@@ -4,6 +4,7 @@ Its tensors are meta tensors that say they are on that GPU. (FakeTensorMode cann
 build of PyTorch.) They have no values, so any read on the host raises, as does any shape that depends on one.
 """
 
+import gc
 import threading
 import weakref
 from collections import Counter
@@ -83,7 +84,7 @@ class FakeCuda(ExitStack):
             cudaHostRegister=lambda address, *_: self._pinned.add(address),
             cudaHostUnregister=self._pinned.discard,
         )
-        event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, wait=lambda: None)
+        event = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
         stubs = {
             "is_available": lambda: True,
             "device_count": lambda: 2,
@@ -157,6 +158,7 @@ class FakeCuda(ExitStack):
 
     @contextmanager
     def _capturing(self, graph, pool, stream=None, **_):
+        assert not gc.isenabled(), "the collector could free another graph during this capture"
         self._empty_cache()
         self._pools += [] if pool in self._pools else [pool]
         graph.pool, graph.stream, self.capture = pool, stream, graph

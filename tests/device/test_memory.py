@@ -51,7 +51,7 @@ def test_default_settings_fill_the_gpu_and_no_step_needs_more(role):
 
 def test_it_catches_a_warm_up_that_is_not_the_worst(monkeypatch):
     monkeypatch.setattr(readiness, "_largest_step", lambda *_: [1])
-    monkeypatch.setattr(memory, "spare_bytes", lambda _: 0)
+    monkeypatch.setattr(memory, "spare_bytes", lambda _: GIB // 3)
     with FakeCuda():
         engine = rank()
         with pytest.raises(torch.OutOfMemoryError):
@@ -82,3 +82,10 @@ def test_a_worker_takes_only_what_other_programs_leave():
 def test_what_would_run_out_under_load_stops_the_start(total, settings, message):
     with FakeCuda(total=int(total * GIB)), pytest.raises(SetupError, match=message):
         rank("prefill", **settings)
+
+
+def test_a_given_kv_memory_must_leave_a_little_for_nixl():
+    with FakeCuda() as cuda:
+        rank("prefill", kv_memory="8GiB")
+    with FakeCuda(total=cuda.total - cuda.free + GIB // 10), pytest.raises(SetupError, match="would be left"):
+        rank("prefill", kv_memory="8GiB")

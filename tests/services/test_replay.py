@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 
@@ -17,26 +18,28 @@ MEMORY = ("--local-prefill-tokens=24", "--kv-memory=160MiB", "--host-kv-memory=1
 
 
 def converse(server, client):
-    rng, history, outputs = random.Random(client), [], []
+    rng, history, answers = random.Random(client), [], []
     sampling = {"temperature": 1.0, "top_p": 0.95, "seed": client} if client % 2 else {}
     for _ in range(TURNS):
         history += rng.choices(range(256), k=rng.choice([2, 9, 60, 150]))
-        outputs.append(ids(server.complete(history, rng.randint(4, 24), **sampling)))
-        history += outputs[-1]
-    return outputs
+        answers.append(server.complete(history, rng.randint(4, 24), **sampling))
+        history += ids(answers[-1])
+    return answers
 
 
 def serve(folder, *flags):
     """The outputs, and each role's replayed share of its steps."""
     with Server(folder, *FLAGS, *MEMORY, *flags) as server, ThreadPoolExecutor(CLIENTS) as threads:
-        outputs = list(threads.map(lambda client: converse(server, client), range(CLIENTS)))
+        answers = [*chain(*threads.map(lambda client: converse(server, client), range(CLIENTS)))]
+        handed_over = sum(bool(answer.kv_report["transferred_bytes"]) for answer in answers)
+        assert CLIENTS <= handed_over < len(answers)
         server.wait_until_idle()
         names, shares = ("replayed_steps_total", "steps_total"), {}
         for worker in server.workers():
             replayed, steps = (server.metric(name, worker["url"]) for name in names)
             print(f"{flags} {worker['role']}: {replayed:.0f} of {steps:.0f} steps replayed")
             shares[worker["role"]] = replayed / steps
-    return outputs, shares
+    return [*map(ids, answers)], shares
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from transom.engine.device import (
     use_in_this_thread,
 )
 from transom.engine.graph_plan import plan_graphs
-from transom.engine.memory import measure_room
+from transom.engine.memory import is_out_of_memory, measure_room, require_spare
 from transom.engine.numa import bind_to_gpu
 from transom.engine.readiness import check_kernels, warm_up
 from transom.engine.runner import ModelRunner
@@ -96,8 +96,10 @@ def build_engine(
         start = partial(_start_runner, model, kernels, own, role, config)
         sizes, limits = _size_pools(spec, role, config, value_bytes, device, least, start)
         runner = start(sizes, limits)
+        if device.type == "cuda":
+            require_spare(device)
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise SetupError(
             f"the weights, the largest step, --kv-memory and --host-kv-memory do not fit on {device} "

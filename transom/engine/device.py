@@ -1,10 +1,11 @@
 """The little that differs between a CPU and a GPU: copies that do not wait, and memory."""
 
+import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,10 +96,6 @@ class Mark(NamedTuple):
         if self.event:
             self.event.synchronize()
 
-    def block_stream(self) -> None:
-        if self.event:
-            self.event.wait()
-
 
 def mark(device: torch.device) -> Mark:
     if device.type != "cuda":
@@ -110,18 +107,31 @@ def mark(device: torch.device) -> Mark:
 
 def cuda_recorder(device: torch.device) -> Recorder:
     """It turns functions over fixed buffers into CUDA graphs, which share one memory pool."""
+    gc.collect()  # a dead engine's graphs, since streams are used again
     # Freeing a graph frees its stream's cuBLAS workspace, so only graphs that die together share a stream.
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def record(function: Callable[[], object]) -> Callable[[], object]:
         function()  # kernels compile, and NCCL connects, on first use
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             function()
         graph.replay()  # the first launch takes device memory
         return graph.replay
 
     return record
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing any graph during a capture would spoil it (pytorch/pytorch#161037)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:

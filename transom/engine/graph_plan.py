@@ -14,7 +14,7 @@ from transom.kernels.cpu.tape import Tape
 from transom.kernels.reference import Kernels
 from transom.scheduler.config import SchedulerConfig
 
-_ROW_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, 513, 64))
+_ROW_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 # A CPU pays for padding in full, and in larger steps its Python no longer matters.
 _EXACT_ROWS, _MOST_CPU_PADDING = range(1, 33), 1.5
 # Each place for a prompt adds to the prefill kernel's grid, and a fuller grid is split less.

@@ -13,6 +13,7 @@ from transom.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
+_LEAST_SPARE_BYTES = _GIB // 4
 # Fitted to MiMo-V2.5, for the graphs' pool and an eager step together.
 _BYTES_PER_STATE_VALUE, _BYTES_PER_LOGIT = 64, 12
 
@@ -32,8 +33,8 @@ def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int) -> int:
     lines = config.max_running * (1 + spec.draft_layers)
     tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + lines
     work = tokens * spec.hidden_size * _BYTES_PER_STATE_VALUE + lines * spec.vocab_size * _BYTES_PER_LOGIT
-    if config.kv_memory:  # the rank then keeps nothing back
-        return max(0, gpu_bytes - driver_bytes(gpu_bytes) - work)
+    if config.kv_memory:
+        return max(0, gpu_bytes - driver_bytes(gpu_bytes) - work - _LEAST_SPARE_BYTES)
     allowance = config.gpu_share * gpu_bytes - driver_bytes(gpu_bytes)
     return max(0, int(allowance) - work - spare_bytes(allowance))
 
@@ -60,3 +61,17 @@ def measure_room(device: torch.device, share: float, rehearse: Callable[[], obje
         raise SetupError(f"no room for KV: {usage}; use more ranks, or lower --max-running or --chunk-size")
     logger.info("%s, which leaves %.1f for KV", usage, room / _GIB)
     return room
+
+
+def require_spare(device: torch.device) -> None:
+    """What comes after warm-up cannot take memory back from PyTorch's allocator."""
+    if (free := torch.cuda.mem_get_info(device)[0]) < _LEAST_SPARE_BYTES:
+        raise torch.OutOfMemoryError(
+            f"{free >> 20} MiB would be left, and serving needs {_LEAST_SPARE_BYTES >> 20}"
+        )
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only PyTorch's allocator has a type for it. The driver, cuBLAS and the host have their own words."""
+    words = ("out of memory", "ALLOC_FAILED", "allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)

@@ -169,6 +169,8 @@ class Agent:
             logger.warning(
                 "NIXL reads peers' gpu memory by %s, which is slow. %s", transport.name, TCP_REMEDY
             )
+        elif transport == ("gpu", "unknown"):
+            logger.warning("UCX did not say how it reads GPU memory; unset UCX_LOG_FILE and UCX_PROTO_INFO")
         else:
             logger.info("NIXL reads peers' %s memory by %s", *transport)
 

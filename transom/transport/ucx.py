@@ -22,8 +22,10 @@ def configure(*, on_gpu: bool) -> None:
         "UCX_PROTO_INFO": _READ_TABLES,
         "UCX_RCACHE_MAX_UNRELEASED": "1024",  # without a limit, UCX keeps a record of every munmap
     }
-    if on_gpu:  # otherwise only GPUs with NVLink read by CUDA IPC, and the rest by TCP
-        defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+    if on_gpu:
+        defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"  # or GPUs without NVLink read by TCP
+        # A cached mapping would keep a dead peer's pools from its successor for good (openucx/ucx#11753).
+        defaults["UCX_CUDA_IPC_CACHE"] = "n"
     os.environ.update(defaults | os.environ)
 
 
