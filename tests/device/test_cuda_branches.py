@@ -7,6 +7,7 @@ import transformers
 from benchmarks.gpu.seeded import seeded_rank
 from tests.device.fake_cuda import FakeCuda, WrongDevice
 from tests.device.steps import serve
+from tests.families import FAMILIES
 from transom.engine import build
 from transom.engine.batch import Batch
 from transom.engine.config import EngineConfig
@@ -22,17 +23,6 @@ SMALL = {
     "kv_memory": "64MiB",
     "host_kv_memory": "64MiB",
 }
-SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-FAMILIES = [
-    transformers.LlamaConfig(**SIZES, num_hidden_layers=1),
-    transformers.GPTNeoConfig(**SIZES, num_layers=2, attention_types=[[["global", "local"], 1]]),
-    transformers.Gemma3TextConfig(
-        **SIZES,
-        num_key_value_heads=1,
-        num_hidden_layers=2,
-        layer_types=["sliding_attention", "full_attention"],
-    ),
-]
 
 
 def toy(role="decode", **settings):

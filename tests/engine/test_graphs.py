@@ -5,9 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.engine.local import LocalEngine
+from tests.families import FAMILIES
 from tests.oracle import assert_greedy, random_tokens
+from tests.small_mimo import randomise
 from transom.engine import graph_plan
 from transom.engine.config import EngineConfig
 from transom.engine.graphs import Graphs
@@ -114,3 +117,13 @@ def test_a_tape_gives_what_its_function_would():
 def test_a_tape_refuses_a_function_that_reads_values():
     with pytest.raises(RuntimeError, match="item reads values"):
         Tape(lambda: torch.ones(1).item())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("config", FAMILIES, ids=lambda config: config.model_type)
+def test_every_family_replays_as_it_runs_eagerly(config, dtype, tmp_path, recorder):
+    randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    prompts, samplings = [random_tokens(length, length, 64) for length in (3, 20)], [Sampling(6)] * 2
+    replayed, eager = (LocalEngine(tmp_path, device="cpu", graphs=way, dtype=dtype) for way in ("on", "off"))
+    assert replayed.generate(prompts, samplings) == eager.generate(prompts, samplings)
+    assert replayed.scheduler.load().replayed_steps == eager.scheduler.load().steps

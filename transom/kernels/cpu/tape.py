@@ -12,7 +12,17 @@ from transom.kernels.cpu.scratch import Scratch
 
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _CONVERSIONS = {"to", "float", "contiguous"}  # they return their input when there is nothing to do
-_READ_NO_VALUES = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "size", "stride"}
+_READ_NO_VALUES = {
+    "__get__",
+    "__len__",
+    "data_ptr",
+    "dim",
+    "element_size",
+    "is_contiguous",
+    "numel",
+    "size",
+    "stride",
+}
 
 
 class Tape:
