@@ -7,6 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest -q --durations=10
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
+OLD_TRITON := .venv/triton-3.6
 MOONCAKE_TESTS := tests/mooncake
 NEED_PROGRAMS := $(addprefix --ignore ,$(MOONCAKE_TESTS) tests/cluster tests/page tests/soak)
 IMAGE ?= transom
@@ -20,7 +21,7 @@ EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo 
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long test-compile mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
+.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
@@ -33,6 +34,11 @@ test-long: $(INSTALLED)
 
 test-compile: $(INSTALLED)
 	$(BIN)/pytest -q $(COMPILE_TESTS) $(ARGS)
+
+# The oldest Triton that is supported assembles the kernels differently.
+test-old-triton: $(INSTALLED)
+	test -d $(OLD_TRITON)/triton || $(BIN)/pip install -q --no-deps --target $(OLD_TRITON) triton==3.6.0
+	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) $(BIN)/pytest -q $(COMPILE_TESTS) -k deployed
 
 # It needs the system's libibverbs, even over TCP.
 mooncake: $(INSTALLED)

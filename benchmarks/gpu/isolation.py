@@ -1,5 +1,6 @@
 """A pytest plugin for workers that share a GPU."""
 
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ def pytest_runtest_logfinish() -> None:
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
+            gc.collect()  # an engine and its graphs refer to each other
             torch.cuda.empty_cache()  # the other workers need the room
         except RuntimeError:
             os._exit(1)

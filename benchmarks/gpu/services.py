@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gpu.machine import Machine
-from benchmarks.stack import Stack
+from benchmarks.stack import Stack, wait_for
 from transom.engine.config import TICK_SECONDS
 
 # Half of the GPU is left for the tests that run beside them.
@@ -25,6 +26,7 @@ _FLAGS = ("--graphs=on", "--drafting=always", "--local-prefill-tokens=0", "--gpu
 _TOY_FLAGS = ("--device=cpu", "--kernels=cpu", "--dtype=bfloat16", "--threads=1")
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 1500, 64
 _MOST_LOGPROB_ERROR = 0.06  # the median
+_MOST_LOST_GIB = 12  # a prefiller's pools take about 15, and the jobs beside it come and go with less
 
 
 def require(holds: object, problem: str) -> None:
@@ -92,6 +94,18 @@ def check_workers(machine: Machine, stack: Stack) -> None:
     require("restarting it" not in stack.log(), "a service died on the way")
 
 
+def check_restart(machine: Machine, stack: Stack) -> None:
+    """If the decoder still has a dead prefiller's pools mapped, the next one takes as much again."""
+    [old], free_before = stack.workers("prefill"), machine.memory().get("free_gib", 0)
+    os.kill(old["pid"], signal.SIGKILL)
+    wait_for(lambda: any(new["ready"] and new["id"] != old["id"] for new in stack.workers("prefill")), 120)
+    lost = free_before - machine.memory().get("free_gib", 0)
+    report = ask(stack, "completions", prompt=[1] * _PROMPT_TOKENS, max_tokens=1)["kv_report"]
+    machine.record("restart", lost_gib=round(lost, 2), transferred_bytes=report["transferred_bytes"])
+    require(report["transferred_bytes"], "the restarted prefiller handed nothing over")
+    require(lost < _MOST_LOST_GIB, "the dead prefiller's GPU memory did not come back")
+
+
 def main() -> None:
     machine, _ = Machine.from_command_line()
     flags = _FLAGS + _TOY_FLAGS * machine.toy
@@ -107,6 +121,7 @@ def main() -> None:
             check_media(machine, stack)
             time.sleep(2 * TICK_SECONDS)  # for the workers' next reports
             check_workers(machine, stack)
+            check_restart(machine, stack)
             print(stack.log())
 
 

@@ -78,8 +78,12 @@ class Planner(NamedTuple):
         files = ["tests/towers/test_mimo_embed.py", "tests/engine/test_guides.py"]
         chosen = "on_the_device or test_guides"
         return [
-            [self.job("services", 200), self.job("collectives", 60), self.job("towers", 120)],
-            [self.tests("tower and grammar tests", 120, files, chosen, toy="grammar_cannot_follow")],
+            [self.job("services", 220)],
+            [
+                self.job("collectives", 60),
+                self.job("towers", 90),
+                self.tests("tower and grammar tests", 120, files, chosen, toy="grammar_cannot_follow"),
+            ],
         ]
 
 

@@ -14,6 +14,7 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import SeededCheckpoint, seeded_config
 from transom.engine.device import choose_dtype
 from transom.models.source import AUDIO_TOKENIZER_FILES
+from transom.models.towers.memory import reserve_peak
 from transom.models.towers.mimo_v2 import MimoTowers
 from transom.models.towers.plan import Batch, Towers
 from transom.models.towers.reader import Built, Loader, Reader
@@ -21,6 +22,8 @@ from transom.models.towers.settings import TowerSettings
 from transom.spec import parse_spec
 from transom.wire.media import MediaOptions
 from transom_cli.checkpoint.tower_config import AUDIO_TOKENIZER, PREPROCESSOR
+from transom_encoder.files.sound import MOST_RATE
+from transom_encoder.settings import MediaSettings
 
 _PUBLISHED_SIZES: dict[str, dict[str, object]] = {
     "vision_config": {
@@ -98,6 +101,8 @@ def time_batch(machine: Machine, towers: Towers, name: str, batch: Batch) -> Non
 def main() -> None:
     machine, _ = Machine.from_command_line()
     towers, rng, cases = seeded_towers(machine), np.random.default_rng(0), 1 if machine.toy else None
+    reserve_peak(towers, machine.device, MediaSettings().max_pixels, MOST_RATE)
+    machine.record("towers", case="the worst batch, as at start-up", **machine.memory())
     for height, width in _PICTURES[:cases]:
         [unit] = towers.plan_image(height, width, MediaOptions()).units
         picture = rng.integers(0, 256, (1, height, width, 3), np.uint8)

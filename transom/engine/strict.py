@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import Work
+from torch._C._distributed_c10d import FakeWork, Work
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -98,7 +98,9 @@ class _Recording(TorchDispatchMode):
         refuse_host_work(operator, args)
         result, call = operator(*args, **kwargs), self._bound(operator, args, kwargs)
         if operator.namespace == "c10d":
-            self.calls.append(lambda: Work.unbox(tree_leaves(call())[-1]).wait())
+            self.calls.append(lambda: _wait(call()))
+            _wait(result)  # here, since gloo copies tensors as it waits, and that must not be noted again
+            result = tree_map_only(torch.ScriptObject, lambda _: FakeWork().boxed(), result)
         elif operator._schema.is_mutable:
             self.calls.append(call)
         elif _addresses(result).isdisjoint(_addresses(args)):  # not a view
@@ -117,6 +119,10 @@ class _Recording(TorchDispatchMode):
     def _bound(self, function: Any, args: Any, kwargs: Any) -> Callable[[], object]:
         args, kwargs = tree_map_only(Tensor, self._scratch.unleased, (args, kwargs))
         return partial(function, *args, **kwargs)
+
+
+def _wait(collective: object) -> None:
+    Work.unbox(tree_leaves(collective)[-1]).wait()
 
 
 def _tensors(tree: object) -> list[Tensor]:

@@ -97,7 +97,8 @@ class Sweep:
         until = self._after(PEERS_SHARE)
         for workload in dict.fromkeys(chain(*self._workloads.values(), self._suite.untuned)):
             if time.monotonic() > until:
-                return
+                self._results.peer(workload.label, "every peer", "", "the peers' time ran out")
+                continue
             try:
                 arguments = (workload, self._suite.dtype)
                 outcomes = self._timer.call(time_peers, *arguments, seconds=CALL_SECONDS, until=self._until)
