@@ -82,13 +82,14 @@ class ModelRunner:
         rows, outlines = step.rows, outlines or [step.outline()] * self._domains
         domain_tokens, depth = [outline.tokens for outline in outlines], self._depth(rows)
         graph = self._graphs.choose(outlines) if self._graphs and replay and depth is None else None
-        shape = graph.batch.shape if graph else Shape.of(step.outline(), domain_tokens)
+        own = outlines[0] if self._domains == 1 else step.outline()
+        shape = graph.batch.shape if graph else Shape.of(own, domain_tokens)
         packed = upload(pack(rows, shape, domain_tokens, self._slots.spare), np.int64, self.device)
         self._slots.add_pages(rows)
         if graph:
             graph.packed.copy_(packed)
             graph.forward()
-            batch, states = graph.batch, graph.states[: sum(len(row.tokens) + row.drafts for row in rows)]
+            batch, states = graph.batch, graph.states[: own.tokens]
         else:
             batch = Batch(packed, shape)
             wants_output = any(row.sampling or row.scoring for row in rows)

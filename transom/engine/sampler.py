@@ -147,10 +147,11 @@ def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.dev
             for depth, line in enumerate(lines):
                 adjusted[line] = line, mask_numbers.get(line, -1), row.slot, index, depth
                 penalties[line] = option.repetition_penalty, option.presence_penalty, option.frequency_penalty
+    filters = [value for option in options for value in (option.top_k, option.top_p, option.min_p)]
     parts = [
         np.array([option.temperature for option in options], np.float64).repeat(counts),
         np.array([option.seed for option in options], np.int64).repeat(counts),
-        np.array([(o.top_k, o.top_p, o.min_p) for o in options], np.float64).repeat(counts, axis=0),
+        np.array(filters, np.float64).reshape(-1, 3).repeat(counts, axis=0),
         np.array([*adjusted.values()], np.int64),
         np.array([penalties.get(line, (1, 0, 0)) for line in adjusted], np.float64),
         np.array(biased, np.int64),
