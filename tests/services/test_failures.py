@@ -108,8 +108,10 @@ def test_killing_the_decoder_frees_its_leases(server, background):
 
 def test_a_prefiller_that_freezes_mid_read_and_thaws_corrupts_nothing(server, background, mimo):
     prompt = fresh_prompt()
+    # A lease's renewal can reach the prefiller's front just before the decoder's own wait runs out.
+    froze = "prefill worker was lost: (it was silent|it answered 503: .*the engine has stopped responding)"
     with frozen_mid_read(server, background) as (request, _):
-        with pytest.raises(openai.InternalServerError, match="prefill worker was lost: it was silent"):
+        with pytest.raises(openai.InternalServerError, match=froze):
             request.result()
         wait_for(lambda: not decoder_state(server)["pools"]["full"]["pinned"])  # the router may notice first
         assert [pool["quarantined"] for pool in decoder_state(server)["pools"].values()] == [25, 3]
