@@ -70,7 +70,7 @@ class Api:
         self._name, self._spec, self._vocabulary = name, spec, Vocabulary(folder, spec)
         self._chats = ChatEncoder(folder, self._vocabulary)
         self._preparer = Preparer(self._vocabulary, self._chats)
-        self._keys, self._grammars = Keys(settings.api_key), GrammarCheck(folder, spec.vocab_size)
+        self._keys, self._grammars = Keys(settings), GrammarCheck(folder, spec.vocab_size)
         self._dispatcher, self._fleet, self._settings = dispatcher, dispatcher.fleet, settings
         self._encoders, self._queue_seconds = Encoders(self._fleet, service), service.queue_timeout
         self._started = int(time.time())
@@ -119,7 +119,7 @@ class Api:
         return JSONResponse(self._model_card())
 
     async def status(self, request: Request) -> Response:
-        self._keys.tenant(request)
+        self._keys.require_admin(request)
         workers = [worker.status() for worker in self._fleet.workers]
         return JSONResponse({"workers": workers, "totals": self._metrics.totals()})
 

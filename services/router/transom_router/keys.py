@@ -1,12 +1,12 @@
 """API keys. Each is a tenant, whose requests share no KV and no embeddings with another's."""
 
 import hashlib
-from collections.abc import Iterable
 
 from fastapi import Request
 
 from transom.serving.http import bearer_token
 from transom_router.errors import ApiError
+from transom_router.settings import RouterSettings
 
 
 def _tenant(key: str) -> str:
@@ -14,8 +14,12 @@ def _tenant(key: str) -> str:
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._tenants = set(map(_tenant, keys))  # comparing digests tells a guesser nothing by its timing
+    def __init__(self, settings: RouterSettings) -> None:
+        # Comparing digests tells a guesser nothing by its timing.
+        self._tenants = set(map(_tenant, settings.api_key))
+
+    def require_admin(self, request: Request) -> None:
+        self.tenant(request)
 
     def tenant(self, request: Request) -> str:
         """What the caller's cache salts begin with."""
