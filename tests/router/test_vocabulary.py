@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from tests import agent_mimo
+from tests import agent_mimo, small_mimo
 from transom.errors import SetupError
 from transom.spec import read_spec
 from transom_router.bodies.openai import ChatPrompt
@@ -100,6 +100,22 @@ def test_a_bad_generation_config_is_named_at_start_up(with_template, setting):
     (folder / "generation_config.json").write_text(json.dumps(setting))
     with pytest.raises(SetupError, match=f"generation_config.json: {next(iter(setting))}"):
         Vocabulary(folder, read_spec(folder))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "smolvlm", "mimo_v2_flash"])
+@pytest.mark.parametrize(
+    ("outer", "inner", "generation"),
+    [([1, 106], 1, None), (1, [1, 106], None), (106, None, 1), (None, 106, [1]), (1, 1, 106)],
+)
+def test_an_end_token_counts_wherever_it_is_named(with_template, family, outer, inner, generation):
+    folder = with_template("")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": family, "eos_token_id": outer, "text_config": {"eos_token_id": inner}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").unlink()
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
+    assert Vocabulary(folder, read_spec(folder)).end_ids == {1, 106, small_mimo.END_OF_TURN}
 
 
 def test_a_history_with_calls_gets_the_tokens_that_transformers_gives(agent_folder):

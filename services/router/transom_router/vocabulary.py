@@ -10,7 +10,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from transom.spec import ModelSpec, read_optional_json
 from transom.tokenizer import MARKERS, byte_symbols, load_tokenizer, read_named_tokens
-from transom_router.bodies.options import read_defaults
+from transom_router.bodies.options import GenerationDefaults, read_defaults
 from transom_router.errors import ApiError
 from transom_router.output.pieces import Markers
 
@@ -40,10 +40,7 @@ class Vocabulary:
             read_optional_json(folder / "generation_config.json"), "generation_config"
         )
         ends = [self._tokenizer.token_to_id(read_named_tokens(folder).get("eos_token", ""))]
-        for config in (
-            self.defaults,
-            read_defaults({"eos_token_id": spec.config.get("eos_token_id")}, "config"),
-        ):
+        for config in (self.defaults, *_ends_in_config(folder)):
             listed = config.eos_token_id
             ends += listed if isinstance(listed, list) else [listed]
         self.end_ids = frozenset(end for end in ends if end is not None and 0 <= end < self.size)
@@ -99,6 +96,13 @@ class Vocabulary:
                 f"the prompt has {characters} characters, far over the maximum context of {context} tokens"
             )
             raise ApiError(400, message, code="context_length_exceeded")
+
+
+def _ends_in_config(folder: Path) -> list[GenerationDefaults]:
+    """From the file, since a spec lets the text model's keys hide the outer ones."""
+    config = read_optional_json(folder / "config.json")
+    levels = (config, config.get("text_config") or {})
+    return [read_defaults({"eos_token_id": level.get("eos_token_id")}, "config") for level in levels]
 
 
 def _never_prepend(splitter: Any) -> None:
