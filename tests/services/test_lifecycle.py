@@ -1,5 +1,6 @@
 """What an orchestrator relies on: starting among its variables, probes, logs and stopping."""
 
+import asyncio
 import json
 import logging
 import signal
@@ -13,6 +14,8 @@ from transom.errors import SetupError
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
 from transom.serving.shared_memory import require_shared_memory
+from transom_router.drain import Drain
+from transom_router.readiness import Readiness
 
 SERVICE_LINKS = {
     "TRANSOM_PORT": "tcp://10.96.0.7:8000",
@@ -23,6 +26,7 @@ SERVICE_LINKS = {
     "TRANSOM_STORE_PORT": "tcp://10.96.0.8:50051",
     "TRANSOM_DECODE_SERVICE_PORT": "8000",
 }
+SHORT = {"prompt": "hello", "max_tokens": 1}
 LONG = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True, "temperature": 0, "stream": True}
 
 
@@ -49,11 +53,45 @@ def test_a_stopped_router_turns_unready_then_deaf_and_finishes_its_streams(serve
                 router.terminate()
                 refusal = wait_for(lambda: (answer := http.get("/ready")).is_error and answer)
                 assert "draining" in refusal.text and refusal.headers["connection"] == "close"
+                assert "draining" in http.get("/accepting").text
                 assert http.post("/tokenize", json={"prompt": "still served"}).is_success
                 wait_for(lambda: not takes_connections(http))
             text = stream.read().decode()
         assert '"finish_reason":"length"' in text and text.endswith("data: [DONE]\n\n")
         assert router.wait(30) == 0
+
+
+def test_a_router_that_loses_its_decoder_stays_ready_and_says_when_to_retry(server, tmp_path):
+    (listed := tmp_path / "workers").write_text(
+        "".join(f"{w['role']} {w['url']}\n" for w in server.workers())
+    )
+    with server.service("router", f"--workers-file={listed}") as (_, http):
+        wait_for(lambda: is_ready(http))
+        (shorter := tmp_path / "shorter").write_text(f"prefill {server.workers('prefill')[0]['url']}\n")
+        shorter.replace(listed)
+        refusal = wait_for(lambda: (answer := http.post("/v1/completions", json=SHORT)).is_error and answer)
+        assert refusal.status_code == 503 and int(refusal.headers["retry-after"]) > 0
+        assert "no decode worker is ready" in refusal.text
+        assert http.get("/ready").is_success and http.get("/accepting").is_success
+
+
+def test_a_router_that_starts_without_workers_accepts_soon_but_is_ready_only_with_them():
+    now, problem, drain = 0.0, "no decode worker is ready", Drain(0, 0)
+    readiness = Readiness(lambda: problem, drain, lambda: now)
+
+    def passes():
+        return readiness.unready() is None, asyncio.run(readiness.accepting(None)).status_code == 200
+
+    assert passes() == (
+        False,
+        False,
+    )  # in a rollout, the old router serves until this one has met the workers
+    now = 10.0
+    assert passes() == (False, True)
+    problem = None
+    assert passes() == (True, True)
+    drain.has_begun = True
+    assert passes() == (False, False)
 
 
 @pytest.mark.parametrize("cause", ["timeout", "second signal"])

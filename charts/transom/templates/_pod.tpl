@@ -73,13 +73,13 @@ spec:
       ports:
         - {name: http, containerPort: 8000}
       startupProbe:
-        # A router is not ready without workers, and restarting it would not help.
+        # A router's /ready waits for workers, and restarting it would not help.
         httpGet: {port: http, path: {{ $isRouter | ternary "/health" "/ready" }}}
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: {{ div (add1 $w.startupSeconds) 2 }}
       readinessProbe:
-        httpGet: {port: http, path: /ready}
+        httpGet: {port: http, path: {{ $isRouter | ternary "/accepting" "/ready" }}}
         periodSeconds: 2
         timeoutSeconds: 2
       livenessProbe:

@@ -22,6 +22,7 @@ from transom_router.fleet import Fleet
 from transom_router.links import Links, Listing
 from transom_router.metrics import Metrics
 from transom_router.placement import Placer
+from transom_router.readiness import Readiness
 from transom_router.request_log import with_request_ids
 from transom_router.settings import KubernetesSettings, RouterSettings
 
@@ -45,7 +46,9 @@ async def run(
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
     metrics, drain = Metrics(dispatcher), Drain(settings.drain_delay, service.drain_timeout)
     api = Api(settings.served_model_name or model, folder, spec, dispatcher, metrics, settings, service)
-    app = api.create_app(unready=lambda: "the router is draining" if drain.has_begun else fleet.unready())
+    readiness = Readiness(fleet.unready, drain)
+    app = api.create_app(unready=readiness.unready)
+    app.add_route("/accepting", readiness.accepting)
     server = http.Server(drain.watch(with_request_ids(app)))
 
     links = Links(dispatcher, service)
@@ -55,7 +58,7 @@ async def run(
         _watch_kubernetes(kubernetes, links, metrics)
     settle_collector()
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(links.run())]
+        tasks = [group.create_task(links.run()), group.create_task(readiness.await_start())]
         if workers_file:
             tasks.append(group.create_task(watch_workers_file(workers_file, partial(links.use, "file"))))
         await server.serve_until(

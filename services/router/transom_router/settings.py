@@ -24,6 +24,8 @@ class RouterSettings:
     """The name that requests give as their model. By default, MODEL as it was typed."""
     api_key: tuple[str, ...] = ()
     """Require this key. Repeat it, or put spaces in its variable, for tenants that share no cache."""
+    admin_key: str | None = None
+    """The key that reads /status, which a server with --api-key shows to no tenant. Pass it as a variable."""
     max_requests: int = 2048
     """Most requests in progress at once. Further ones get 429."""
     max_queue: int = 1024
@@ -42,3 +44,7 @@ class RouterSettings:
         require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout", "drain_delay")
         if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
             raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
+        if self.admin_key is not None and not re.fullmatch("[!-~]+", self.admin_key):
+            raise SetupError("--admin-key must be printable ASCII without spaces, and not empty")
+        if self.admin_key in self.api_key:
+            raise SetupError("--admin-key must differ from every --api-key")
