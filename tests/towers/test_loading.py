@@ -107,13 +107,13 @@ def test_an_encoder_fetches_only_the_shards_with_towers(checkpoint, tmp_path, mo
     def names(folder):
         return {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
 
-    def download(model, name):
+    def download(model, name, revision):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         return shutil.copy(checkpoint / name, tmp_path / name)
 
     listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names(checkpoint)])
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda model, timeout: listing)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda model, revision, timeout: listing)
     fetched = fetch_towers("someone/model")
     assert {name for name in names(fetched) if name.endswith("tensors")} == {
         "model_pp0_ep0_shard0.safetensors",

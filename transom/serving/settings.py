@@ -15,6 +15,8 @@ class ServiceSettings:
     """The address to listen on."""
     port: int = 8000
     """The port to listen on."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hugging Face model, the same on all services. By default, main."""
     internal_secret: str = ""
     """Shared by all services, and checked on every internal call. Pass it as a variable, not a flag."""
     link_timeout: float = 10.0

@@ -370,6 +370,28 @@ class RankMemory:
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """Which version of a model a service has loaded."""
+
+    commit: str | None = None  # the hub's; a plain folder has none
+    text_files: dict[str, str] = field(default_factory=dict)  # digests of the tokenizer and the template
+
+    def conflict(self, other: "Origin", owner: str) -> str | None:
+        """Why a service of the `other` origin cannot work with this one, which is the `owner`'s."""
+        if self.commit and other.commit:
+            if self.commit == other.commit:
+                return None
+            return (
+                f"it has commit {other.commit} of the model, and {owner} has {self.commit}; "
+                "start them with the same --revision"
+            )
+        for name, digest in self.text_files.items():
+            if other.text_files.get(name, digest) != digest:
+                return f"its {name} differs from {owner}'s; start them with the same files"
+        return None
+
+
+@dataclass(frozen=True, slots=True)
 class EngineInfo:
     config_digest: str
     kv_format: str
@@ -381,6 +403,7 @@ class EngineInfo:
     queue_patience: float
     bucket: tuple[int, int]  # a prefiller is meant for prompts of at least the first length, below the second
     ranks: list[RankMemory]
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def pairing(self) -> str:
@@ -393,6 +416,7 @@ class EncoderInfo:
     config_digest: str
     identity: str  # encoders stand in for each other only when this agrees
     memory: RankMemory
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from transom.engine.config import DeviceConfig
 from transom.engine.device import choose_device, choose_dtype, use_in_this_thread
 from transom.engine.numa import bind_to_gpu
 from transom.errors import MediaError
-from transom.models.source import fetch_towers
+from transom.models.source import fetch_towers, origin_of
 from transom.models.towers.load import load_towers
 from transom.models.towers.memory import reserve_peak
 from transom.serving import http
@@ -80,7 +80,7 @@ class Encoder(LinkHost):
             self._cache.close()
 
     def _load(self, model: str, config: DeviceConfig) -> EncoderInfo:
-        spec = read_spec(folder := fetch_towers(model))
+        spec = read_spec(folder := fetch_towers(model, self.settings.revision))
         dtype = choose_dtype(config.dtype, device := choose_device(config.device))
         use_in_this_thread(device)
         bind_to_gpu(device)
@@ -99,7 +99,8 @@ class Encoder(LinkHost):
         )
         configure_logging("encoder", self.settings)  # importing NIXL closes existing handlers
         self._agent.announce(on_loopback=self.settings.on_loopback)
-        return EncoderInfo(spec.config_digest, towers.identity, self._agent.memory)
+        origin = origin_of(folder, text=False)
+        return EncoderInfo(spec.config_digest, towers.identity, self._agent.memory, origin)
 
     async def _beat(self) -> None:
         while True:
