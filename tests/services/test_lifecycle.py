@@ -8,14 +8,17 @@ import socket
 
 import pytest
 
-from benchmarks.stack import wait_for
+from benchmarks.stack import free_port, wait_for
 from tests.services.server import SMALL, Server, engine_of, frozen, is_ready
 from transom.errors import SetupError
+from transom.serving.link import NOT_LISTENING
 from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
 from transom.serving.shared_memory import require_shared_memory
 from transom_router.drain import Drain
+from transom_router.fleet import Fleet
 from transom_router.readiness import Readiness
+from transom_router.worker import Worker
 
 SERVICE_LINKS = {
     "TRANSOM_PORT": "tcp://10.96.0.7:8000",
@@ -46,8 +49,10 @@ def takes_connections(http):
 
 
 def test_a_stopped_router_turns_unready_then_deaf_and_finishes_its_streams(server):
-    with another_router(server, "--drain-delay=2") as (router, http):
+    port = free_port()
+    with another_router(server, "--drain-delay=2", f"--metrics-port={port}") as (router, http):
         wait_for(lambda: is_ready(http))
+        assert http.get("/metrics").status_code == 404
         with http.stream("POST", "/v1/completions", json=LONG) as stream:
             with frozen(engine_of(server.workers("decode")[0])):
                 router.terminate()
@@ -56,6 +61,8 @@ def test_a_stopped_router_turns_unready_then_deaf_and_finishes_its_streams(serve
                 assert "draining" in http.get("/accepting").text
                 assert http.post("/tokenize", json={"prompt": "still served"}).is_success
                 wait_for(lambda: not takes_connections(http))
+                assert server.metric("requests_in_progress", f"http://127.0.0.1:{port}") == 1
+                assert http.get(f"http://127.0.0.1:{port}/health").is_success
             text = stream.read().decode()
         assert '"finish_reason":"length"' in text and text.endswith("data: [DONE]\n\n")
         assert router.wait(30) == 0
@@ -75,23 +82,31 @@ def test_a_router_that_loses_its_decoder_stays_ready_and_says_when_to_retry(serv
         assert http.get("/ready").is_success and http.get("/accepting").is_success
 
 
-def test_a_router_that_starts_without_workers_accepts_soon_but_is_ready_only_with_them():
-    now, problem, drain = 0.0, "no decode worker is ready", Drain(0, 0)
-    readiness = Readiness(lambda: problem, drain, lambda: now)
+@pytest.mark.parametrize(
+    ("worker_problem", "discovery_problem", "accepts"),
+    [
+        (NOT_LISTENING, None, True),
+        ("it answered 401", None, False),
+        (NOT_LISTENING, "it answered 403", False),
+    ],
+)
+def test_a_router_that_starts_without_workers_accepts_unless_it_may_be_at_fault(
+    worker_problem, discovery_problem, accepts
+):
+    now, drain = 0.0, Drain(0, 0)
+    fleet = Fleet("", lambda: now)
+    fleet.workers.append(Worker("decode", "http://decoder", print, problem=worker_problem))
+    readiness = Readiness(fleet, drain)
+    readiness.discovery_problem = lambda: discovery_problem
 
-    def passes():
-        return readiness.unready() is None, asyncio.run(readiness.accepting(None)).status_code == 200
+    def is_accepting():
+        return asyncio.run(readiness.accepting(None)).status_code == 200
 
-    assert passes() == (
-        False,
-        False,
-    )  # in a rollout, the old router serves until this one has met the workers
+    assert not is_accepting()  # in a rollout, the old router serves until this one has met the workers
     now = 10.0
-    assert passes() == (False, True)
-    problem = None
-    assert passes() == (True, True)
+    assert is_accepting() == accepts and "no decode worker" in readiness.unready()
     drain.has_begun = True
-    assert passes() == (False, False)
+    assert not is_accepting()
 
 
 @pytest.mark.parametrize("cause", ["timeout", "second signal"])

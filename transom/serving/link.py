@@ -14,6 +14,7 @@ from transom.wire.codec import FrameSplitter, WireError, decode
 from transom.wire.messages import WIRE_VERSION, Message
 
 LINK_PATH = "/internal/v{version}/links/{link}"
+NOT_LISTENING = "it takes no connections"
 _TICKS_IN_TIMEOUT = 16
 
 
@@ -60,7 +61,7 @@ class Link:
                 tasks.create_task(self._read(client))
                 tasks.create_task(self._write(client))
         except* httpx.ConnectError:
-            reason = "it takes no connections"
+            reason = NOT_LISTENING
         except* httpx.HTTPError:
             reason = "its connection broke"
         except* (LinkError, WireError) as errors:

@@ -21,6 +21,7 @@ from transom_router.drain import Drain
 from transom_router.fleet import Fleet
 from transom_router.links import Links, Listing
 from transom_router.metrics import Metrics
+from transom_router.metrics_port import serve_metrics_apart
 from transom_router.placement import Placer
 from transom_router.readiness import Readiness
 from transom_router.request_log import with_request_ids
@@ -37,16 +38,19 @@ async def run(
 ) -> int:
     if not (urls["decode"] or workers_file or kubernetes.kubernetes_selector):
         raise SetupError("the router needs --decode-url, --workers-file or --kubernetes-selector")
+    if settings.metrics_port == service.port:
+        raise SetupError("--metrics-port must differ from --port")
     fixed = [listing(role, url) for role in urls for url in urls[role]]
     first_listed = read_workers_file(workers_file) if workers_file else []
     bound = http.bind(service.host, service.port)
+    metrics_bound = http.bind(service.host, settings.metrics_port) if settings.metrics_port else None
     folder = fetch_model(model, weights=False)
     spec = read_spec(folder)
     fleet = Fleet(spec.config_digest, time.monotonic)
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
     metrics, drain = Metrics(dispatcher), Drain(settings.drain_delay, service.drain_timeout)
     api = Api(settings.served_model_name or model, folder, spec, dispatcher, metrics, settings, service)
-    readiness = Readiness(fleet.unready, drain)
+    readiness = Readiness(fleet, drain)
     app = api.create_app(unready=readiness.unready)
     app.add_route("/accepting", readiness.accepting)
     server = http.Server(drain.watch(with_request_ids(app)))
@@ -55,10 +59,13 @@ async def run(
     links.use("flags", fixed)
     links.use("file", first_listed)
     if kubernetes.kubernetes_selector:
-        _watch_kubernetes(kubernetes, links, metrics)
+        _watch_kubernetes(kubernetes, links, metrics, readiness)
     settle_collector()
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(links.run()), group.create_task(readiness.await_start())]
+        if metrics_bound:
+            apart = serve_metrics_apart(app, metrics_bound, metrics.registry, readiness.unready)
+            tasks.append(group.create_task(apart))
         if workers_file:
             tasks.append(group.create_task(watch_workers_file(workers_file, partial(links.use, "file"))))
         await server.serve_until(
@@ -69,11 +76,14 @@ async def run(
     return 0
 
 
-def _watch_kubernetes(settings: KubernetesSettings, links: Links, metrics: Metrics) -> None:
+def _watch_kubernetes(
+    settings: KubernetesSettings, links: Links, metrics: Metrics, readiness: Readiness
+) -> None:
     from transom_router.endpoint_slices import SliceWatch  # the client is slow to import
 
     slices = SliceWatch(settings)
     metrics.discovery_sick.set_function(lambda: slices.problem is not None)
+    readiness.discovery_problem = lambda: slices.problem
     loop = asyncio.get_running_loop()
 
     def apply(listings: list[Listing]) -> None:

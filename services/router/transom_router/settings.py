@@ -26,6 +26,8 @@ class RouterSettings:
     """Require this key. Repeat it, or put spaces in its variable, for tenants that share no cache."""
     admin_key: str | None = None
     """The key that reads /status, which a server with --api-key shows to no tenant. Pass it as a variable."""
+    metrics_port: int | None = None
+    """Serve /metrics, which needs no key, on this port and not beside the API."""
     max_requests: int = 2048
     """Most requests in progress at once. Further ones get 429."""
     max_queue: int = 1024
@@ -42,6 +44,8 @@ class RouterSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_requests", "max_queue")
         require_at_least(self, 0, "max_media_items", "max_migrations", "migration_timeout", "drain_delay")
+        if self.metrics_port is not None and not 1 <= self.metrics_port <= 65535:
+            raise SetupError(f"--metrics-port must be from 1 to 65535, not {self.metrics_port}")
         if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
             raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
         if self.admin_key is not None and not re.fullmatch("[!-~]+", self.admin_key):
