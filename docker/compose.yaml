@@ -9,7 +9,7 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   tmpfs: ["/tmp:exec"]
-  volumes: ["cache:/cache"] # models, compiled kernels, and the KV store that the workers share
+  volumes: ["cache:/cache"] # models and compiled kernels
   stop_grace_period: 40s
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready', timeout=5)"]
@@ -17,6 +17,7 @@ x-service: &service
 
 x-variables: &variables
   TRANSOM_MODEL: ${MODEL:-google/gemma-3-1b-it}
+  TRANSOM_REVISION:
   TRANSOM_INTERNAL_SECRET: ${TRANSOM_INTERNAL_SECRET:?set it to a long random string}
   HF_TOKEN:
 
@@ -27,6 +28,9 @@ x-worker: &worker
     <<: *variables
     TRANSOM_GPU_SHARE: "0.5"
     TRANSOM_HOST_KV_MEMORY:
+    TRANSOM_STORE: /store # a folder under /cache would outlive the workers
+    TRANSOM_STORE_SIZE: ${TRANSOM_STORE_SIZE:-2GiB}
+  volumes: ["cache:/cache", "store:/store"]
   pid: service:namespaces
   ipc: service:namespaces
   ulimits: {memlock: -1}
@@ -44,6 +48,8 @@ services:
     environment:
       <<: *variables
       TRANSOM_API_KEY:
+      TRANSOM_ADMIN_KEY:
+      TRANSOM_MIGRATION_TIMEOUT: "1800" # streams wait for a worker that restarts
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
     depends_on: [prefill, decode] # so that it stops first, and finishes its streams
   # CUDA IPC works only within a PID namespace. This holds the workers', so that either can restart alone.
@@ -64,3 +70,5 @@ services:
 
 volumes:
   cache:
+  store: # prompts' KV, in memory, and gone once both workers have stopped
+    driver_opts: {type: tmpfs, device: tmpfs, o: "uid=10001,mode=0700"}

@@ -1,5 +1,8 @@
 # A Hugging Face name, or a folder in a volume, such as /cache/my-model.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+# Its branch, tag or commit; by default main. Pods of different commits do not pair, so name a commit
+# if the model's repository may change.
+revision: ""
 # cpu or cuda. It picks the workers' image, and cuda asks for a GPU for each rank.
 device: cpu
 gpuResource: nvidia.com/gpu
@@ -16,8 +19,11 @@ image:
 
 # Each secret is given here, or as the name of a Secret with the key that is noted.
 auth:
-  apiKeys: [] # one for each tenant. With none, whoever reaches the Service may use it.
+  apiKeys: [] # one for each tenant. With none, the API stays inside the cluster, and needs no key there.
   apiKeysSecret: "" # key api-keys, with spaces between them
+  open: false # allow an Ingress, NodePort or LoadBalancer without keys: whoever reaches it may use it
+  adminKey: "" # reads /status and the page's list of workers, which no tenant's key does
+  adminKeySecret: "" # key admin-key
   internalSecretName: "" # key internal-secret. By default one is made, which `helm template` cannot keep.
 hub:
   token: ""
@@ -35,14 +41,18 @@ modelCache:
 
 # Settings are layered: `pods`, then `workers` for prefill and decode, then a role, then a prefill group.
 # Maps are merged, and lists replaced. The defaults below take part, so a router keeps its own
-# drainSeconds and requests unless they are set under `router`.
+# drainSeconds, initialReplicas and requests unless they are set under `router`.
 pods:
   args: {} # flags without their dashes, such as {log-level: debug}
   env: {} # each a string, or a source such as {secretKeyRef: {name: a, key: b}}
   # Only a new Deployment starts with initialReplicas. After that, kubectl scale or KEDA decides.
   initialReplicas: null
-  startupSeconds: 1200 # to download and load the model
-  drainSeconds: 120 # for requests to finish or move when a pod is told to stop
+  # To download and load the model. A stream whose worker is gone waits this long for the next, and
+  # 10 minutes more for its node and image.
+  startupSeconds: 1200
+  # The most that requests get to finish or move when a pod is told to stop. By default as long as a
+  # router's streams get, since both may be stopped at once.
+  drainSeconds: null
   # Start a new pod before an old one goes, which takes spare GPUs. By default true, but for a
   # LeaderWorkerSet, whose older releases cannot do it.
   surge: null
@@ -84,7 +94,8 @@ workers:
 
 router:
   args: {} # in an IPv6-only cluster, {host: "::"}
-  drainSeconds: 300 # streams cannot move between routers
+  initialReplicas: 2 # so that one takes connections while the other's node is drained
+  drainSeconds: 900 # streams cannot move between routers
   drainDelaySeconds: 5 # for the Service and load balancers to stop sending
   autoscaling:
     target: 512 # requests in progress for each router
@@ -118,22 +129,25 @@ mooncake:
     requests: {cpu: 100m, memory: 256Mi}
 
 service:
-  type: ClusterIP
+  type: ClusterIP # NodePort and LoadBalancer need keys, or auth.open
   port: 8000
   annotations: {}
 
+# It routes the API and the page, and needs keys, or auth.open.
 ingress:
   enabled: false
   className: ""
   host: ""
   tlsSecret: ""
-  annotations: {}
+  annotations: # for media, and for answers that are not streamed. Other controllers have their own names.
+    nginx.ingress.kubernetes.io/proxy-body-size: 64m
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
 
 # NIXL, NCCL and Mooncake have no authentication, so only this release's workers may reach their ports.
 networkPolicy:
   enabled: true
   apiFrom: [] # peers that may call the routers. Empty admits all.
-  metricsFrom: # peers that may reach any pod's HTTP port, to scrape it
+  metricsFrom: # peers that may reach any pod's port named http, to scrape it
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 

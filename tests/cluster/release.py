@@ -13,13 +13,13 @@ from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
 # With this name, a service link would set TRANSOM_PORT.
-NAME, NAMESPACE, KEY = "transom", "serving", "first-key"
+NAME, NAMESPACE, KEY, ADMIN_KEY = "transom", "serving", "first-key", "admin-key"
 LABEL = "app.kubernetes.io/"
 _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 VALUES = {
     "model": "/cache/mimo",
     "image": {"repository": "localhost/transom", "tag": "test", "pullPolicy": "Never"},
-    "auth": {"apiKeys": [KEY, "second-key"]},
+    "auth": {"apiKeys": [KEY, "second-key"], "adminKey": ADMIN_KEY},
     "modelCache": {"claim": {"enabled": True, "size": "1Gi"}},
     "workers": {
         "sharedMemory": "128Mi",
@@ -35,7 +35,7 @@ VALUES = {
             "drafting": "always",
         },
     },
-    "router": {"resources": _SMALL, "drainDelaySeconds": 3},
+    "router": {"resources": _SMALL, "drainDelaySeconds": 3, "initialReplicas": None},
     "encoder": {"enabled": True, "args": {"threads": 1}},
     "mooncake": {"resources": _SMALL, "memoryPerWorker": "64MiB"},
 }
@@ -67,7 +67,7 @@ class Release:
         except Failed as error:
             raise Failed(f"{error}\n{self.describe()}") from None
         self.url = f"http://{self.get('service', NAME)['spec']['clusterIP']}:8000"
-        self.http = httpx.Client(base_url=self.url, headers={"x-api-key": KEY}, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers={"x-api-key": ADMIN_KEY}, trust_env=False)
 
         def is_reached():
             with suppress(httpx.TransportError):
@@ -101,9 +101,8 @@ class Release:
         return [w for w in self.http.get("/status").json()["workers"] if role in (None, w["role"])]
 
     def migrations(self, cause):
-        return float(
-            re.search(rf'transom_migrations_total{{cause="{cause}"}} (.*)', self.http.get("/metrics").text)[1]
-        )
+        text = self.http.get(metrics_url(self.pods("router")[0])).text
+        return float(re.search(rf'transom_migrations_total{{cause="{cause}"}} (.*)', text)[1])
 
     def scale(self, role, replicas):
         self.kubectl("scale", f"deployment/{NAME}-{role}", f"--replicas={replicas}")
@@ -144,6 +143,11 @@ def role_of(pod):
 
 def url_of(pod):
     return f"http://{pod['status']['podIP']}:8000"
+
+
+def metrics_url(pod):
+    [port] = [port for port in pod["spec"]["containers"][0]["ports"] if port["name"] == "http"]
+    return f"http://{pod['status']['podIP']}:{port['containerPort']}/metrics"
 
 
 def is_ready(pod):

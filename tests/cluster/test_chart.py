@@ -7,24 +7,19 @@ import tomllib
 import pytest
 import yaml
 
-from tests.cluster.tools import CHART, EVERYTHING, ROOT, Failed, of_kind, render, run
+from tests.cluster.tools import (
+    CHART,
+    EVERYTHING,
+    PRESETS,
+    ROOT,
+    Failed,
+    containers,
+    of_kind,
+    render,
+    run,
+    templates,
+)
 from transom_cli.main import app
-
-PRESETS = sorted((CHART / "presets").iterdir())
-
-
-def templates(*options):
-    """Each workload's pod template, by its group."""
-    workloads = of_kind(render(*options), "Deployment", "LeaderWorkerSet")
-    return {
-        w["metadata"]["name"].removeprefix("demo-transom-"): w["spec"].get("template")
-        or w["spec"]["leaderWorkerTemplate"]["workerTemplate"]
-        for w in workloads
-    }
-
-
-def containers(*options):
-    return {group: template["spec"]["containers"][0] for group, template in templates(*options).items()}
 
 
 def test_the_chart_lints_and_has_the_packages_version():
@@ -36,7 +31,7 @@ def test_the_chart_lints_and_has_the_packages_version():
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 def test_the_command_takes_every_presets_flags(preset):
     variables = {"$(POD_IP)": "10.0.0.1", "$(NODE_RANK)": "1", "$(LWS_LEADER_ADDRESS)": "leader"}
-    for container in containers(f"--values={preset}", *EVERYTHING).values():
+    for container in containers(f"--values={preset}", "--set=revision=v1", *EVERYTHING).values():
         if line := "\n".join(container.get("args", ())):
             for name, value in variables.items():
                 line = line.replace(name, value)
@@ -60,6 +55,12 @@ def test_gpus_follow_the_ranks_and_groups_override_their_role():
     assert {"--bucket=64K-", "--tp=8"} <= set(found["prefill-long"]["args"])
     spread = containers(f"--values={CHART}/presets/mimo-v2.5-pro.yaml")["decode"]
     assert spread["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/ib": 1}
+
+
+def test_a_revision_reaches_every_service():
+    found = containers("--set=revision=refs/pr/1,encoder.enabled=true")
+    assert len(found) == 4 and all("--revision=refs/pr/1" in c["args"] for c in found.values())
+    assert "revision" not in str(containers())
 
 
 def test_efa_replaces_a_presets_rdma_and_back_end():
@@ -110,10 +111,11 @@ def test_only_a_leader_worker_set_is_replaced_in_place_by_default():
 
 
 def test_secrets_are_never_in_a_pods_spec_and_keys_reach_only_routers():
-    found = templates("--set=auth.apiKeys={hush-1},hub.token=hush-2")
+    found = templates("--set=auth.apiKeys={hush-1},auth.adminKey=hush-3,hub.token=hush-2")
     assert "hush" not in json.dumps(found)
-    assert [group for group, template in found.items() if "TRANSOM_API_KEY" in str(template)] == ["router"]
-    existing = "--set=auth.apiKeysSecret=a,auth.internalSecretName=b,hub.tokenSecret=c"
+    for variable in ("TRANSOM_API_KEY", "TRANSOM_ADMIN_KEY"):
+        assert [group for group, template in found.items() if variable in str(template)] == ["router"]
+    existing = "--set=auth.apiKeysSecret=a,auth.adminKeySecret=a,auth.internalSecretName=b,hub.tokenSecret=c"
     assert of_kind(render(existing), "Secret") == []
 
 
@@ -128,7 +130,7 @@ def test_network_policies_leave_only_workers_a_way_to_nixl():
     workers = set(labels) - {"router"}
     for group, own in labels.items():
         [rules] = [policy["ingress"] for policy in policies if matches(policy["podSelector"], own)]
-        assert all(rule["ports"] == [{"port": 8000}] for rule in rules if "ports" in rule)
+        assert all(rule["ports"] in ([{"port": 8000}], [{"port": 8001}]) for rule in rules if "ports" in rule)
         peers = [peer for rule in rules if "ports" not in rule for peer in rule["from"]]
         assert all(list(peer) == ["podSelector"] for peer in peers)
         admitted = {
@@ -162,12 +164,17 @@ def test_a_bad_value_is_named(setting, cause):
 
 def test_the_compose_file_is_valid_and_the_command_takes_its_settings(monkeypatch):
     command = ("docker-compose", f"--file={ROOT}/docker/compose.yaml", "config", "--format=json")
-    services = json.loads(run(*command, TRANSOM_INTERNAL_SECRET="s"))["services"]
+    config = json.loads(run(*command, TRANSOM_INTERNAL_SECRET="s"))
+    services = config["services"]
     assert [name for name, service in services.items() if "ports" in service] == ["router"]
     assert services.pop("namespaces")["ipc"] == "shareable"
     assert {services[role][kind] for role in ("prefill", "decode") for kind in ("pid", "ipc")} == {
         "service:namespaces"
     }
+    for role in ("prefill", "decode"):
+        mounted = {volume["target"]: volume["source"] for volume in services[role]["volumes"]}
+        store = config["volumes"][mounted[services[role]["environment"]["TRANSOM_STORE"]]]
+        assert store["driver_opts"]["type"] == "tmpfs" and "/cache" in mounted
     for service in services.values():
         monkeypatch.setattr(os, "environ", {k: v for k, v in service["environment"].items() if v})
         assert (

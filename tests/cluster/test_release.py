@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.cluster.load import picture
-from tests.cluster.release import NAME, NAMESPACE, url_of
+from tests.cluster.release import KEY, NAME, NAMESPACE, url_of
 from tests.cluster.tools import Failed
 from tests.services.server import Server
 
@@ -38,6 +38,11 @@ def test_helm_test_passes_and_the_notes_name_real_objects(release):
     assert len(commands) == 4
     for command in commands:
         release.cluster.kubectl(*command, "--dry-run=server")
+
+
+def test_the_service_shows_a_tenant_neither_metrics_nor_workers(release):
+    assert release.http.get("/metrics").status_code == 404
+    assert release.http.get("/status", headers={"x-api-key": KEY}).status_code == 403
 
 
 def test_one_id_follows_a_request_through_json_logs_that_hold_no_text(release):

@@ -11,7 +11,7 @@ from kubernetes import client, config, watch
 
 from benchmarks.stack import wait_for
 from tests.cluster.load import Load
-from tests.cluster.release import LABEL, NAME, NAMESPACE, is_ready
+from tests.cluster.release import LABEL, NAME, NAMESPACE, is_ready, metrics_url
 from tests.cluster.tools import CHART
 
 
@@ -84,10 +84,11 @@ def test_an_absent_api_server_and_then_force_deleted_workers(release, load):
     release.scale("decode", 2)
     release.scale("prefill", 2)
     release.settle()
+    [metrics] = map(metrics_url, release.pods("router"))
     with release.cluster.without_api_server():
-        wait_for(lambda: "transom_discovery_sick 1" in release.http.get("/metrics").text)
+        wait_for(lambda: "transom_discovery_sick 1" in release.http.get(metrics).text)
         load.check()
-    wait_for(lambda: "transom_discovery_sick 0" in release.http.get("/metrics").text)
+    wait_for(lambda: "transom_discovery_sick 0" in release.http.get(metrics).text)
 
     doomed, lost = [release.pods(role)[0] for role in ("prefill", "decode")], release.migrations("lost")
     wait_for(lambda: all(worker["running"] for worker in release.workers("decode")))

@@ -11,7 +11,7 @@ import yaml
 
 from benchmarks.stack import wait_for
 from tests.cluster.load import Load
-from tests.cluster.release import NAME, NAMESPACE, role_of, url_of
+from tests.cluster.release import NAME, NAMESPACE, metrics_url, role_of
 from tests.cluster.tools import CHART, EVERYTHING, PROMETHEUS, of_kind, render, run
 
 
@@ -55,7 +55,7 @@ def test_every_pod_is_discovered_and_its_metrics_pass_promtool(release, query):
     pods = served_pods(release)
     assert {series["metric"]["pod"] for series in query("up == 1")} == {p["metadata"]["name"] for p in pods}
     for pod in pods:
-        run("promtool", "check", "metrics", input=httpx.get(f"{url_of(pod)}/metrics", trust_env=False).text)
+        run("promtool", "check", "metrics", input=httpx.get(metrics_url(pod), trust_env=False).text)
 
 
 def test_every_dashboard_query_returns_data(release, query):

@@ -8,6 +8,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/transom"
+PRESETS = sorted((CHART / "presets").iterdir())
 TOOLS = Path(os.environ.get("CLUSTER_TOOLS", "/opt/transom-cluster"))
 CONDA, DEBIAN = TOOLS / "conda", TOOLS / "debian/usr"
 PROMETHEUS = CONDA / "bin/prometheus"  # Debian's has no Kubernetes discovery
@@ -22,6 +23,7 @@ _OPTIONAL = (
 )
 EVERYTHING = (
     *(f"--set={name}.enabled=true" for name in _OPTIONAL),
+    "--set=auth.open=true",
     "--set=keda.prometheusUrl=http://prometheus",
 )
 
@@ -54,3 +56,17 @@ def render(*options, name="demo", namespace="serving"):
 
 def of_kind(manifests, *kinds):
     return [manifest for manifest in manifests if manifest["kind"] in kinds]
+
+
+def templates(*options):
+    """Each workload's pod template, by its group."""
+    workloads = of_kind(render(*options), "Deployment", "LeaderWorkerSet")
+    return {
+        w["metadata"]["name"].removeprefix("demo-transom-"): w["spec"].get("template")
+        or w["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+        for w in workloads
+    }
+
+
+def containers(*options):
+    return {group: template["spec"]["containers"][0] for group, template in templates(*options).items()}

@@ -18,7 +18,6 @@ workers:
   resources:
     requests: {cpu: 32, memory: 1120Gi}
 router:
-  initialReplicas: 2
   resources:
     requests: {cpu: 1, memory: 2Gi}
 mooncake:

@@ -16,7 +16,6 @@ workers:
   resources:
     requests: {cpu: 16, memory: 544Gi}
 router:
-  initialReplicas: 2
   resources:
     requests: {cpu: 1, memory: 2Gi}
 prefill:

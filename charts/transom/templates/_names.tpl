@@ -36,11 +36,3 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- define "transom.scope" -}}
 namespace="{{ .Release.Namespace }}", app_kubernetes_io_instance="{{ .Release.Name }}"
 {{- end }}
-
-{{- define "transom.apiKeysVariable" -}}
-{{- if or .Values.auth.apiKeys .Values.auth.apiKeysSecret -}}
-- name: TRANSOM_API_KEY
-  valueFrom:
-    secretKeyRef: {name: {{ .Values.auth.apiKeysSecret | default (include "transom.name" .) | quote }}, key: api-keys}
-{{- end }}
-{{- end }}

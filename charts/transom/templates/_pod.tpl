@@ -16,10 +16,22 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes a map in the form of `env`, and lists a container's variables. */}}
+{{- define "transom.variables" -}}
+{{- range $variable, $value := . }}
+{{- if kindIs "map" $value }}
+- {name: {{ quote $variable }}, valueFrom: {{ toJson $value }}}
+{{- else if not (kindIs "invalid" $value) }}
+- {name: {{ quote $variable }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | toJson }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* A service's pod template. Takes the root and a `workload`. */}}
 {{- define "transom.pod" -}}
 {{- $root := .root }}{{ $values := .root.Values }}{{ $w := .workload -}}
 {{- $name := include "transom.name" $root }}{{ $isRouter := eq $w.role "router" -}}
+{{- $scraped := $isRouter | ternary 8001 8000 -}}
 {{- $devices := deepCopy ($w.rdma | default dict) -}}
 {{- if and (eq $values.device "cuda") (not $isRouter) -}}
   {{- $_ := set $devices $values.gpuResource (div (mul $w.tp $w.dp) $w.nodes) -}}
@@ -28,9 +40,9 @@ metadata:
   labels:
     {{- merge dict $w.selector $w.labels | toYaml | nindent 4 }}
   annotations:
-    {{- $annotations := dict "checksum/secrets" (list $values.hub.token ($isRouter | ternary $values.auth.apiKeys list) | toJson | sha256sum) }}
+    {{- $annotations := dict "checksum/secrets" (list $values.hub.token ($isRouter | ternary (list $values.auth.apiKeys $values.auth.adminKey) list) | toJson | sha256sum) }}
     {{- if not $values.monitoring.podMonitor.enabled }}
-    {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000") }}
+    {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString $scraped)) }}
     {{- end }}
     {{- merge dict $w.annotations $annotations | toYaml | nindent 4 }}
 spec:
@@ -55,23 +67,21 @@ spec:
         - name: TRANSOM_INTERNAL_SECRET
           valueFrom:
             secretKeyRef: {name: {{ $values.auth.internalSecretName | default $name | quote }}, key: internal-secret}
-        {{- if $isRouter }}
-        {{- include "transom.apiKeysVariable" $root | nindent 8 }}
-        {{- end }}
         {{- if or $values.hub.token $values.hub.tokenSecret }}
         - name: HF_TOKEN
           valueFrom:
             secretKeyRef: {name: {{ $values.hub.tokenSecret | default $name | quote }}, key: token}
         {{- end }}
-        {{- range $variable, $value := $w.env }}
-        {{- if kindIs "map" $value }}
-        - {name: {{ quote $variable }}, valueFrom: {{ toJson $value }}}
-        {{- else if not (kindIs "invalid" $value) }}
-        - {name: {{ quote $variable }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | toJson }}}
-        {{- end }}
+        {{- include "transom.variables" (omit ($w.env | default dict) "TRANSOM_API_KEY" "TRANSOM_ADMIN_KEY") | trim | nindent 8 }}
+        {{- if $isRouter }}
+        {{- include "transom.variables" (include "transom.keys" $root | fromJson) | trim | nindent 8 }}
         {{- end }}
       ports:
-        - {name: http, containerPort: 8000}
+        {{- /* Scrapers take each pod's port named http. A router's is not the API's, which may face outside. */}}
+        - {name: http, containerPort: {{ $scraped }}}
+        {{- if $isRouter }}
+        - {name: api, containerPort: 8000}
+        {{- end }}
       startupProbe:
         # A router's /ready waits for workers, and restarting it would not help.
         httpGet: {port: http, path: {{ $isRouter | ternary "/health" "/ready" }}}
@@ -79,7 +89,7 @@ spec:
         timeoutSeconds: 2
         failureThreshold: {{ div (add1 $w.startupSeconds) 2 }}
       readinessProbe:
-        httpGet: {port: http, path: {{ $isRouter | ternary "/accepting" "/ready" }}}
+        httpGet: {{ $isRouter | ternary "{port: api, path: /accepting}" "{port: http, path: /ready}" }}
         periodSeconds: 2
         timeoutSeconds: 2
       livenessProbe:

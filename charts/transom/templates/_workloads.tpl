@@ -22,6 +22,11 @@
   {{- if mod (mul $merged.tp $merged.dp) $merged.nodes -}}
     {{- fail (printf "%s: nodes (%v) must divide tp (%v) times dp (%v)" $group $merged.nodes $merged.tp $merged.dp) -}}
   {{- end -}}
+  {{- if kindIs "invalid" $merged.drainSeconds -}}
+    {{- $_ := set $merged "drainSeconds" (add (required "router.drainSeconds must be set" $values.router.drainSeconds) $values.router.drainDelaySeconds) -}}
+  {{- end -}}
+  {{- /* From its making until it is ready: the start, and time to get a node and an image. */ -}}
+  {{- $_ := set $merged "replacementSeconds" (add $merged.startupSeconds 600) -}}
   {{- $surges := kindIs "bool" $merged.surge | ternary $merged.surge (not $merged.isSet) -}}
   {{- $_ := set $merged "rollout" (dict "maxSurge" (ternary 1 0 $surges) "maxUnavailable" (ternary 0 1 $surges)) -}}
   {{- /* A key whose children are all commented out is null. */ -}}
@@ -38,9 +43,15 @@
 {{- define "transom.flags" -}}
 {{- $values := .root.Values }}{{ $w := .workload -}}
 {{- $flags := dict "drain-timeout" $w.drainSeconds "host" "$(POD_IP)" -}}
+{{- with $values.revision }}{{ $_ := set $flags "revision" . }}{{ end -}}
 {{- if eq $w.role "router" -}}
+  {{- $wait := 0 -}}
+  {{- range include "transom.workloads" .root | fromJsonArray -}}
+    {{- if ne .role "router" }}{{ $wait = max $wait .replacementSeconds }}{{ end -}}
+  {{- end -}}
+  {{- if not (hasKey ($w.env | default dict) "TRANSOM_MIGRATION_TIMEOUT") }}{{ $_ := set $flags "migration-timeout" $wait }}{{ end -}}
   {{- $selector := print "app.kubernetes.io/name=transom,app.kubernetes.io/instance=" .root.Release.Name -}}
-  {{- $flags = merge (dict "host" "0.0.0.0" "kubernetes-selector" $selector "drain-delay" $w.drainDelaySeconds) $flags -}}
+  {{- $flags = merge (dict "host" "0.0.0.0" "metrics-port" 8001 "kubernetes-selector" $selector "drain-delay" $w.drainDelaySeconds) $flags -}}
 {{- else -}}
   {{- $_ := set $flags "device" $values.device -}}
   {{- if eq (toString $values.nixlBackend) "LIBFABRIC" }}{{ $_ := set $flags "nixl-backend" "LIBFABRIC" }}{{ end -}}

@@ -1,5 +1,9 @@
 {{- with .Values.ingress }}
 {{- if .enabled }}
+{{- $paths := dict "/v1" "Prefix" "/anthropic" "Prefix" "/tokenize" "Exact" "/detokenize" "Exact" "/" "Exact" "/page" "Prefix" }}
+{{- /* ingress-nginx refuses a dot in a path of the other types. */}}
+{{- $_ := set $paths "/openapi.json" "ImplementationSpecific" }}
+{{- if hasKey (include "transom.keys" $ | fromJson) "TRANSOM_ADMIN_KEY" }}{{ $_ := set $paths "/status" "Exact" }}{{ end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
@@ -16,10 +20,12 @@ spec:
   rules:
     - http:
         paths:
-          - path: /
-            pathType: Prefix
+          {{- range $path, $type := $paths }}
+          - path: {{ $path }}
+            pathType: {{ $type }}
             backend:
               service: {name: {{ include "transom.name" $ | quote }}, port: {name: http}}
+          {{- end }}
       {{- with .host }}
       host: {{ quote . }}
       {{- end }}

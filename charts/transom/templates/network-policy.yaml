@@ -30,4 +30,8 @@ spec:
       {{- with .Values.networkPolicy.apiFrom }}
       from: {{ concat . $scrapers (list (dict "podSelector" (dict "matchLabels" $release))) | toJson }}
       {{- end }}
+    {{- with $scrapers }}
+    - ports: [{port: 8001}]
+      from: {{ toJson . }}
+    {{- end }}
 {{- end }}

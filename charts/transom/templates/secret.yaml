@@ -1,7 +1,6 @@
 {{- $kept := lookup "v1" "Secret" .Release.Namespace (include "transom.name" .) | dig "data" "internal-secret" "" }}
-{{- if and .Values.auth.apiKeys .Values.auth.apiKeysSecret }}{{ fail "set auth.apiKeys or auth.apiKeysSecret, not both" }}{{ end }}
 {{- if and .Values.hub.token .Values.hub.tokenSecret }}{{ fail "set hub.token or hub.tokenSecret, not both" }}{{ end }}
-{{- if or .Values.auth.apiKeys .Values.hub.token (not .Values.auth.internalSecretName) }}
+{{- if or .Values.auth.apiKeys .Values.auth.adminKey .Values.hub.token (not .Values.auth.internalSecretName) }}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -12,6 +11,9 @@ data:
   {{- end }}
   {{- with .Values.auth.apiKeys }}
   api-keys: {{ join " " . | b64enc | quote }}
+  {{- end }}
+  {{- with .Values.auth.adminKey }}
+  admin-key: {{ b64enc . | quote }}
   {{- end }}
   {{- with .Values.hub.token }}
   token: {{ b64enc . | quote }}

@@ -11,7 +11,7 @@ spec:
   type: {{ $.Values.service.type }}
   selector: {{ toJson $w.selector }}
   ports:
-    - {name: http, port: {{ int $.Values.service.port }}, targetPort: http}
+    - {name: http, port: {{ int $.Values.service.port }}, targetPort: 8000}
 {{- else }}
 # Routers watch its EndpointSlices. A LeaderWorkerSet makes a Service with the plain name itself.
 metadata:

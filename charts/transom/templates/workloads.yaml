@@ -22,7 +22,7 @@ spec:
       {{- $pod | nindent 6 }}
   {{- else }}
   minReadySeconds: 2 # every router has met the new pod before an old one goes
-  progressDeadlineSeconds: {{ add $w.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add $w.drainSeconds $w.replacementSeconds }} # a new pod may need the old one's GPUs
   strategy:
     rollingUpdate: {{ toJson $w.rollout }}
   selector:

@@ -16,15 +16,19 @@ spec:
         limits: {cpu: 500m, memory: 128Mi}
       env:
         - {name: URL, value: "http://{{ include "transom.name" . }}:{{ int .Values.service.port }}/v1/completions"}
-        {{- include "transom.apiKeysVariable" . | nindent 8 }}
+        {{- include "transom.variables" (pick (include "transom.keys" . | fromJson) "TRANSOM_API_KEY") | trim | nindent 8 }}
       command:
         - python
         - -c
         - |
-          import os, secrets, httpx
+          import os, secrets, time, httpx
           key = (os.environ.get("TRANSOM_API_KEY") or "none").split()[0]
           # Long and uncached, so that a prefiller takes it if there is one.
           body = {"prompt": "Hello there. " * 120, "max_tokens": 8, "cache_salt": secrets.token_hex(8)}
-          answer = httpx.post(os.environ["URL"], json=body, headers={"x-api-key": key}, timeout=240)
+          for _ in range(120):  # routers answer 503 while the model loads
+              answer = httpx.post(os.environ["URL"], json=body, headers={"x-api-key": key}, timeout=240)
+              if answer.status_code != 503:
+                  break
+              time.sleep(2)
           print(answer.text)
           answer.raise_for_status()
