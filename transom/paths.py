@@ -8,10 +8,14 @@ from functools import cache
 from pathlib import Path
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "transom")
+
+
 @cache
 def cache_folder(name: str) -> Path:
     """A folder under the user's cache, or a temporary one where the home folder is read-only."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "transom", name)
+    folder = cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

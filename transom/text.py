@@ -1,6 +1,7 @@
 """Small conversions that several services need."""
 
 import codecs
+import ipaddress
 
 
 def decode_text(raw: bytes) -> str:
@@ -11,3 +12,10 @@ def decode_text(raw: bytes) -> str:
 
 def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

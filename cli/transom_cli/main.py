@@ -20,12 +20,14 @@ from transom.serving.logs import configure_logging
 from transom.serving.settings import ServiceSettings
 from transom.wire.messages import NixlBackend, Role
 from transom_cli.checkpoint.settings import CheckpointSettings
+from transom_cli.credentials import refuse_blank_variables
 from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
 from transom_encoder.settings import MediaSettings
 from transom_router.settings import KubernetesSettings, RouterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVICES = ("serve", "router", "prefill", "decode", "encoder")
 
 app = App(
     name="transom",
@@ -36,6 +38,7 @@ app = App(
 )
 
 Model = Annotated[str, Parameter(help="A Hugging Face name or a folder.")]
+Revision = Annotated[str | None, Parameter(help="A branch, tag or commit of a Hugging Face model.")]
 Service = Annotated[ServiceSettings, Parameter(name="*", group="Service")]
 Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Router = Annotated[RouterSettings, Parameter(name="*", group="Router")]
@@ -233,6 +236,7 @@ def plan(
     model: Annotated[str, Parameter(help="A Hugging Face name, a folder or a config.json.")],
     *,
     trace: Trace,
+    revision: Revision = None,
     fleet: Annotated[FleetSettings, Parameter(name="*", group="Fleet")] = _FLEET,
     engine: Annotated[SchedulingConfig, Parameter(name="*", group="Engine")] = _SCHEDULING,
     load: Load = _LOAD,
@@ -241,12 +245,16 @@ def plan(
     """Predict a fleet's hit rate, latency and capacity by simulation. It needs no weights and no GPU."""
     from transom_cli.plan.planner import run_plan
 
-    return run_plan(model, trace, fleet, engine, load, output)
+    return run_plan(model, trace, fleet, engine, load, output, revision)
 
 
 @app.command
 def doctor(
-    model: str | None = None, *, nixl_backend: NixlBackend = _SERVICE.nixl_backend, engine: Engine = _ENGINE
+    model: str | None = None,
+    *,
+    revision: Revision = None,
+    nixl_backend: NixlBackend = _SERVICE.nixl_backend,
+    engine: Engine = _ENGINE,
 ) -> int:
     """Check this machine, and say how to mend what is wrong.
 
@@ -259,7 +267,7 @@ def doctor(
     """
     from transom_cli.doctor.report import run_doctor
 
-    return run_doctor(model, engine, nixl_backend)
+    return run_doctor(model, engine, nixl_backend, revision)
 
 
 @app.command
@@ -291,8 +299,11 @@ def main() -> None:
     _forget_service_links()
     if os.getpid() == 1:  # a container's first process would not hear it while it starts
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    arguments = sys.argv[1:]
     try:
-        app()
+        if arguments and arguments[0] in _SERVICES:
+            refuse_blank_variables()
+        app(arguments)
     except SetupError as error:
         print(f"transom: {error}", file=sys.stderr)
         sys.exit(SETUP_EXIT_STATUS)

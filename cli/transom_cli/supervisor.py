@@ -19,14 +19,16 @@ import httpx
 from transom.engine.config import EngineConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.flags import deal_buckets
-from transom.models.source import fetch_model
+from transom.models.source import commit_of, fetch_model
 from transom.serving import http
 from transom.serving.process import describe_exit, start_module
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom.text import host_port
 from transom.wire.messages import Role
+from transom_cli.credentials import SECRETS, environment_for
 from transom_cli.gpus import Placement, place
+from transom_cli.private_store import clear_abandoned, private_store
 from transom_encoder.settings import MediaSettings
 from transom_router.settings import RouterSettings
 from transom_router.template import template_source
@@ -39,7 +41,15 @@ _STABLE_SECONDS = 30  # a process that lived this long is restarted without dela
 _MOST_START_UP_DEATHS = 3
 _PROGRESS_SECONDS = 10
 _ENCODER_START_SECONDS = 1800
-_SECRETS = ("internal_secret", "api_key")  # passed as variables, since anyone can read a command line
+# Beside SIGINT and SIGTERM. Left alone, each would end this process before it has removed its store.
+_ENDING_SIGNALS = (
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+)
 
 
 @dataclass
@@ -63,17 +73,12 @@ class _Child:
             f"--{name.replace('_', '-')}={item}"
             for name, value in self.settings.items()
             for item in (value if isinstance(value, list) else [value])
-            if item is not None and name not in _SECRETS
+            if item is not None and name not in SECRETS
         ]
-        variables = {
-            f"TRANSOM_{name.upper()}": " ".join(value) if isinstance(value, tuple) else str(value)
-            for name in _SECRETS
-            if (value := self.settings.get(name))
-        }
         # A session of its own keeps the terminal's Ctrl-C from a child, which would look like a crash.
         self.process = await start_module(
             *("transom_cli", self.command, str(self.folder), *flags),
-            env=os.environ | variables,
+            env=environment_for(self.settings),
             start_new_session=True,
         )
         return self.process
@@ -109,7 +114,8 @@ def supervise(
     if encoders is not None and encoders < 0:
         raise SetupError(f"--encoder must be at least 0, not {encoders}")
     ranges = deal_buckets(buckets)
-    with ExitStack() as reserved_ports:
+    clear_abandoned()
+    with ExitStack() as reserved_ports, ExitStack() as store_removal:
 
         def reserve(host: str, port: int) -> int:
             return int(reserved_ports.enter_context(http.bind(host, port)).getsockname()[1])
@@ -117,8 +123,14 @@ def supervise(
         secret = service.internal_secret or secrets.token_urlsafe(32)
         service = replace(service, port=reserve(service.host, service.port), internal_secret=secret)
         router = replace(router, served_model_name=router.served_model_name or model)
+        if router.api_key and not router.admin_key:  # this process reads /status to know when all is ready
+            router = replace(router, admin_key=secrets.token_urlsafe(32))
         logger.info("fetching %s", model)
-        folder = fetch_model(model, weights=True).absolute()
+        # Services get the folder and not the name, so one that restarts later has the same commit.
+        folder = fetch_model(model, service.revision, weights=True).absolute()
+        service = replace(service, revision=commit_of(folder))
+        if service.revision:
+            logger.info("%s is at commit %s", model, service.revision)
 
         takes_media = bool(read_spec(folder).media_kinds)
         if encoders and not takes_media:
@@ -131,6 +143,9 @@ def supervise(
             urls[f"{role}_url"].append(f"http://{worker.host}:{worker.port}")
             children.append(_Child(role, folder, asdict(worker) | settings))
 
+        if not engines["decode"].names_store:
+            store = str(store_removal.enter_context(private_store()) or "none")
+            engines = {role: replace(config, store=store) for role, config in engines.items()}
         roles = [role for role, count in counts.items() for _ in range(count)]
         placement = place([engines[role] for role in roles], takes_media if encoders is None else encoders)
         for role, config in zip(roles, placement.workers, strict=True):
@@ -143,7 +158,7 @@ def supervise(
         # Its workers stop with it, so it ends its streams at once.
         at_once = {"drain_delay": 0, "drain_timeout": 0}
         children.append(_Child("router", folder, asdict(service) | asdict(router) | urls | at_once))
-        return asyncio.run(_Supervisor(children, placement, service, router, folder).run())
+        return asyncio.run(_Supervisor(children, placement, service, router, folder).run(store_removal))
 
 
 class _Supervisor:
@@ -166,9 +181,20 @@ class _Supervisor:
         self._ready = False
         self._status = 0
 
-    async def run(self) -> int:
+    async def run(self, store_removal: ExitStack) -> int:
         self._stop = http.stop_on_signals()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._stop.set)
+        for number in _ENDING_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        with store_removal:  # while signals are still taken, so that a second Ctrl-C cannot cut it short
+            try:
+                await self._run_until_stopped()
+            finally:
+                logger.info("stopping")
+                await self._children[-1].stop()  # the router first, so that its clients hear the true reason
+                await asyncio.gather(*(child.stop() for child in self._children[:-1]))
+        return self._status
+
+    async def _run_until_stopped(self) -> None:
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(self._keep_running(child))
@@ -178,10 +204,6 @@ class _Supervisor:
             await self._stop.wait()
             for task in tasks:
                 task.cancel()
-        logger.info("stopping")
-        await self._children[-1].stop()  # the router first, so that its clients hear the true reason
-        await asyncio.gather(*(child.stop() for child in self._children[:-1]))
-        return self._status
 
     async def _run_workers(self) -> None:
         try:
@@ -231,8 +253,9 @@ class _Supervisor:
 
     async def _announce(self) -> None:
         began = reported = time.monotonic()
-        keys = self._router.api_key
-        headers = {"authorization": f"Bearer {keys[0]}"} if keys else {}
+        key = self._router.admin_key
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        headers |= {"x-api-key": self._router.api_key[0]} if self._router.api_key else {}
         async with httpx.AsyncClient(base_url=self._url, headers=headers, trust_env=False) as client:
             while not self._ready:
                 await asyncio.sleep(0.1)

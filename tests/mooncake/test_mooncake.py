@@ -11,8 +11,11 @@ import pytest
 
 from benchmarks.stack import free_port, wait_for
 from tests.oracle import random_tokens
-from tests.services.server import engine_of, frozen
+from tests.services.server import engine_of, frozen, run
+from tests.services.sockets import listening_beyond_loopback
 from tests.services.tiers import Model
+from transom.engine.store_config import StoreConfig
+from transom.transport.store.loopback import stays_on_loopback
 
 SEEDS = count()
 
@@ -58,6 +61,7 @@ def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, mimo_fo
         first.wait_until_idle()
         with model.serve(master.flag, "--store-size=0", "--host-kv-memory=512MiB") as second:
             assert model.ask(second) == {"store": model.hit}
+            assert listening_beyond_loopback(first) == listening_beyond_loopback(second) == []
             assert name == "gpt-neo" or model.ask(second, cache_salt="tenant") == {}
         model.flush(first, 0, windows_only=True)
         read = store_of(first)["read_bytes"]
@@ -72,6 +76,7 @@ def test_a_master_that_is_absent_frozen_or_killed_costs_only_misses(mimo_folder)
         for _ in ("late start", "restart"):
             with master.running() as process:
                 wait_until_well(server)
+                assert listening_beyond_loopback(server) == []
                 put_a_new_prompt(model, server)
                 model.flush(server, next(SEEDS))
                 assert model.ask(server) == {"store": model.hit}
@@ -119,3 +124,12 @@ def test_what_memory_has_no_room_for_comes_back_from_disk(mimo_folder, tmp_path)
             wait_until_well(server)
         assert sum(path.stat().st_size for path in tmp_path.glob("worker-*/**/*")) > 32 << 20
         assert model.ask(server) == {"store": model.hit}
+        assert listening_beyond_loopback(server) == []
+
+
+def test_a_worker_on_loopback_joins_a_distant_master_only_when_told_its_own_address(mimo_folder):
+    result = run("serve", mimo_folder, "--port=0", "--store=mooncake://master.invalid")
+    assert result.returncode == 78 and "add the option host=ADDRESS" in result.stderr
+    named = StoreConfig(store="mooncake://master.invalid?host=worker.invalid")
+    assert not stays_on_loopback(named, "127.0.0.1")
+    assert not stays_on_loopback(StoreConfig(store="mooncake://master.invalid"), "0.0.0.0")

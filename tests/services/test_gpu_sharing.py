@@ -122,7 +122,7 @@ def test_workers_wait_only_for_an_encoder_on_their_gpu(
     free += gigabytes
     services, folder = Services(free, encoder), small_towers.write(tmp_path)
     monkeypatch.setattr(supervisor, "start_module", services.start)
-    monkeypatch.setattr(supervisor, "fetch_model", lambda model, weights: folder)
+    monkeypatch.setattr(supervisor, "fetch_model", lambda model, revision, weights: folder)
     if encoder == "stuck":
         monkeypatch.setattr(supervisor, "_ENCODER_START_SECONDS", 0.3)
     counts = {"prefill": 1, "decode": 1}

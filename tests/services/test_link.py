@@ -29,6 +29,10 @@ async def run_link(beats, on_message):
                     await asyncio.sleep(0.1)
         writer.close()
 
+    return await link_to(serve, on_message)
+
+
+async def link_to(serve, on_message=print):
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, asyncio.timeout(30):
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         link = Link(url, ServiceSettings(link_timeout=TIMEOUT), lambda _: on_message(link))
@@ -50,3 +54,21 @@ def test_a_pause_of_its_own_process_is_not_the_workers_silence():
 def test_a_silent_worker_is_given_up(beats):
     reason = asyncio.run(run_link(beats, lambda link: link.send(encode([Watch()]))))
     assert reason == f"it was silent for {TIMEOUT} s"
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (b'{"detail":"the engine has\\nstopped"}', "the engine has stopped"),
+        (b"<html>a proxy's page</html>", "Service Unavailable"),
+        (b'{"detail":[1]}', "Service Unavailable"),
+        (b"", "Service Unavailable"),
+    ],
+)
+def test_a_refusal_is_told_in_words(body, said):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 503 -\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        writer.close()
+
+    assert asyncio.run(link_to(serve)) == f"it answered 503: {said}"

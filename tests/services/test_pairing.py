@@ -1,5 +1,6 @@
 """Reading UCX's choices, and who may read from whom. No process is started."""
 
+import shutil
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
@@ -8,14 +9,15 @@ import pytest
 import torch
 from prometheus_client import generate_latest
 
+from transom.models.source import origin_of
 from transom.serving.link import LinkError
 from transom.serving.peers import _check_pairing
 from transom.serving.worker_metrics import worker_registry
 from transom.transport.agent import _needs_polling
 from transom.transport.ucx import parse_choices
-from transom.wire.messages import EncoderInfo, EngineInfo, Load, RankMemory, Transport, WorkerInfo
+from transom.wire.messages import EncoderInfo, EngineInfo, Load, Origin, RankMemory, Transport, WorkerInfo
 from transom_cli.doctor.transfer import judge_transport
-from transom_router.fleet import Fleet
+from transom_router.fleet import Fleet, WrongWorker
 from transom_router.placement import Placer
 from transom_router.worker import Domain, Worker
 
@@ -87,3 +89,32 @@ def test_a_router_pairs_no_workers_with_different_back_ends():
         worker.domains[0] = Domain(worker, role, 0, engine(memory), 0, 0)
     assert "decode has 'format' over UCX; prefill has 'format' over LIBFABRIC" in fleet.unready()
     assert Placer(fleet).place(SimpleNamespace(length=1, output_tokens=1, scores_prompt=False)) is None
+
+
+def test_a_router_takes_no_encoder_of_another_commit():
+    fleet, worker = Fleet("digest", float, Origin("a" * 40)), Worker("encoder", "url", print)
+
+    def meet(commit):
+        fleet.hear(
+            worker, WorkerInfo("id", "encoder", 0, encoder=EncoderInfo("digest", "", UCX, Origin(commit)))
+        )
+
+    with pytest.raises(WrongWorker, match=f"it has commit {'b' * 40}"):
+        meet("b" * 40)
+    assert not worker.ready
+    meet("a" * 40)
+    assert worker.ready
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_plain_folders_are_compared_by_their_tokenizer_and_template(mimo_folder, tmp_path, name):
+    copy = shutil.copytree(mimo_folder, tmp_path / "copy")
+    fleet, worker = Fleet("digest", float, origin_of(mimo_folder)), Worker("decode", "url", print)
+
+    def meet():
+        fleet.hear(worker, WorkerInfo("id", "decode", 0, replace(engine(UCX), origin=origin_of(copy))))
+
+    meet()
+    (copy / name).write_text("{}")
+    with pytest.raises(WrongWorker, match=f"its {name} differs from the router's"):
+        meet()

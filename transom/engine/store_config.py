@@ -16,7 +16,7 @@ class MooncakeAddress:
     master_socket: tuple[str, int]
     protocol: str = "tcp"
     devices: str = ""  # RDMA adapters; by default Mooncake finds them
-    host: str = ""  # where peers reach this worker; by default, its address towards the master
+    host: str = ""  # where peers reach this worker; by default, loopback or its address towards the master
     offload: str = ""  # a folder
 
     @property
@@ -27,7 +27,8 @@ class MooncakeAddress:
 @dataclass(frozen=True, kw_only=True)
 class StoreConfig:
     store: str | None = None
-    """The KV cache that workers share: a directory, mooncake://HOST:PORT or none. By default, in ~/.cache."""
+    """The KV cache that workers share: a directory, which persists, mooncake://HOST:PORT or none. By default,
+    serve has a private one that goes when it ends, and other commands have none."""
     store_size: str = "4GiB"
     """A directory's limit, or the memory that each worker lends to Mooncake."""
     store_timeout: float = 2.0
@@ -41,14 +42,18 @@ class StoreConfig:
             raise SetupError("--store-size must be above 0 for a directory; --store none turns it off")
         self.place()
 
+    @property
+    def names_store(self) -> bool:
+        return bool(self.store and self.store.strip())
+
     def size_bytes(self) -> int:
         return parse_size("--store-size", self.store_size)
 
     def place(self) -> MooncakeAddress | str | None:
-        """A string is a directory, and an empty one the default directory."""
+        """A string is a directory."""
         text = self.store or ""
         if "://" not in text:
-            return None if text.strip().lower() == "none" else text
+            return None if text.strip().lower() in ("", "none") else text
         try:
             url = urlsplit(text)
             if url.scheme != "mooncake" or not url.hostname or url.path.strip("/"):

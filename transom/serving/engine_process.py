@@ -21,7 +21,7 @@ from transom.errors import SetupError
 from transom.garbage import settle_collector
 from transom.grammar import STACK_BYTES, GrammarCompiler
 from transom.kv.cache import KVCache
-from transom.models.source import fetch_model
+from transom.models.source import fetch_model, origin_of
 from transom.paths import cache_folder
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
@@ -56,7 +56,8 @@ class EngineProcess:
             uses_nccl = start.engine.ranks > 1 and choose_device(start.engine.device).type == "cuda"
             require_shared_memory(free_shared_memory(), uses_nccl=uses_nccl)
         self._meeting = meeting = meet(start, role)
-        folder = fetch_model(start.model, weights=True)
+        folder = fetch_model(start.model, start.service.revision, weights=True)
+        self._origin = origin_of(folder)
         self._engine = build_engine(folder, role, meeting.config, meeting.mesh, meeting.least)
         if role == "decode" and not meeting.mesh.tensor.rank:
             threading.stack_size(STACK_BYTES)
@@ -64,9 +65,7 @@ class EngineProcess:
             self._engine.runner.guides = Guides(GrammarCompiler(folder, size), size)
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
-        self._rank = Rank(
-            self._engine, role, meeting.config, meeting.worker_id, meeting.rank, start.service.nixl_backend
-        )
+        self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank, start.service)
         configure_logging(name, start.service)  # importing NIXL closes existing handlers
         if start.rank % start.engine.local_ranks == 0:
             self._rank.agent.announce(on_loopback=start.service.on_loopback)
@@ -74,7 +73,9 @@ class EngineProcess:
 
     def run(self, make_scheduler: MakeScheduler) -> None:
         meeting, rank = self._meeting, self._rank
-        ready = Ready(rank.agent.memory, self._engine.scheduler_config.kv_format, rank.store_identity)
+        ready = Ready(
+            rank.agent.memory, self._engine.scheduler_config.kv_format, rank.store_identity, self._origin
+        )
         if not meeting.rank:
             self._lead([ready, *(line.expect(Ready) for line in meeting.lines)], make_scheduler)
             return
@@ -86,6 +87,9 @@ class EngineProcess:
 
     def _lead(self, ranks: list[Ready], make_scheduler: MakeScheduler) -> None:
         engine, config, service = self._engine, self._meeting.config, self._service
+        for number, rank in enumerate(ranks):
+            if conflict := self._origin.conflict(rank.origin, "rank 0"):
+                raise SetupError(f"rank {number} cannot join: {conflict}")
         if len(formats := {rank.kv_format for rank in ranks} - {""}) > 1:
             raise SetupError(f"the worker's machines have different models: {' and '.join(sorted(formats))}")
         if len({rank.memory.backend for rank in ranks}) > 1:
@@ -114,7 +118,9 @@ class EngineProcess:
         self._crew = crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
         start_vital_thread(partial(self._receive, loop, crew))
         info = schedulers[0].describe(engine.spec.config_digest, [rank.memory for rank in ranks])
-        self._send([(FRONT, info)], [scheduler.load() for scheduler in schedulers])
+        self._send(
+            [(FRONT, replace(info, origin=self._origin))], [scheduler.load() for scheduler in schedulers]
+        )
         while True:
             loop.turn()
 

@@ -1,6 +1,7 @@
 """A client's connection to one worker: commands go out in POSTs, and all results come back on one stream."""
 
 import asyncio
+import json
 import secrets
 import ssl
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from transom.wire.messages import WIRE_VERSION, Message
 LINK_PATH = "/internal/v{version}/links/{link}"
 NOT_LISTENING = "it takes no connections"
 _TICKS_IN_TIMEOUT = 16
+_MOST_ERROR_BYTES = 512
 
 
 class LinkError(Exception):
@@ -28,7 +30,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def internal_client(settings: ServiceSettings) -> httpx.AsyncClient:
-    secret = settings.internal_secret.strip()
+    secret = (settings.internal_secret or "").strip()
     return httpx.AsyncClient(
         headers={"authorization": f"Bearer {secret}"} if secret else {},
         timeout=settings.link_timeout,
@@ -104,4 +106,13 @@ async def _check(response: httpx.Response) -> None:
     if response.status_code == 404:
         raise LinkError(f"it is not a Transom worker of wire version {WIRE_VERSION}")
     if response.is_error:
-        raise LinkError(f"it answered {response.status_code}: {(await response.aread())[:200]!r}")
+        raise LinkError(f"it answered {response.status_code}: {await _detail(response)}")
+
+
+async def _detail(response: httpx.Response) -> str:
+    """A worker's own words, on one line. Whatever else answers at its address is not quoted."""
+    body = await anext(response.aiter_bytes(_MOST_ERROR_BYTES), b"")
+    try:
+        return " ".join(json.loads(body)["detail"].split())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return httpx.codes.get_reason_phrase(response.status_code)

@@ -1,11 +1,11 @@
 """Settings that every service has. Each field is a flag, and its docstring is the flag's help."""
 
-import ipaddress
 from dataclasses import dataclass
 from typing import Literal
 
 from transom.errors import SetupError
 from transom.flags import require_at_least
+from transom.text import is_loopback
 from transom.wire.messages import NixlBackend
 
 
@@ -17,7 +17,7 @@ class ServiceSettings:
     """The port to listen on."""
     revision: str | None = None
     """A branch, tag or commit of a Hugging Face model, the same on all services. By default, main."""
-    internal_secret: str = ""
+    internal_secret: str | None = None
     """Shared by all services, and checked on every internal call. Pass it as a variable, not a flag."""
     link_timeout: float = 10.0
     """Seconds of silence after which a worker counts as lost, and a lease on KV runs out."""
@@ -37,15 +37,13 @@ class ServiceSettings:
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise SetupError(f"--port must be from 0 to 65535, not {self.port}")
-        if not (self.internal_secret.isascii() and self.internal_secret.isprintable()):
-            raise SetupError("--internal-secret must be printable ASCII on one line")
+        secret = self.internal_secret
+        if secret is not None and not (secret.isascii() and secret.isprintable() and secret.strip()):
+            raise SetupError("--internal-secret must be printable ASCII on one line, and not blank")
         require_at_least(self, 2, "link_timeout")
         require_at_least(self, 1, "queue_timeout", "step_timeout")
         require_at_least(self, 0, "drain_timeout")
 
     @property
     def on_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)

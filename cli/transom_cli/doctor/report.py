@@ -26,8 +26,8 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": 
 _STATUS_WIDTH, _NAME_WIDTH, _MOST_DETAIL = 9, 16, 500
 
 
-def run_doctor(model: str | None, engine: EngineConfig, backend: NixlBackend) -> int:
-    return report(_list_checks(model, engine, Path("/"), backend))
+def run_doctor(model: str | None, engine: EngineConfig, backend: NixlBackend, revision: str | None) -> int:
+    return report(_list_checks(model, engine, Path("/"), backend, revision))
 
 
 def report(checks: Mapping[str, Check]) -> int:
@@ -49,9 +49,13 @@ def report(checks: Mapping[str, Check]) -> int:
 
 
 def _list_checks(
-    model: str | None, engine: EngineConfig, root: Path, backend: NixlBackend = "UCX"
+    model: str | None,
+    engine: EngineConfig,
+    root: Path,
+    backend: NixlBackend = "UCX",
+    revision: str | None = None,
 ) -> dict[str, Check]:
-    spec, about_model = _read_model(model)
+    spec, about_model = _read_model(model, revision)
     fp8 = bool(spec and spec.is_quantised)
     survey = survey_gpus(root)
     serving = survey.serving(engine)
@@ -86,13 +90,13 @@ def _list_checks(
     return checks
 
 
-def _read_model(model: str | None) -> tuple[ModelSpec | None, Finding]:
+def _read_model(model: str | None, revision: str | None) -> tuple[ModelSpec | None, Finding]:
     if model is None:
         return None, Finding(
             "skipped", "none was named", "Run 'transom doctor MODEL' with its serving flags."
         )
     try:
-        spec = parse_spec(read_json(fetch_config(model)))
+        spec = parse_spec(read_json(fetch_config(model, revision)))
         check_supported(spec)
     except Exception as error:  # a config can be malformed in ways that nothing expects
         detail = str(error) if isinstance(error, SetupError) else f"cannot read its config: {error!r}"

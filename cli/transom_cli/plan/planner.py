@@ -175,9 +175,10 @@ def run_plan(
     config: SchedulingConfig,
     load: LoadSettings,
     output: OutputSettings,
+    revision: str | None = None,
 ) -> int:
     workload = Workload(read_trace(trace), load, seed=0)
-    planner = Planner(parse_spec(read_json(fetch_config(model))), fleet, config)
+    planner = Planner(parse_spec(read_json(fetch_config(model, revision))), fleet, config)
     with progress_bar(workload) as show_progress:
         figures = planner.run(workload, show_progress)
     summary: Summary = {"simulated": True, "cost_model": ASSUMPTIONS, "model": model, "load": asdict(load)}

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from transom.kv.index import FleetIndex
-from transom.wire.messages import Changes, Load, Role, Watch, WorkerInfo
+from transom.wire.messages import Changes, Load, Origin, Role, Watch, WorkerInfo
 from transom_router.worker import Domain, Job, Worker
 
 
@@ -13,11 +13,11 @@ class WrongWorker(Exception):
 
 
 class Fleet:
-    def __init__(self, config_digest: str, clock: Callable[[], float]) -> None:
+    def __init__(self, config_digest: str, clock: Callable[[], float], origin: Origin | None = None) -> None:
         self.workers: list[Worker] = []
         self.index = FleetIndex()
         self.clock = clock
-        self._config_digest = config_digest
+        self._config_digest, self._origin = config_digest, origin or Origin()
 
     def hear(self, worker: Worker, message: Load | Changes | WorkerInfo) -> None:
         if isinstance(message, Load):
@@ -72,7 +72,10 @@ class Fleet:
     def _meet(self, worker: Worker, info: WorkerInfo) -> None:
         if info.role != worker.role:
             raise WrongWorker(f"its role is {info.role}")
-        if (model := info.engine or info.encoder) and model.config_digest != self._config_digest:
+        model = info.engine or info.encoder
+        if model and (conflict := self._origin.conflict(model.origin, "the router")):
+            raise WrongWorker(conflict)
+        if model and model.config_digest != self._config_digest:
             raise WrongWorker("it serves a different model")
         if any(other is not worker and other.info and other.info.id == info.id for other in self.workers):
             raise WrongWorker("it is already known by another URL")

@@ -28,13 +28,17 @@ class _Connection:
         self.worker = Worker(listing.role, listing.url, self._send)
         self._dispatcher, self._settings = dispatcher, settings
         self._link: Link | None = None
+        self._objection: str | None = None  # this router's last, to whatever answered at the URL
 
     async def keep(self) -> None:
         worker = self.worker
         while True:
             self._link = Link(worker.url, self._settings, self._receive)
             reason = await self._link.run()
-            if worker.info:
+            if reason == self._objection:
+                if reason != worker.problem:
+                    logger.warning("refused the %s worker at %s: %s", worker.role, worker.url, reason)
+            elif worker.info:
                 level = logging.INFO if worker.draining else logging.WARNING
                 logger.log(level, "lost %s: %s", worker.info.id, "it drained" if worker.draining else reason)
             elif reason != worker.problem:
@@ -51,7 +55,8 @@ class _Connection:
         try:
             self._dispatcher.receive(self.worker, messages)
         except WrongWorker as error:
-            raise LinkError(str(error)) from error
+            self._objection = str(error)
+            raise LinkError(self._objection) from error
 
 
 class Links:

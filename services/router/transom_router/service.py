@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transom.errors import SetupError
 from transom.garbage import settle_collector
-from transom.models.source import fetch_model
+from transom.models.source import fetch_model, origin_of
 from transom.serving import http
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
@@ -44,9 +44,9 @@ async def run(
     first_listed = read_workers_file(workers_file) if workers_file else []
     bound = http.bind(service.host, service.port)
     metrics_bound = http.bind(service.host, settings.metrics_port) if settings.metrics_port else None
-    folder = fetch_model(model, weights=False)
+    folder = fetch_model(model, service.revision, weights=False)
     spec = read_spec(folder)
-    fleet = Fleet(spec.config_digest, time.monotonic)
+    fleet = Fleet(spec.config_digest, time.monotonic, origin_of(folder))
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
     metrics, drain = Metrics(dispatcher), Drain(settings.drain_delay, service.drain_timeout)
     api = Api(settings.served_model_name or model, folder, spec, dispatcher, metrics, settings, service)

@@ -84,6 +84,7 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         loads = self.loads.values() or [Load()]
+        model = (self.info.engine or self.info.encoder) if self.info else None
 
         def pools(prefix: str) -> dict[str, dict[str, int]]:
             uses = {pool: [asdict(getattr(load, prefix + pool)) for load in loads] for pool in POOLS}
@@ -98,6 +99,7 @@ class Worker:
             "pid": self.info.pid if self.info else None,
             "ready": self.ready,
             "problem": None if self.ready else "it is no longer listed" if self.unlisted else self.problem,
+            "commit": model.origin.commit if model else None,
             "nixl_backend": self.info.memories[0].backend if self.info and self.info.is_loaded else None,
             "running": sum(load.running for load in loads),
             "waiting": sum(load.waiting for load in loads),

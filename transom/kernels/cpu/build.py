@@ -36,18 +36,23 @@ def find_compiler() -> list[str] | None:
 def load_library(
     sources: Sequence[str], flags: Sequence[str], *, shared_symbols: bool = False
 ) -> ctypes.CDLL:
+    library = build_library([_SOURCES / name for name in sources], flags)
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL if shared_symbols else ctypes.RTLD_LOCAL)
+
+
+def build_library(sources: Sequence[Path], flags: Sequence[str]) -> Path:
     command = [*(find_compiler() or ["cc"]), *_FLAGS, *flags]
     digest = hashlib.sha256(repr((command, _processor())).encode())
-    for name in [*sorted(header.name for header in _SOURCES.glob("*.h")), *sources]:
-        digest.update((_SOURCES / name).read_bytes())
+    for path in [*sorted(_SOURCES.glob("*.h")), *sources]:
+        digest.update(path.read_bytes())
     library = cache_folder("kernels") / f"{digest.hexdigest()[:32]}.so"
     if not library.exists():
         # Workers start together, so each builds aside and renames.
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch, library.name)
-            _compile([*command, *(str(_SOURCES / name) for name in sources), "-lm", "-o", str(built)])
+            _compile([*command, *map(str, sources), "-lm", "-o", str(built)])
             built.replace(library)
-    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL if shared_symbols else ctypes.RTLD_LOCAL)
+    return library
 
 
 def _compile(command: list[str]) -> None:

@@ -13,7 +13,7 @@ from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Introduce, Work
 from transom.serving.vital import RankLost, start_vital_thread
 from transom.wire.codec import Codec, FrameSplitter, frame
-from transom.wire.messages import RankMemory, Transport
+from transom.wire.messages import Origin, RankMemory, Transport
 
 _LOADING_SILENCE_SECONDS = 300  # loading a library or starting CUDA can hold up all of a process's threads
 
@@ -44,6 +44,7 @@ class Ready:
     memory: RankMemory
     kv_format: str
     store: str
+    origin: Origin
 
 
 # Work follows its number, and so does its outcome. A read's outcome is followed by the rank's transports.

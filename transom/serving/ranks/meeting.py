@@ -65,7 +65,8 @@ def meet(start: EngineStart, role: Role) -> Meeting:
 
 
 def _plan(start: EngineStart, role: Role) -> str:
-    config, model = start.engine, parse_spec(read_json(fetch_config(start.model))).config_digest
+    config = start.engine
+    model = parse_spec(read_json(fetch_config(start.model, start.service.revision))).config_digest
     sizes = f"--tp {config.tp} --dp {config.dp} --nodes {config.nodes}"
     return f"{role} {sizes}, config {model}, wire version {WIRE_VERSION}"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import socket
 from contextlib import ExitStack, suppress
@@ -15,6 +16,8 @@ from transom.serving import http
 from transom.serving.pipe import EngineStart
 from transom.serving.process import describe_exit, start_module
 from transom.serving.settings import ServiceSettings
+from transom.text import is_loopback
+from transom.transport.store.loopback import confining_variables, stays_on_loopback
 from transom.wire.codec import frame
 
 logger = logging.getLogger(__name__)
@@ -35,9 +38,10 @@ async def start_ranks(
 ) -> list[RankProcess]:
     first, ranks = config.node_rank * config.local_ranks, []
     address = config.rendezvous_address() if config.nodes > 1 else ("127.0.0.1", 0)
-    if service.on_loopback and not ServiceSettings(host=address[0]).on_loopback:
+    if service.on_loopback and not is_loopback(address[0]):
         raise SetupError(f"a worker that meets at {address[0]} needs a --host that other machines can reach")
-    secret = service.internal_secret if config.nodes > 1 else secrets.token_hex(16)
+    secret = (service.internal_secret or "") if config.nodes > 1 else secrets.token_hex(16)
+    variables = os.environ | (confining_variables() if stays_on_loopback(config, service.host) else {})
     for rank in range(first, first + config.local_ranks):
         with ExitStack() as passed:
             ours, theirs = socket.socketpair()
@@ -49,7 +53,7 @@ async def start_ranks(
                 listener.listen(config.ranks)
                 address = address[0], listener.getsockname()[1]
                 descriptors.append(listener.fileno())
-            process = await start_module(module, str(descriptors[0]), pass_fds=descriptors)
+            process = await start_module(module, str(descriptors[0]), pass_fds=descriptors, env=variables)
         reader, writer = await asyncio.open_connection(sock=ours)
         start = EngineStart(worker_id, model, service, config, rank, address, secret, descriptors[-1])
         writer.write(frame(msgspec.msgpack.encode(start)))

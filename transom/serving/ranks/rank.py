@@ -12,12 +12,13 @@ from transom.engine.device import use_in_this_thread
 from transom.kv.layout import POOLS, PoolName, Tier
 from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Compile, Copy, Introduce, Launch, Read, StoreCall, Work
+from transom.serving.settings import ServiceSettings
 from transom.serving.vital import start_vital_queue, start_vital_thread
 from transom.transport.agent import Agent
 from transom.transport.reader import PageReader
 from transom.transport.store.client import StoreClient
 from transom.transport.store.select import open_store
-from transom.wire.messages import ExpertUse, NixlBackend, Region, Role
+from transom.wire.messages import ExpertUse, Region, Role
 
 Report = Callable[[Outcome], None]
 
@@ -30,11 +31,11 @@ class Rank:
         config: EngineConfig,
         worker_id: str,
         number: int,
-        backend: NixlBackend,
+        service: ServiceSettings,
     ) -> None:
         self._runner = runner = engine.runner
         pools: dict[Tier, dict[PoolName, Tensor]] = {"device": runner.pools, "host": runner.host.pools}
-        store = open_store(config, config.ranks)
+        store = open_store(config, service.host, config.ranks)
         self.store_identity = store.identity if store else ""
         self._store = StoreClient(store, pools, engine.heads, config.store_timeout) if store else None
 
@@ -43,7 +44,7 @@ class Rank:
         host: dict[Region, Tensor] = {name: runner.host.pools[name] for name in POOLS if role == "decode"}
         heads: dict[Region, range] = {name: heads.kv for name, heads in engine.heads.items()}
         self.agent = Agent(
-            f"{worker_id}-{number}", regions, host, heads, number // config.tp, backend=backend
+            f"{worker_id}-{number}", regions, host, heads, number // config.tp, backend=service.nixl_backend
         )
         self._reader = PageReader(self.agent, number, is_source=role == "prefill")
         start_vital_thread(self._reader.run)

@@ -1,0 +1,124 @@
+"""What a server leaves behind, whom it trusts with secrets, and where it listens, by default."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks.stack import wait_for
+from tests.oracle import random_tokens
+from tests.services.server import SMALL, TRANSOM, Server
+from tests.services.sockets import listening_beyond_loopback
+from transom_cli.checkpoint.settings import CheckpointSettings
+from transom_cli.checkpoint.write import write_checkpoint
+from transom_cli.main import main
+
+PROMPT = random_tokens(100, seed=0)
+SECRETS = {"TRANSOM_API_KEY": "none", "TRANSOM_ADMIN_KEY": "boss", "TRANSOM_INTERNAL_SECRET": "hush"}
+
+
+@pytest.fixture(scope="module")
+def caches(tmp_path_factory):
+    """The user's cache folder, with the kernels that are already compiled and a store from before."""
+    root = tmp_path_factory.mktemp("cache") / "transom"
+    (root / "store/transom-kv").mkdir(parents=True)
+    (root / "store/transom-kv/kept").touch()
+    kernels = os.path.expanduser(f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/transom/kernels")
+    os.makedirs(kernels, exist_ok=True)
+    (root / "kernels").symlink_to(kernels)
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(caches, tmp_path_factory):
+    write_checkpoint(folder := tmp_path_factory.mktemp("mimo"), CheckpointSettings())
+    server = Server(folder, *SMALL, "--kv-memory=32MiB", "--decode-tp=2", HF_TOKEN="made-up", **SECRETS)
+    del server.variables["TRANSOM_STORE"]
+    server.variables["XDG_CACHE_HOME"] = str(caches.parent)
+    with server:
+        server.http.headers["authorization"] = "Bearer boss"
+        server.http.headers["x-api-key"] = "none"
+        server.complete(PROMPT, 1)
+        server.wait_until_idle()
+        yield server
+
+
+def stored(caches):
+    return {path.relative_to(caches).parts[0] for path in caches.rglob("*.full.*")}
+
+
+def start_and_fail(caches, tmp_path):
+    command = [*TRANSOM, "serve", str(tmp_path / "absent"), "--port=0"]
+    result = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(caches.parent)}, timeout=60)
+    assert result.returncode == 78
+
+
+def test_every_socket_is_on_loopback(server):
+    assert listening_beyond_loopback(server) == []
+
+
+def test_each_service_has_only_its_own_secrets_and_none_on_its_command_line(server):
+    for service in psutil.Process(server.process.pid).children():
+        is_router, variables = "router" in service.cmdline(), service.environ()
+        for process in (service, *service.children(recursive=True)):
+            assert not any(word.endswith(("boss", "hush", "key=none")) for word in process.cmdline())
+        held = variables.keys() & {*SECRETS, "HF_TOKEN"}
+        assert held == ({*SECRETS} if is_router else {"TRANSOM_INTERNAL_SECRET"})
+
+
+def test_a_start_clears_what_a_crash_left_and_not_what_is_in_use(server, caches, tmp_path):
+    [own] = stored(caches)
+    assert (caches / own).stat().st_mode & 0o777 == 0o700
+    shutil.copytree(caches / own, caches / f"{own}-crashed", symlinks=True)  # nobody holds a copy's lock
+    (caches / "transom-serve-link").symlink_to(caches / "store")
+    assert len(stored(caches)) == 2
+    start_and_fail(caches, tmp_path)
+    assert stored(caches) == {own} and (caches / "store/transom-kv/kept").exists()
+
+
+def test_the_store_outlives_a_worker_and_not_the_server(server, caches):
+    first = server.workers("prefill")[0]["pid"]
+    psutil.Process(first).kill()
+    wait_for(lambda: server.workers("prefill")[0]["pid"] not in (first, None))
+    server.wait_until_idle()
+    assert server.complete(PROMPT, 1).kv_report["store_tokens"] == 96
+
+    server.process.send_signal(signal.SIGQUIT)
+    server.process.wait(30)
+    assert stored(caches) == set()
+    assert (caches / "store/transom-kv/kept").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_no_ending_leaves_kv_past_the_next_start(mimo_folder, caches, tmp_path, ending):
+    flags = [*SMALL, "--kv-memory=8MiB", "--prefill=0", "--local-prefill-tokens=256"]
+    with Server(mimo_folder, *flags, TRANSOM_STORE="", XDG_CACHE_HOME=str(caches.parent)) as server:
+        others = stored(caches)
+        server.complete(PROMPT, 1)
+        server.wait_until_idle()
+        [own] = stored(caches) - others
+        server.process.send_signal(ending)
+        server.process.wait(30)
+    assert (caches / own).exists() == (ending == signal.SIGKILL)
+    start_and_fail(caches, tmp_path)
+    assert not (caches / own).exists()
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\n", "\t \u00a0"])
+@pytest.mark.parametrize("variable", SECRETS)
+def test_a_blank_secret_stops_the_start_and_is_named(monkeypatch, capsys, variable, blank):
+    def refusal(*arguments):
+        monkeypatch.setattr("sys.argv", ["transom", *arguments, "/no/such/model", "--port=0"])
+        with pytest.raises(SystemExit, match="78"):
+            main()
+        return capsys.readouterr().err
+
+    flag = "--" + variable.removeprefix("TRANSOM_").lower().replace("_", "-")
+    assert f"{flag} must be" in refusal("serve", flag, blank)
+    monkeypatch.setenv(variable, blank)
+    for command in ("serve", "router", "prefill", "decode", "encoder"):
+        assert f"{variable} is set but blank" in refusal(command)
