@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 MODEL = "someone/model"
 
@@ -33,7 +33,7 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, hub = urlsplit(self.path).path, self.server
+        path, hub = unquote(urlsplit(self.path).path), self.server
         if path.startswith(f"/api/models/{MODEL}"):
             revision, name = path.partition("/revision/")[2] or "main", None
         else:

@@ -54,7 +54,8 @@ def worker_of(router):
 
 
 def test_a_push_during_a_download_mixes_no_commits(hub, mimo_folder):
-    first = hub.push(mimo_folder, {"chat_template.jinja": b"the old template"})
+    templates = {"chat_template.jinja": b"old", "additional_chat_templates/tool_use.jinja": b"for tools"}
+    first = hub.push(mimo_folder, templates)
     hub.after_download = lambda: hub.push(mimo_folder, TEMPLATE)
     program = f"from transom.models.source import *; print(fetch_model('{MODEL}', weights=True))"
     output = subprocess.check_output(
@@ -62,7 +63,10 @@ def test_a_push_during_a_download_mixes_no_commits(hub, mimo_folder):
     )
     folder = Path(output.strip())
     assert folder.name == first
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.commits[first]
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    assert files == hub.commits[first]
+    offline = os.environ | hub.variables | {"HF_HUB_OFFLINE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=offline, text=True) == output
 
 
 def test_a_router_takes_no_worker_of_another_commit(hub, start, mimo_folder):

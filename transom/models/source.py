@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import hashlib
+import os
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from transom.errors import SetupError
@@ -12,10 +14,10 @@ from transom.wire.messages import Origin
 
 _TEXT_FILES = (
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 AUDIO_TOKENIZER_FILES = ("audio_tokenizer/config.json", "audio_tokenizer/model.safetensors")
@@ -32,10 +34,10 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool) -> Pa
         return folder
     commit = commit_of(folder := _download_config(model, revision).parent)
     check_supported(spec := read_spec(folder))  # before fetching gigabytes
-    listed = _list_files(model, commit, ("tokenizer.json", *BPE_FILES))
+    listed = _list_files(model, folder, ("tokenizer.json", *BPE_FILES))
     if weights:
         _refuse_pickle(model, listed)
-    names = [*_TEXT_FILES, *([] if "tokenizer.json" in listed else BPE_FILES)]
+    names = _text_files(listed)
     if weights:
         names += [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())]
     for name in names:
@@ -55,7 +57,7 @@ def fetch_towers(model: str, revision: str | None = None) -> Path:
     check_supported(spec := read_spec(folder))
     if not spec.media_kinds:
         return folder
-    listed = _list_files(model, commit, _TOWER_FILES)
+    listed = _list_files(model, folder, _TOWER_FILES)
     _refuse_pickle(model, listed)
     for name in (WEIGHT_INDEX, *_TOWER_FILES):
         if name in listed:
@@ -85,10 +87,20 @@ def origin_of(folder: Path, *, text: bool = True) -> Origin:
     """`text` is false for a service that does not fetch the tokenizer and the template."""
     if not text:
         return Origin(commit_of(folder))
-    names = [*_TEXT_FILES, *([] if (folder / "tokenizer.json").exists() else BPE_FILES)]
-    present = [name for name in names if (folder / name).is_file()]
-    digests = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest()[:32] for name in present}
+    names = _text_files(_files_in(folder))
+    digests = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest()[:32] for name in names}
     return Origin(commit_of(folder), digests)
+
+
+def _text_files(listed: set[str]) -> list[str]:
+    """The tokenizer comes last, so that a cache which has it has no template missing."""
+    patterns = [*_TEXT_FILES, *(["tokenizer.json"] if "tokenizer.json" in listed else BPE_FILES)]
+    return [name for pattern in patterns for name in sorted(listed) if fnmatchcase(name, pattern)]
+
+
+def _files_in(folder: Path) -> set[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return {str(path.relative_to(folder)) for path in paths if os.path.isfile(path)}
 
 
 def _check_folder_revision(folder: Path, revision: str | None) -> None:
@@ -116,18 +128,17 @@ def _download(model: str, revision: str | None, name: str) -> Path:
         ) from error
 
 
-def _list_files(model: str, commit: str | None, one_of: tuple[str, ...]) -> set[str]:
+def _list_files(model: str, folder: Path, one_of: tuple[str, ...]) -> set[str]:
     """Without the hub, the cache must hold `one_of` those files."""
-    from huggingface_hub import model_info, try_to_load_from_cache
+    from huggingface_hub import model_info
 
     try:
-        return {file.rfilename for file in model_info(model, revision=commit, timeout=30).siblings or []}
-    except Exception as error:  # perhaps offline, so what is cached must do
-        names = (*_TEXT_FILES, *BPE_FILES, *_TOWER_FILES, WEIGHT_INDEX)
-        cached = {
-            name for name in names if isinstance(try_to_load_from_cache(model, name, revision=commit), str)
+        return {
+            file.rfilename
+            for file in model_info(model, revision=commit_of(folder), timeout=30).siblings or []
         }
-        if cached.isdisjoint(one_of):
+    except Exception as error:  # perhaps offline, so what is cached must do
+        if (cached := _files_in(folder)).isdisjoint(one_of):
             raise SetupError(
                 f"cannot list the files of {model!r} on the Hugging Face hub: {error}"
             ) from error
