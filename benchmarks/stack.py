@@ -1,5 +1,6 @@
 """Runs `transom serve` for a benchmark or a test."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -53,7 +54,7 @@ class Stack:
     def __exit__(self, failure: object, *_: object) -> None:
         if failure:
             print(self.log(), file=sys.stderr)
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
         self.process.kill()

@@ -36,13 +36,16 @@ from transom_router.template import template_source
 logger = logging.getLogger(__name__)
 
 _STOP_SECONDS = 5
+_POLL_SECONDS = 0.1
 _MOST_RESTART_DELAY_SECONDS = 30
 _STABLE_SECONDS = 30  # a process that lived this long is restarted without delay
 _MOST_START_UP_DEATHS = 3
 _PROGRESS_SECONDS = 10
 _ENCODER_START_SECONDS = 1800
-# Beside SIGINT and SIGTERM. Left alone, each would end this process before it has removed its store.
+# Left alone, each would end this process before it has removed its store.
 _ENDING_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
     signal.SIGHUP,
     signal.SIGQUIT,
     signal.SIGUSR1,
@@ -66,7 +69,7 @@ class _Child:
                 with suppress(httpx.HTTPError):
                     if (await client.get(url)).is_success:
                         return
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def start(self) -> asyncio.subprocess.Process:
         flags = [
@@ -82,6 +85,18 @@ class _Child:
             start_new_session=True,
         )
         return self.process
+
+    async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
+        """A router's first signal starts its drain, and any later one ends it."""
+        if self.process is None:
+            return
+        with suppress(ProcessLookupError, TimeoutError):
+            self.process.terminate()
+            async with asyncio.timeout(seconds + _STOP_SECONDS):
+                while self.process.returncode is None:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    if hurry.is_set():
+                        self.process.terminate()
 
     async def stop(self) -> None:
         if self.process is None:
@@ -155,9 +170,7 @@ def supervise(
             )
         for device in placement.encoders:
             add("encoder", asdict(device) | asdict(media))
-        # Its workers stop with it, so it ends its streams at once.
-        at_once = {"drain_delay": 0, "drain_timeout": 0}
-        children.append(_Child("router", folder, asdict(service) | asdict(router) | urls | at_once))
+        children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))
         return asyncio.run(_Supervisor(children, placement, service, router, folder).run(store_removal))
 
 
@@ -178,21 +191,28 @@ class _Supervisor:
         )
         host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(service.host, service.host)
         self._url = f"http://{host_port(host, service.port)}"
+        self._drain_seconds = router.drain_delay + service.drain_timeout
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._ready = False
         self._status = 0
 
     async def run(self, store_removal: ExitStack) -> int:
-        self._stop = http.stop_on_signals()
         for number in _ENDING_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._take_signal, number)
         with store_removal:  # while signals are still taken, so that a second Ctrl-C cannot cut it short
             try:
                 await self._run_until_stopped()
             finally:
                 logger.info("stopping")
-                await self._children[-1].stop()  # the router first, so that its clients hear the true reason
-                await asyncio.gather(*(child.stop() for child in self._children[:-1]))
+                await self._children[-1].drain(self._drain_seconds, self._hurry)  # while its workers live
+                await asyncio.gather(*(child.stop() for child in self._children))
         return self._status
+
+    def _take_signal(self, number: int) -> None:
+        """Only a first SIGTERM, as from a service manager, waits for the streams."""
+        if number != signal.SIGTERM or self._stop.is_set():
+            self._hurry.set()
+        self._stop.set()
 
     async def _run_until_stopped(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -258,7 +278,7 @@ class _Supervisor:
         headers |= {"x-api-key": self._router.api_key[0]} if self._router.api_key else {}
         async with httpx.AsyncClient(base_url=self._url, headers=headers, trust_env=False) as client:
             while not self._ready:
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(_POLL_SECONDS)
                 with suppress(httpx.HTTPError, ValueError, KeyError):
                     workers = (await client.get("/status")).json()["workers"]
                     self._ready = all(worker["ready"] for worker in workers)

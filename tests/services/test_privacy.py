@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.oracle import random_tokens
-from tests.services.server import SMALL, TRANSOM, Server
+from tests.services.server import SMALL, TRANSOM, Server, frozen, ranks_of
 from tests.services.sockets import listening_beyond_loopback
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
@@ -79,21 +79,26 @@ def test_a_start_clears_what_a_crash_left_and_not_what_is_in_use(server, caches,
     assert stored(caches) == {own} and (caches / "store/transom-kv/kept").exists()
 
 
-def test_the_store_outlives_a_worker_and_not_the_server(server, caches):
+def test_the_store_outlives_a_worker_and_goes_once_sigterm_has_let_the_streams_end(server, caches):
     first = server.workers("prefill")[0]["pid"]
     psutil.Process(first).kill()
     wait_for(lambda: server.workers("prefill")[0]["pid"] not in (first, None))
     server.wait_until_idle()
     assert server.complete(PROMPT, 1).kv_report["store_tokens"] == 96
 
-    server.process.send_signal(signal.SIGQUIT)
+    stream = server.complete("hi", 100, stream=True, stream_options={"include_usage": True})
+    next(stream)
+    with frozen(ranks_of(server.workers("decode")[0])[0]):
+        server.process.terminate()
+        wait_for(lambda: "draining 1 requests" in server.log() or server.process.poll() is not None)
+    assert list(stream)[-1].usage.completion_tokens == 100
     server.process.wait(30)
     assert stored(caches) == set()
     assert (caches / "store/transom-kv/kept").exists()
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGKILL])
 def test_no_ending_leaves_kv_past_the_next_start(mimo_folder, caches, tmp_path, ending):
     flags = [*SMALL, "--kv-memory=8MiB", "--prefill=0", "--local-prefill-tokens=256"]
     with Server(mimo_folder, *flags, TRANSOM_STORE="", XDG_CACHE_HOME=str(caches.parent)) as server:
