@@ -17,7 +17,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def server(agent_folder):
     flags = (*SMALL, "--kv-memory=32MiB", f"--served-model-name={HTML}")
-    with Server(agent_folder, *flags, TRANSOM_API_KEY="sesame") as server:
+    with Server(agent_folder, *flags, TRANSOM_API_KEY="tenant", TRANSOM_ADMIN_KEY="sesame") as server:
         yield server
 
 
@@ -103,6 +103,24 @@ def test_stop_ends_the_work_and_a_lost_router_is_named(page, server):
     expect(page.get_by_role("log")).to_be_empty()
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_have_text("the router does not answer")
+
+
+def test_a_tenant_chats_through_keep_alives_and_sees_no_workers(page):
+    page.get_by_label("API key").fill("tenant")
+    expect(page.get_by_text("shown with the admin key")).to_be_visible()
+    expect(page.locator("#workers")).to_be_hidden()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    def after_a_keep_alive(route):
+        answer = route.fetch(post_data=json.dumps(route.request.post_data_json | {"max_tokens": 4}))
+        route.fulfill(content_type="text/event-stream", body=f": keep-alive\n\n{answer.text()}")
+
+    page.route("**/v1/chat/completions", after_a_keep_alive)
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator(".report")).to_have_count(1)
+    page.get_by_label("API key").fill("sesame")
+    expect(page.locator("#workers .ready").first).to_be_visible()
 
 
 def test_it_works_under_its_own_security_policy(browser, server):

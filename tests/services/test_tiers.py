@@ -55,9 +55,9 @@ def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
         return model.ask(server, **extra)
 
     with model.serve(
-        f"--store={tmp_path}", "--host-kv-memory=64MiB", *(f"--api-key={k}" for k in keys)
+        f"--store={tmp_path}", "--host-kv-memory=64MiB", "--admin-key=root", *(f"--api-key={k}" for k in keys)
     ) as server:
-        server.http.headers["x-api-key"] = "a"
+        server.http.headers["x-api-key"] = "root"
         assert [ask(server, key) for key in ("none", "none", "a")] == [{}, {"device": model.hit}, {}]
         model.flush(server, 0)
         assert [ask(server, key) for key in ("b", "a")] == [{}, {"host": model.hit}]

@@ -15,10 +15,11 @@ export async function call(path, options) {
   const response = await fetch(path, { headers, ...options }).catch(() => {
     throw new Error("the router does not answer");
   });
-  if (response.status === 401) byId("key-field").hidden = false;
+  if ([401, 403].includes(response.status)) byId("key-field").hidden = false;
   if (!response.ok) {
     const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `the router answered ${response.status}`);
+    const message = body?.error?.message ?? `the router answered ${response.status}`;
+    throw Object.assign(new Error(message), { status: response.status });
   }
   return response;
 }

@@ -12,6 +12,7 @@ async function* chunks(response) {
     rest = events.pop();
     for (const event of events) {
       if (event === "data: [DONE]") return;
+      if (event.startsWith(":")) continue; // a keep-alive
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;

@@ -32,8 +32,8 @@ function row(worker) {
 }
 
 async function refresh() {
-  const { workers, totals } = await get("status");
   byId("model").textContent ||= (await get("v1/models")).data[0].id;
+  const { workers, totals } = await get("status");
   byId("workers").replaceChildren(...workers.map(row));
   const rate = (100 * totals.cached_tokens) / totals.prompt_tokens;
   byId("hit-rate").textContent = totals.prompt_tokens ? `${rate.toFixed(1)}%` : "–";
@@ -43,8 +43,15 @@ async function refresh() {
 }
 
 while (true) {
-  const problem = await refresh().then(() => "", (error) => error.message);
+  const key = byId("key").value;
+  const error = await refresh().then(() => null, (error) => error);
+  const needsAdmin = [403, 404].includes(error?.status); // an Ingress has no /status without an admin key
+  const problem = error && !needsAdmin ? error.message : "";
   Object.assign(byId("problem"), { textContent: problem, hidden: !problem });
   byId("workers").classList.toggle("stale", Boolean(problem));
-  await new Promise((resume) => setTimeout(resume, REFRESH_MS));
+  byId("fleet").hidden = needsAdmin;
+  byId("admin-only").hidden = !needsAdmin;
+  // A key that was refused is not tried again, since the router logs each refusal.
+  do await new Promise((resume) => setTimeout(resume, REFRESH_MS));
+  while ((needsAdmin || error?.status === 401) && key === byId("key").value);
 }
