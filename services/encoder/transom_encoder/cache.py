@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import shutil
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class EmbeddingCache:
     def __init__(self, settings: MediaSettings, width: int, dtype: torch.dtype) -> None:
         self._width, self._dtype = width, dtype
         self._store: DirectoryStore | None = None
-        self._has_warned = False
+        self._has_warned, self._writing = False, threading.Lock()
         if not (size := settings.size("embedding_cache_size")):
             return
         folder = Path(settings.embedding_cache or f"/dev/shm/transom-{os.getuid()}").expanduser()
@@ -35,6 +36,7 @@ class EmbeddingCache:
             if not settings.embedding_cache and folder.lstat().st_uid != os.getuid():
                 raise PermissionError("it belongs to another user")
             self._folder, self._users = folder, os.open(folder, os.O_RDONLY)
+            self._empty_if_unused()  # of what a killed encoder left
             fcntl.flock(self._users, fcntl.LOCK_SH)
             size = min(size, shutil.disk_usage(folder).total // 2)
             self._store = DirectoryStore(folder, size, _FOLDER_NAME)
@@ -58,10 +60,14 @@ class EmbeddingCache:
         return None
 
     def put(self, name: str, embeddings: Tensor) -> None:
+        if self._store is None:
+            return
         content = _as_bytes(embeddings)
         try:
-            if self._store:
-                self._store.put([name], [[_checksum(name, content), content]])
+            parts = [_checksum(name, content), content]
+            with self._writing:  # or it could land after `close` has emptied the folder
+                if self._store:
+                    self._store.put([name], [parts])
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -69,13 +75,18 @@ class EmbeddingCache:
 
     def close(self) -> None:
         """The last encoder to stop gives the memory back."""
-        if self._store:
-            self._store = None
-            fcntl.flock(self._users, fcntl.LOCK_UN)
-            with suppress(OSError):
-                fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(self._folder / _FOLDER_NAME)
-            os.close(self._users)
+        with self._writing:
+            if self._store:
+                self._store = None
+                fcntl.flock(self._users, fcntl.LOCK_UN)
+                self._empty_if_unused()
+                os.close(self._users)
+
+    def _empty_if_unused(self) -> None:
+        """Every running encoder holds a shared lock on the folder."""
+        with suppress(OSError):
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self._folder / _FOLDER_NAME)
 
 
 def _as_bytes(embeddings: Tensor) -> Bytes:
