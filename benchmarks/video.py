@@ -1,23 +1,27 @@
-"""Sampling a long video with the encoder's reader, beside one sequential decoder, with identical frames.
+"""Sampling a long video with the encoder's readers, beside one sequential decoder, with identical frames.
 
 python -m benchmarks.video. The sequential decoder decodes every frame and converts only the sampled ones.
-The reader's time includes opening and indexing the file. Each case runs in a fresh process, whose peak
-resident memory is shown. The video is x264 at its defaults: two minutes of a pan, repeated.
+The readers' time includes opening and indexing the file, and starting all but the one that an encoder keeps
+ready. Each case runs in a fresh process, whose peak resident memory is added to its readers'. The video is
+x264 at its defaults: two minutes of a pan, repeated.
 """
 
 import argparse
+import asyncio
 import hashlib
 import io
 import multiprocessing
 import re
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import av
 import numpy as np
+import psutil
 from av.codec.context import ThreadType
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
@@ -25,16 +29,16 @@ from PIL import Image
 
 from transom.paths import cache_folder
 from transom_encoder.files.blob import Blob
-from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.video import Video
+from transom_encoder.readers.pool import Readers
+from transom_encoder.settings import MediaSettings
 
 _WIDTH, _HEIGHT, _FPS = 640, 360, 30
 _LOOP_SECONDS = 120
-_THREADS = 2
+_CORES = 2
 _BASELINE, _THREADED, _READER = (
     "sequential, 1 thread",
     "sequential, frame threads",
-    f"runs on {_THREADS} threads",
+    f"runs in {_CORES} readers",
 )
 
 
@@ -110,26 +114,39 @@ def read_sequentially(path: Path, frames: list[int], threaded: bool) -> list[byt
         ]
 
 
-def read_in_runs(blob: Blob, frames: list[int]) -> list[bytes]:
-    video = Video(blob, FileLimits())
-    runs = video.split(frames, multiple=2, most=len(frames))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        hashes = pool.map(lambda run: [digest(pixels) for pixels in video.decode(run)], runs)
-        return [value for run in hashes for value in run]
+async def read_in_runs(readers: Readers, blob: Blob, frames: list[int]) -> list[bytes]:
+    video = await readers.open_video(blob)
+
+    async def read(run: Sequence[int]) -> list[bytes]:
+        return await asyncio.to_thread(list, map(digest, await readers.decode_frames(blob, video, run)))
+
+    runs = await asyncio.gather(*map(read, video.split(frames, multiple=2, most=len(frames))))
+    return [value for run in runs for value in run]
+
+
+def usage() -> tuple[float, int]:
+    """The CPU seconds and peak resident bytes of this process and its readers."""
+    processes = [psutil.Process(), *psutil.Process().children()]
+    statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    peak = 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses)))
+    return sum(sum(process.cpu_times()[:2]) for process in processes), peak
 
 
 def measure(case: str, path: Path, frames: list[int]) -> Result:
-    blob = Blob()
+    blob, readers = Blob(), Readers(MediaSettings(), _CORES)
     with path.open("rb") as file:  # stands for the download, and warms the page cache for every case
         while chunk := file.read(2**20):
             blob.append(chunk)
-    began, used = time.perf_counter(), time.process_time()
-    hashes = (
-        read_in_runs(blob, frames) if case == _READER else read_sequentially(path, frames, case == _THREADED)
-    )
-    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - used
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return Result(seconds, cpu_seconds, 1024 * int(peak), hashes)
+    with asyncio.Runner() as runner, closing(readers):
+        if case == _READER:
+            runner.run(readers.start())
+        (used, _), began = usage(), time.perf_counter()
+        if case == _READER:
+            hashes = runner.run(read_in_runs(readers, blob, frames))
+        else:
+            hashes = read_sequentially(path, frames, case == _THREADED)
+        seconds, (cpu_seconds, peak) = time.perf_counter() - began, usage()
+    return Result(seconds, cpu_seconds - used, peak, hashes)
 
 
 def main() -> None:

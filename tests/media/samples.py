@@ -101,6 +101,24 @@ def video_file(
     return file.getvalue()
 
 
+def slow_video(seconds):
+    """A small file that takes long to decode: one keyframe, then 200 large, unchanged frames a second."""
+    start = video_file(
+        np.zeros((33, 960, 960, 3), np.uint8), 200, format="avi", options={"preset": "ultrafast"}
+    )
+    file = io.BytesIO()
+    with av.open(io.BytesIO(start)) as source, av.open(file, "w", "avi") as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        stream.time_base = Fraction(1, 200)
+        given = [bytes(packet) for packet in source.demux() if packet.size]
+        for index in range(200 * seconds):
+            packet = av.Packet(given[17 + (index - 1) % 16 if index else 0])  # frame numbers wrap at 16
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 200), not index
+            packet.pts = packet.dts = index
+            container.mux(packet)
+    return file.getvalue()
+
+
 def sound_file(samples, rate, format="wav", *, codec=None, cover=None):
     """`samples` is [n] or [channels, n]. `cover` is a picture to attach."""
     file, (name, usual) = io.BytesIO(), SOUND_FORMATS.get(format, (format, None))

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.media.samples import SOUND_FORMATS, clip, corrupted, picture, sound_file, tone, video_file
+from tests.media.test_videos import Loaded
 from transom.errors import MediaError
 from transom_encoder.files import sound as sound_module
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.sound import Sound
-from transom_encoder.files.video import Video
 
 STEREO = np.stack([tone(1, 48000, 440), tone(1, 48000, 700)])
 
@@ -25,7 +25,7 @@ def read(data, start=None, **limits):
 
 
 def track(data, **limits):
-    return read(data, Video(Blob(data), FileLimits()).start, **limits)[0]
+    return read(data, Loaded(Blob(data), FileLimits()).start, **limits)[0]
 
 
 def pitch(samples, rate):
@@ -92,7 +92,7 @@ def test_cover_art_is_neither_sound_nor_video(format):
     assert b"PNG" in data
     assert np.abs(read(data)[0][:48000] - STEREO.mean(0)).mean() < 0.015
     with pytest.raises(MediaError, match="no video track"):
-        Video(Blob(data), FileLimits())
+        Loaded(Blob(data), FileLimits())
 
 
 def test_joined_files_keep_the_first_rate():
@@ -253,7 +253,7 @@ def test_one_stray_timestamp_changes_nothing(kind, byte):
         tags += [at] if data[at] == kind else []
         at += int.from_bytes(data[at + 1 : at + 4]) + 15
     data[tags[len(tags) // 4] + byte] ^= 1
-    video = Video(blob := Blob(bytes(data)), FileLimits())
+    video = Loaded(blob := Blob(bytes(data)), FileLimits())
     heard = Sound(blob, FileLimits(), video.start).decode(range(480_000))
     assert video.duration == pytest.approx(10, abs=0.3)
     assert (np.abs(heard).reshape(100, -1).max(1) > 0.1).sum() >= 99

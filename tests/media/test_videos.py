@@ -13,12 +13,13 @@ from PIL import Image
 
 from tests.media.samples import clip, corrupted, image_file, tone, video_file
 from transom.errors import MediaError
+from transom_encoder.files import findings
 from transom_encoder.files import frames as frames_module
 from transom_encoder.files import packets as packets_module
 from transom_encoder.files import video as video_module
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.video import Video
+from transom_encoder.files.video import Video, index_video
 
 CLIP = clip(60)
 X264 = "keyint=12:scenecut=0:b-adapt=0"
@@ -62,8 +63,16 @@ def sample(kind):
     return video_file(frames, 25, **KINDS[kind])
 
 
+class Loaded(findings.Outline):
+    """Both halves of a video, the encoder's and a reader's, in this process."""
+
+    def __init__(self, blob, limits):
+        super().__init__(index_video(blob, notes := Blob(), limits), notes, limits)
+        self.decode = Video(blob, notes, self.index_offset).decode
+
+
 def load(data, **limits):
-    return Video(Blob(data), FileLimits(**limits))
+    return Loaded(Blob(data), FileLimits(**limits))
 
 
 def everything(video):
@@ -308,7 +317,7 @@ def test_runs_cover_the_frames_within_their_bounds(multiple, monkeypatch):
     video, rng = load(sample("open groups")), np.random.default_rng(0)
     for _ in range(100):
         room, most = rng.integers(1, 30, 2).tolist()
-        monkeypatch.setattr(video_module, "RUN_BYTES", room * CLIP[0].nbytes)
+        monkeypatch.setattr(findings, "RUN_BYTES", room * CLIP[0].nbytes)
         frames = np.sort(rng.integers(60, size=multiple * rng.integers(20))).tolist()
         runs = video.split(frames, multiple, most)
         assert [index for run in runs for index in run] == frames
@@ -321,7 +330,7 @@ def test_runs_are_cut_at_keyframes_and_distant_samples_are_spread(monkeypatch):
     video = load(sample("mp4"))
     assert [run[0] for run in video.split(range(0, 60, 2), 2, 16)] == [0, 24, 48]
     assert len(video.split([11, 23, 35, 47], 2, 16)) == 1
-    monkeypatch.setattr(video_module, "_RUN_WORK", 20)
+    monkeypatch.setattr(findings, "_RUN_WORK", 20)
     assert video.split([11, 23, 35, 47], 2, 16) == [[11, 23], [35, 47]]
 
 
@@ -330,7 +339,7 @@ def test_memory_is_only_a_small_index():
     blob = Blob(video_file([noise] * 1000, 25, **KINDS["avi raw"]))
     load(sample("avi raw"))
     tracemalloc.start()
-    Video(blob, FileLimits()).decode([0, 999])
+    Loaded(blob, FileLimits()).decode([0, 999])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < blob.size / 20

@@ -8,12 +8,12 @@ import av
 import pytest
 
 from tests.media.samples import clip, image_file, picture, tone, video_file
+from tests.media.test_videos import Loaded
 from transom.errors import MediaError
 from transom_encoder.files import container
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.sound import Sound
-from transom_encoder.files.video import Video
 
 
 def playlist(target):
@@ -53,7 +53,7 @@ def test_a_file_that_names_another_is_refused(naming, whitelist, private, monkey
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/private.ts"
         for target in (private.name, str(private), private.as_uri(), "private%d.png", url):
-            for reader in (Video, Sound):
+            for reader in (Loaded, Sound):
                 with pytest.raises(MediaError, match="not a readable"):
                     reader(Blob(naming(target)), FileLimits())
         server.setblocking(False)
@@ -78,4 +78,4 @@ def test_a_movie_cannot_take_its_frames_from_another_file(tmp_path):
     with av.open(io.BytesIO(movie), container_options=allowed) as unguarded:
         assert len(list(unguarded.decode(video=0))) == 5
     with pytest.raises(MediaError, match="no frame"):
-        Video(Blob(bytes(movie)), FileLimits())
+        Loaded(Blob(bytes(movie)), FileLimits())

@@ -1,10 +1,15 @@
 """A small MiMo-V2.5 with images, video and audio, through all four services."""
 
+import json
+import os
 import threading
 import time
 from base64 import encodebytes
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from itertools import count
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -13,7 +18,7 @@ import psutil
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.media.samples import clip, image_file, picture, sound_file, tone, video_file
+from tests.media.samples import clip, image_file, picture, slow_video, sound_file, tone, video_file
 from tests.media.web import part, site, text
 from tests.services.server import SMALL, Server, cached, engine_of, frozen, ids
 from transom_cli.checkpoint.settings import CheckpointSettings
@@ -34,7 +39,9 @@ def running(folder, tmp_path_factory):
     cache = (f"--embedding-cache={tmp_path_factory.mktemp('embeddings')}", "--embedding-cache-size=64MiB")
     limits = ("--max-media-items=8", "--max-pixels=1000000", "--max-duration=100", "--max-media-queue=64")
     limits += ("--media-spool=8MiB",)
-    with Server(folder, *FLAGS, *cache, *limits, "--encoder=2", "--link-timeout=6", UCX_TLS="tcp") as server:
+    variables = {"TRANSOM_MEDIA_MEMORY": "64MiB", "TRANSOM_MEDIA_TIMEOUT": "8", "UCX_TLS": "tcp"}
+    variables |= {"HF_TOKEN": "made-up"}
+    with Server(folder, *FLAGS, *cache, *limits, "--encoder=2", "--link-timeout=6", **variables) as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -68,6 +75,33 @@ def everything(seed=0):
         part("audio", sound_file(tone(2, 44100, 300 + 50 * seed), 44100, "mp3")),
         text("<|image_pad|>?"),
     ]
+
+
+def readers_of(server):
+    return [
+        child for worker in server.workers("encoder") for child in psutil.Process(worker["pid"]).children()
+    ]
+
+
+def test_only_confined_processes_without_secrets_have_a_parser(server):
+    server.chat(everything(), 1, extra={"cache_salt": "confined"})
+    for worker in server.workers("encoder"):
+        libraries = Path(f"/proc/{worker['pid']}/maps").read_text()
+        assert not [name for name in ("libavcodec", "_imaging", "libheif") if name in libraries]
+    readers = readers_of(server)
+    assert len(readers) >= 2
+    for reader in readers:
+        status = Path(f"/proc/{reader.pid}/status").read_text()
+        assert "NoNewPrivs:\t1" in status and "Seccomp:\t2" in status
+        assert reader.rlimit(psutil.RLIMIT_CORE) == (0, 0) and 0 < reader.rlimit(psutil.RLIMIT_AS)[1] < 2**30
+        if os.geteuid():  # only root may look inside
+            with pytest.raises(psutil.AccessDenied):
+                reader.environ()
+            continue
+        assert all(name.startswith(("PYTHON", "LD_", "MALLOC_", "OPENBLAS_")) for name in reader.environ())
+        held = [os.readlink(path).split(":")[0] for path in sorted(Path(f"/proc/{reader.pid}/fd").iterdir())]
+        assert held == ["socket", "/dev/null", "/dev/null"]
+        assert not any("libtorch" in part.path or "libcuda" in part.path for part in reader.memory_maps())
 
 
 def test_images_video_and_audio_are_answered_and_each_one_counts(server):
@@ -221,6 +255,62 @@ def test_a_client_that_leaves_stops_its_downloads(server, web):
     assert cut.wait(30)
 
 
+def test_a_file_that_needs_too_much_memory_costs_only_its_request(server, web):
+    """WebP's decoder takes in the whole file."""
+    known, small = {worker["id"] for worker in server.workers()}, image_file(picture(64, 64), "WEBP")
+    with pytest.raises(openai.BadRequestError, match=r"content\.0: .* of memory \(--media-memory\)"):
+        server.chat([part("image", web.add(small + bytes(80 << 20)))])
+    web.files.clear()
+    assert ids(server.chat([part("image", small)])) and {worker["id"] for worker in server.workers()} == known
+
+
+def stop_the_busy_reader(server):
+    def seconds():
+        used = {}
+        for reader in readers_of(server):
+            with suppress(psutil.NoSuchProcess, OSError):
+                if "Seccomp:\t2" in Path(f"/proc/{reader.pid}/status").read_text():  # it has started
+                    used[reader] = reader.cpu_times().user
+        return used
+
+    first = {}
+    [reader] = wait_for(
+        lambda: [r for r, now in seconds().items() if now > first.setdefault(r, now) + 0.5], 30
+    )
+    reader.suspend()
+    return reader
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("crashes", "was killed by SIGKILL"), ("hangs", r"takes over 8 s \(--media-timeout\)")],
+)
+def test_a_decoder_that_fails_costs_only_its_request(server, fault, cause):
+    known = {worker["id"] for worker in server.workers()}
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(server.chat, [part("video", slow_video(95), fps=0.01, detail="low")])
+        reader = stop_the_busy_reader(server)
+        if fault == "crashes":
+            reader.kill()
+        assert ids(server.chat([part("image", new_image())]))
+        with pytest.raises(openai.BadRequestError, match=f"messages.0.content.0: .*{cause}"):
+            answer.result()
+    wait_for(lambda: not reader.is_running())
+    assert (
+        ids(server.chat(everything(next(SEEDS)))) and {worker["id"] for worker in server.workers()} == known
+    )
+
+
+def test_a_client_that_leaves_stops_its_decoding(server):
+    content = [part("video", slow_video(95), fps=0.01, detail="low")]
+    body = json.dumps({"messages": [{"role": "user", "content": content}]})
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as client:
+        client.request("POST", "/v1/chat/completions", body, {"content-type": "application/json"})
+        reader = stop_the_busy_reader(server)
+    wait_for(lambda: not reader.is_running())
+    assert f"reader {reader.pid} was ended: its request has gone" in server.log()
+
+
 @pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=pytest.mark.long)])
 def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, fault):
     """The prefiller is held back until the encoders have inspected the items, of which both get some."""
@@ -230,6 +320,7 @@ def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, faul
         server.workers("encoder"), key=lambda worker: server.metric("encoded_units_total", worker["url"])
     )
     process = psutil.Process(victim["pid"])
+    readers = process.children()
     with ThreadPoolExecutor() as threads:
         with frozen(engine_of(server.workers("prefill")[0])):
             answer = threads.submit(server.chat, content)
@@ -241,6 +332,7 @@ def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, faul
             if process.is_running():
                 process.kill()
     assert answer.result().kv_report["migrations"] >= 1
+    wait_for(lambda: all(not r.is_running() or r.status() == psutil.STATUS_ZOMBIE for r in readers))
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """One inspected file: its plan, its pieces, and how to decode each of its units."""
 
+import asyncio
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,8 @@ from numpy.typing import NDArray
 from transom.models.towers.plan import MOST_UNIT_ROWS, Plan, Slice, Towers, Unit
 from transom.wire.media import Inspected, MediaUse, Pads
 from transom_encoder.files.blob import Blob
-from transom_encoder.files.image import Picture
-from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.sound import Sound, has_packets
-from transom_encoder.files.video import Video
+from transom_encoder.files.findings import Outline, PictureFound, Samples
+from transom_encoder.readers.pool import Readers
 
 Decoded = NDArray[np.uint8] | NDArray[np.float32]
 
@@ -19,31 +18,33 @@ Decoded = NDArray[np.uint8] | NDArray[np.float32]
 @dataclass(frozen=True)
 class Item:
     blob: Blob
-    visual: Picture | Video | None
-    sound: Sound | None
+    visual: PictureFound | Outline | None
+    sound: Samples | None
     plan: Plan
     pieces: list[list[Slice]]
 
     @classmethod
-    def open(cls, blob: Blob, use: MediaUse, towers: Towers, limits: FileLimits) -> "Item":
-        visual: Picture | Video | None = None
+    async def open(cls, blob: Blob, use: MediaUse, towers: Towers, readers: Readers) -> "Item":
+        visual: PictureFound | Outline | None = None
         sound = None
         if use.kind == "image":
-            visual = Picture(blob, limits)
+            visual = await readers.open_picture(blob)
             plan = towers.plan_image(visual.height, visual.width, use.options)
         elif use.kind == "video":
-            visual = Video(blob, limits)
-            if visual.has_sound and "audio" in towers.kinds and has_packets(blob):
-                sound = Sound(blob, limits, visual.start)
-            plan = towers.plan_video(visual, sound, use.options)
+            visual = await readers.open_video(blob)
+            if visual.has_sound and "audio" in towers.kinds:
+                sound = await readers.open_sound(blob, visual.start)
+            plan = await asyncio.to_thread(towers.plan_video, visual, sound, use.options)
         else:
-            sound = Sound(blob, limits)
+            sound = await readers.open_sound(blob)
+            assert sound is not None
             plan = towers.plan_audio(sound)
         return cls(blob, visual, sound, plan, _cut(plan, by_sound=visual is None))
 
     @property
     def size(self) -> int:
-        return self.blob.size + sum(p.size for p in (self.sound, self.visual) if isinstance(p, Sound | Video))
+        parts = (self.blob, self.sound, self.visual)
+        return sum(part.size for part in parts if isinstance(part, Blob | Samples | Outline))
 
     def describe(self, use: MediaUse, digest: bytes, key: bytes) -> Inspected:
         layout = [
@@ -61,13 +62,13 @@ class Item:
         assert self.visual is not None
         return 3 * self.visual.height * self.visual.width * len(unit.frames or [0])
 
-    def decode(self, unit: Unit) -> Decoded:
+    async def decode(self, unit: Unit, readers: Readers) -> Decoded:
         if unit.samples is not None and self.sound:
-            return self.sound.decode(unit.samples)
-        if isinstance(self.visual, Video):
-            return self.visual.decode(unit.frames or ())
+            return await asyncio.to_thread(self.sound.decode, unit.samples)
+        if isinstance(self.visual, Outline):
+            return await readers.decode_frames(self.blob, self.visual, unit.frames or ())
         assert self.visual is not None
-        return self.visual.decode()[None]
+        return await readers.decode_picture(self.blob, self.visual)
 
 
 def _rows(part: Slice) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -18,6 +17,7 @@ from transom.wire.messages import WIRE_VERSION, Embed
 from transom_encoder.fetch import Fetcher, check_size, spool
 from transom_encoder.files.blob import Blob
 from transom_encoder.item import Item
+from transom_encoder.readers.pool import Readers
 from transom_encoder.settings import MediaSettings
 from transom_encoder.spool import Spool
 from transom_encoder.waiting import Shared
@@ -29,12 +29,10 @@ class SourceLost(Exception):
 
 class Library:
     def __init__(
-        self, towers: Towers, settings: MediaSettings, service: ServiceSettings, threads: int
+        self, towers: Towers, settings: MediaSettings, service: ServiceSettings, readers: Readers
     ) -> None:
-        self._towers, self._settings = towers, settings
+        self._towers, self._settings, self._readers = towers, settings, readers
         self._fetcher, self._peers = Fetcher(settings), internal_client(service)
-        # Opening a long sound or video takes seconds, and must not hold up pictures.
-        self._quick, self._slow = (ThreadPoolExecutor(2 * threads, name) for name in ("inspect", "index"))
         self.spool = Spool(settings.size("media_spool"), service.queue_timeout, time.monotonic)
         self._opening: Shared[Item] = Shared()
         self._borrowing: Shared[Item] = Shared()
@@ -44,7 +42,7 @@ class Library:
         if request.url:
             return None
         check_size(len(request.content), self._settings.size("max_media_bytes"))
-        return await asyncio.get_running_loop().run_in_executor(self._quick, Blob, request.content)
+        return await asyncio.to_thread(Blob, request.content)
 
     async def inspect(self, request: Inspect, blob: Blob | None) -> Inspected:
         if request.use.kind not in self._towers.kinds:
@@ -76,12 +74,7 @@ class Library:
     async def _open(self, blob: Blob, use: MediaUse) -> tuple[bytes, bytes, Item]:
         if not blob.size:
             raise MediaError("the file is empty")
-        run = asyncio.get_running_loop().run_in_executor
-        digest = await run(self._quick, lambda: hashlib.file_digest(blob.open(), "sha256").digest())
+        digest = await asyncio.to_thread(lambda: hashlib.file_digest(blob.open(), "sha256").digest())
         key = hashlib.sha256(msgspec.msgpack.encode([digest, use, self._towers.identity])).digest()
-
-        async def open_item() -> Item:
-            threads = self._quick if use.kind == "image" else self._slow
-            return await run(threads, Item.open, blob, use, self._towers, self._settings)
-
+        open_item = partial(Item.open, blob, use, self._towers, self._readers)
         return digest, key, self.spool.get(key) or await self._opening.get(key, open_item)

@@ -1,9 +1,8 @@
-"""Makes a piece's embeddings: from the cache, or by decoding on many threads while the device encodes."""
+"""Makes a piece's embeddings: from the cache, or by decoding in many readers while the device encodes."""
 
 import asyncio
 import hashlib
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from transom_encoder.cache import EmbeddingCache
 from transom_encoder.item import Item
 from transom_encoder.library import Library, SourceLost
 from transom_encoder.metrics import Metrics
+from transom_encoder.readers.pool import Readers
 from transom_encoder.waiting import Budget, Shared
 
 _DECODED_BYTES = 1 << 30  # waiting for the device, over all items
@@ -23,10 +23,10 @@ _DECODED_BYTES = 1 << 30  # waiting for the device, over all items
 
 class Pipeline:
     def __init__(
-        self, library: Library, cache: EmbeddingCache, batcher: Batcher, metrics: Metrics, threads: int
+        self, library: Library, cache: EmbeddingCache, batcher: Batcher, metrics: Metrics, readers: Readers
     ) -> None:
         self._library, self._cache, self._batcher, self._metrics = library, cache, batcher, metrics
-        self._decoders = ThreadPoolExecutor(threads, "decode")
+        self._readers = readers
         self._decoded = Budget(_DECODED_BYTES)
         self._making: Shared[Tensor] = Shared()
 
@@ -68,8 +68,7 @@ class Pipeline:
 
         async def encode() -> Tensor:
             async with self._decoded.take(item.decoded_bytes(unit)):
-                data = await asyncio.get_running_loop().run_in_executor(self._decoders, item.decode, unit)
-                return await self._batcher.embed(unit, data)
+                return await self._batcher.embed(unit, await item.decode(unit, self._readers))
 
         if item.visual and unit.samples is not None:  # a video's pieces share each stretch of its sound
             return await self._cached(_name(key, f"unit {index}"), unit.rows, encode)

@@ -32,11 +32,12 @@ from transom.wire.media import INSPECT_PATH, SOURCE_PATH, Inspect
 from transom.wire.messages import WIRE_VERSION, Abort, Embed, EncoderInfo, Failed, Load, Message
 from transom_encoder.batcher import Batcher
 from transom_encoder.cache import EmbeddingCache
-from transom_encoder.files.sound import MOST_RATE
+from transom_encoder.files.limits import MOST_RATE
 from transom_encoder.leases import Leases
 from transom_encoder.library import Library
 from transom_encoder.metrics import Metrics
 from transom_encoder.pipeline import Pipeline
+from transom_encoder.readers.pool import Readers
 from transom_encoder.settings import MediaSettings
 from transom_encoder.spool import SpoolFull
 
@@ -68,9 +69,9 @@ class Encoder(LinkHost):
             raise errors.exceptions[0] from None
 
     async def _work(self, model: str, config: DeviceConfig) -> None:
-        encoder = await asyncio.get_running_loop().run_in_executor(
-            self._device_thread, self._load, model, config
-        )
+        self._readers = Readers(self._media, config.threads or len(os.sched_getaffinity(0)))
+        loading = asyncio.get_running_loop().run_in_executor(self._device_thread, self._load, model, config)
+        encoder, _ = await asyncio.gather(loading, self._readers.start())
         self.info = replace(self.info, encoder=encoder)
         self._broadcast(encode([self.info]))
         logger.info("%s is ready", self.info.id)
@@ -84,13 +85,13 @@ class Encoder(LinkHost):
         dtype = choose_dtype(config.dtype, device := choose_device(config.device))
         use_in_this_thread(device)
         bind_to_gpu(device)
-        torch.set_num_threads(threads := config.threads or len(os.sched_getaffinity(0)))
+        torch.set_num_threads(config.threads or len(os.sched_getaffinity(0)))
         towers = load_towers(folder, spec, self._media, dtype, device)
         reserve_peak(towers, device, self._media.max_pixels, MOST_RATE)
         self._cache = EmbeddingCache(self._media, spec.hidden_size, dtype)
         self._batcher = Batcher(towers, self._device_thread, self._metrics, self.settings.step_timeout)
-        self._library = Library(towers, self._media, self.settings, threads)
-        pipeline = Pipeline(self._library, self._cache, self._batcher, self._metrics, threads)
+        self._library = Library(towers, self._media, self.settings, self._readers)
+        pipeline = Pipeline(self._library, self._cache, self._batcher, self._metrics, self._readers)
         self._leases = Leases(pipeline, spec.hidden_size, self.settings, self._answer)
         if self.settings.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
@@ -153,7 +154,7 @@ class Encoder(LinkHost):
         except TimeoutError as error:
             raise self._refusal(429, "it waited too long for an encoder") from error
         except OSError as error:
-            raise self._refusal(429, f"the encoder cannot keep the file: {error.strerror}") from error
+            raise self._refusal(429, f"the encoder cannot take the file now: {error.strerror}") from error
         except (http.BodyTooLarge, msgspec.MsgspecError, ClientDisconnect) as error:
             raise HTTPException(400, str(error)) from error
         finally:

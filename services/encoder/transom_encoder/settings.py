@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Literal
 
 from transom.errors import SetupError
 from transom.flags import parse_size, require_at_least
 from transom.models.towers.settings import TowerSettings
 from transom_encoder.files.limits import FileLimits
+
+_LEAST_MEMORY = 64 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,12 @@ class MediaSettings(FileLimits, TowerSettings):
     """Most items and pieces that an encoder works on or holds waiting. Further ones get 429."""
     media_spool: str = "8GiB"
     """Temporary disk space for the files that an encoder has inspected lately."""
+    media_memory: str = "4GiB"
+    """Most memory for each process that decodes media. A file that needs more is refused."""
+    media_timeout: float = 120.0
+    """Most seconds to open a file, or to decode a picture, a sound or a run of frames."""
+    media_sandbox: Literal["on", "off"] = "on"
+    """The seccomp filter that keeps those processes from files, the network and other processes."""
     embedding_cache: str | None = None
     """The folder in which a machine's encoders share embeddings. By default, one in /dev/shm."""
     embedding_cache_size: str = "2GiB"
@@ -28,9 +37,11 @@ class MediaSettings(FileLimits, TowerSettings):
 
     def __post_init__(self) -> None:
         FileLimits.__post_init__(self)
-        require_at_least(self, 1, "download_timeout", "max_media_queue")
+        require_at_least(self, 1, "download_timeout", "max_media_queue", "media_timeout")
         for name in ("max_media_bytes", "media_spool", "embedding_cache_size"):
             self.size(name)
+        if self.size("media_memory") < _LEAST_MEMORY:
+            raise SetupError(f"--media-memory must be at least 64MiB, not {self.media_memory}")
         self.allowed_networks()
 
     def size(self, name: str) -> int:

@@ -1,1 +1,4 @@
-"""Reads images, video and sound as people send them. It needs no torch."""
+"""Reads images, video and sound as people send them. It needs no torch.
+
+Only a reader imports the modules that use Pillow or PyAV.
+"""

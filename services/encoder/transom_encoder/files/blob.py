@@ -11,22 +11,37 @@ if TYPE_CHECKING:
 
 
 class Blob:
-    """It is written once, from start to end, and then read by any number of threads."""
+    """It is written once, from start to end, and then read by any number of threads and processes."""
 
     def __init__(self, content: bytes = b"") -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.size = 0
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        self._descriptor, self.size = file.fileno(), 0
         self.append(content)
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Blob":
+        """Another process's. The caller closes the descriptor."""
+        blob = cls.__new__(cls)
+        blob._descriptor = descriptor
+        blob.measure()
+        return blob
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def measure(self) -> None:
+        """Learn what another process has written."""
+        self.size = os.lseek(self._descriptor, 0, os.SEEK_END)
 
     def append(self, data: "ReadableBuffer") -> None:
         rest = memoryview(data).cast("B")
         while rest:
-            written = self._file.write(rest)
+            written = os.write(self._descriptor, rest)
             self.size, rest = self.size + written, rest[written:]
 
     def read_into(self, buffer: "WriteableBuffer", offset: int) -> int:
-        return os.preadv(self._file.fileno(), [buffer], offset)
+        return os.preadv(self._descriptor, [buffer], offset)
 
     def open(self) -> io.BufferedReader:
         """A reader with a position of its own."""

@@ -27,7 +27,7 @@ def open_container(blob: Blob, expected: str) -> InputContainer:
         "protocol_whitelist": "none",
         # Opening decodes a little of every stream, and a limit on pixels does not reach those that a
         # container declares late. So no picture is decoded here.
-        "codec_whitelist": _sound_decoders(),
+        "codec_whitelist": sound_decoders(),
     }
     try:
         return av.open(
@@ -42,7 +42,7 @@ def _refuse(url: str, flags: int, options: dict[str, str]) -> NoReturn:
 
 
 @cache
-def _sound_decoders() -> str:
+def sound_decoders() -> str:
     names = []
     for name in av.codecs_available:
         try:

@@ -1,18 +1,21 @@
 """Decodes chosen frames of a video track. A frame's place is its rank by presentation time."""
 
 import math
+import mmap
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, cast
 
 import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from transom_encoder.files.limits import FileLimits
 from transom_encoder.files.packets import Packets
 
 _MOST_REORDERING = 16  # places between a frame and its packet
+_ROOM_PER_PIXEL, _SPARE_BYTES = 8, 2**24  # the widest frame, and a decoder's tables
 # What a decoder learns from the container and may not find in the packets.
 _PARAMETERS = (
     *("extradata", "width", "height", "pix_fmt", "bits_per_coded_sample", "codec_tag"),
@@ -29,41 +32,54 @@ def confine(decoder: VideoCodecContext, limits: FileLimits) -> None:
 
 def decode_packet(decoder: VideoCodecContext, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
     try:
-        return decoder.decode(packet)
+        frames = decoder.decode(packet)
     except av.FFmpegError:
-        return []
+        frames = []
+    _check_memory(decoder)
+    return frames
 
 
-class Recipe:
+def _check_memory(decoder: VideoCodecContext) -> None:
+    """A decoder that finds no room for a frame reports damage, and a neighbour would be shown instead."""
+    room = _ROOM_PER_PIXEL * decoder.width * decoder.height + _SPARE_BYTES
+    try:
+        mmap.mmap(-1, room, mmap.MAP_PRIVATE, 0).close()
+    except OSError as error:
+        raise MemoryError from error
+
+
+class Recipe(Struct):
     """Makes decoders like a stream's own, without opening its container again."""
 
-    def __init__(self, model: VideoCodecContext, limits: FileLimits) -> None:
-        self._name, self._limits = model.name, limits
-        self._parameters: dict[str, Any] = {}
-        for name in _PARAMETERS:
-            if (value := getattr(model, name)) is not None:
-                self._parameters[name] = value
-        self.can_skip = model.name in ("h264", "mpeg1video", "mpeg2video")
+    name: str
+    parameters: dict[str, Any]
+    can_skip: bool
+    limits: FileLimits
+
+    @classmethod
+    def of(cls, model: VideoCodecContext, limits: FileLimits) -> "Recipe":
+        parameters = {name: value for name in _PARAMETERS if (value := getattr(model, name)) is not None}
+        can_skip = model.name in ("h264", "mpeg1video", "mpeg2video")
         if model.name == "hevc":
             # Its "non-reference" frames may serve higher temporal layers, which the hvcC record counts.
             record = model.extradata or b""
-            self.can_skip = len(record) > 21 and record[0] == 1 and record[21] >> 3 & 7 == 1
+            can_skip = len(record) > 21 and record[0] == 1 and record[21] >> 3 & 7 == 1
+        return cls(model.name, parameters, can_skip, limits)
 
     def make(self) -> VideoCodecContext:
-        decoder = cast(VideoCodecContext, av.CodecContext.create(self._name, "r"))
-        for name, value in self._parameters.items():
+        decoder = cast(VideoCodecContext, av.CodecContext.create(self.name, "r"))
+        for name, value in self.parameters.items():
             setattr(decoder, name, value)
-        confine(decoder, self._limits)
+        confine(decoder, self.limits)
         return decoder
 
 
 class Frames:
-    """Nothing here changes after it is made, so any number of threads may decode."""
-
     def __init__(self, packets: Packets, recipe: Recipe, *, reorders: bool, accept_concealed: bool) -> None:
         self._packets, self._recipe, self._accept_concealed = packets, recipe, accept_concealed
         self.numbers = np.argsort(packets.times, kind="stable")  # the packet at each place
-        self.places = np.argsort(self.numbers)  # the place of each packet
+        self.places = np.empty_like(self.numbers)  # the place of each packet
+        self.places[self.numbers] = np.arange(len(packets))
         # AVI, and a careless remux, stamp packets in decoding order. Then only the order in which frames
         # leave the decoder tells their places, and none may be skipped.
         self._counted = reorders and bool((np.diff(self.places) == 1).all())

@@ -1,4 +1,4 @@
-"""An index of a video track's packets, from which any of them can be read again by any thread.
+"""An index of a video track's packets, from which any of them can be read again by any process.
 
 Seeking in a container is only as good as its own index, which may be absent or wrong. This one is exact.
 """
@@ -12,69 +12,82 @@ from typing import Any, cast
 import av
 import numpy as np
 from av.container import Flags, InputContainer
-from av.packet import PacketSideData, PktSideDataT
+from av.packet import PacketSideData, PktSideDataT, packet_sidedata_type_from_literal
 from av.video.stream import VideoStream
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.container import Clock, read_packets
-from transom_encoder.files.limits import FileLimits
+from transom_encoder.files.limits import FileLimits, most_packet_bytes
 from transom_encoder.files.refusals import check_duration
 
-_MOST_FRAMES_PER_SECOND = 240  # over the longest duration allowed; it bounds the index
-_MOST_EXPANSION = 8  # a container can compress packets, or list the same bytes many times
 _MOST_HEADER_BYTES = 16  # between a packet's position and its data
-_INDEX_BYTES = 64  # for each frame, with what its readers derive
 _LASTING: tuple[PktSideDataT, ...] = ("palette", "new_extradata")  # these hold for all later packets
 
 
-class Packets:
+class PacketTable(Struct):
     """Packets are numbered in decoding order."""
 
-    def __init__(
-        self, blob: Blob, container: InputContainer, stream: VideoStream, limits: FileLimits
-    ) -> None:
-        self._blob = blob
-        self._copies = Blob()  # of packets that do not lie in one piece in the file, as in MPEG-TS
-        self._offsets, self._sizes = array("q"), array("i")  # an offset into the copies is inverted
-        self._settings: dict[PktSideDataT, list[tuple[int, PacketSideData]]] = {kind: [] for kind in _LASTING}
-        keys, hidden, room = array("q"), array("q"), _MOST_EXPANSION * blob.size + 2**20
-        most = _MOST_FRAMES_PER_SECOND * max(limits.max_duration, 60)
-        timeline = _Timeline(container, stream, limits)
-        for number, packet in enumerate(read_packets(container, stream)):
-            timeline.add(packet)
-            if packet.is_keyframe:
-                keys.append(number)
-            if packet.is_discard:
-                hidden.append(number)
-            room -= packet.size
-            if room < 0 or number > most:
-                raise MediaError("the video has too many frames for its size or its duration")
-            self._keep(number, packet)
-        self.times, self.last_duration = timeline.times(), timeline.last_duration
-        self.keys = np.array(keys or [0])  # where decoding can begin
-        self.hidden = np.array(hidden)  # an edit list cuts these out, but others may refer to them
+    offsets: bytes  # int64; one into the notes is inverted
+    sizes: bytes  # int32
+    times: bytes  # float64
+    keys: bytes  # int64: where decoding can begin
+    hidden: list[int]  # an edit list cuts these out, but others may refer to them
+    settings: dict[int, list[tuple[int, bytes]]]  # for each type of side data, the packets that change it
+    last_duration: float
 
-    def _keep(self, number: int, packet: "av.Packet[Any]") -> None:
-        data, position, found = bytes(packet), packet.pos, -1
-        if position is not None and 0 <= position < self._blob.size:
-            window = bytearray(len(data) + _MOST_HEADER_BYTES)
-            found = window.find(data, 0, self._blob.read_into(window, position))
-        if position is not None and found >= 0:
-            self._offsets.append(position + found)
-        else:
-            self._offsets.append(~self._copies.size)
-            self._copies.append(data)
-        self._sizes.append(len(data))
-        for kind, changes in self._settings.items():
+
+def list_packets(
+    blob: Blob, notes: Blob, container: InputContainer, stream: VideoStream, limits: FileLimits
+) -> PacketTable:
+    offsets, sizes, keys, hidden = array("q"), array("i"), array("q"), list[int]()
+    settings: dict[int, list[tuple[int, bytes]]] = {}
+    room, most = most_packet_bytes(blob.size), limits.most_frames
+    timeline = _Timeline(container, stream, limits)
+    for number, packet in enumerate(read_packets(container, stream)):
+        timeline.add(packet)
+        if packet.is_keyframe:
+            keys.append(number)
+        if packet.is_discard:
+            hidden.append(number)
+        room -= packet.size
+        for kind in _LASTING:
             if packet.has_sidedata(kind):
-                changes.append((number, packet.get_sidedata(kind)))
+                setting = bytes(packet.get_sidedata(kind))
+                settings.setdefault(packet_sidedata_type_from_literal(kind), []).append((number, setting))
+        if room < 0 or number > most:
+            raise MediaError("the video has too many frames for its size or its duration")
+        offsets.append(_locate(packet, blob, notes))
+        sizes.append(packet.size)
+    return PacketTable(
+        offsets.tobytes(),
+        sizes.tobytes(),
+        timeline.times().tobytes(),
+        (keys or array("q", [0])).tobytes(),
+        hidden,
+        settings,
+        timeline.last_duration,
+    )
 
-    @property
-    def size(self) -> int:
-        """What it takes beside the file."""
-        return self._copies.size + _INDEX_BYTES * len(self)
+
+def _locate(packet: "av.Packet[Any]", blob: Blob, notes: Blob) -> int:
+    """A packet that does not lie in one piece in the file, as in MPEG-TS, is copied to the notes."""
+    data, position = bytes(packet), packet.pos
+    if position is not None and 0 <= position < blob.size:
+        window = bytearray(len(data) + _MOST_HEADER_BYTES)
+        if (found := window.find(data, 0, blob.read_into(window, position))) >= 0:
+            return position + found
+    notes.append(data)
+    return ~(notes.size - len(data))
+
+
+class Packets:
+    def __init__(self, blob: Blob, notes: Blob, table: PacketTable) -> None:
+        self._blob, self._notes, self._settings = blob, notes, table.settings
+        self._offsets, self._sizes = memoryview(table.offsets).cast("q"), memoryview(table.sizes).cast("i")
+        self.times, self.keys = np.frombuffer(table.times, np.float64), np.frombuffer(table.keys, np.int64)
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -83,14 +96,16 @@ class Packets:
         """Packets for a new decoder. Each has its number as its `pts`, which its frame will inherit."""
         for number in range(start, stop):
             packet, offset = av.Packet(self._sizes[number]), self._offsets[number]
-            source, offset = (self._blob, offset) if offset >= 0 else (self._copies, ~offset)
+            source, offset = (self._blob, offset) if offset >= 0 else (self._notes, ~offset)
             source.read_into(memoryview(packet), offset)
             packet.pts = number
-            for changes in self._settings.values():
-                if changes and (count := bisect_right(changes, number, key=lambda change: change[0])):
+            for kind, changes in self._settings.items():
+                if count := bisect_right(changes, number, key=lambda change: change[0]):
                     since, setting = changes[count - 1]
                     if number in (start, since):
-                        packet.set_sidedata(setting)
+                        side_data = PacketSideData(kind, len(setting))  # type: ignore[call-arg]
+                        side_data.update(setting)
+                        packet.set_sidedata(side_data)
             yield packet
 
 

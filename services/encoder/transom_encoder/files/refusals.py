@@ -15,7 +15,7 @@ def refusing(cause: str) -> Iterator[None]:
     """Parsers raise nearly every type of exception on bad bytes, so no list of types would be complete."""
     try:
         yield
-    except MediaError:
+    except (MediaError, MemoryError):
         raise
     except Exception as error:
         if type(error) is OSError and error.errno in _EXHAUSTED:
@@ -32,3 +32,9 @@ def check_pixels(width: int, height: int, limits: FileLimits) -> None:
 def check_duration(seconds: float, limits: FileLimits) -> None:
     if seconds > limits.max_duration + 0.1:  # encoders pad the end, and clocks round
         raise MediaError(f"it is longer than the limit of {limits.max_duration:g} seconds")
+
+
+def check_samples(count: int, rate: int, limits: FileLimits) -> None:
+    check_duration(count / rate, limits)
+    if count > (most := limits.most_samples):
+        raise MediaError(f"it is longer than the limit of {most / rate:.0f} seconds at {rate:,} Hz")

@@ -12,23 +12,24 @@ from numpy.typing import NDArray
 from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.container import Clock, main_stream, open_container, read_packets
+from transom_encoder.files.findings import Samples
+from transom_encoder.files.limits import MOST_RATE as MOST_RATE
 from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.refusals import check_duration, refusing
+from transom_encoder.files.refusals import check_duration, check_samples, refusing
 
 _EXPECTED = "WAV, MP3, FLAC, Ogg, WebM, M4A, AAC, AIFF, CAF, WMA or AMR sound"
-MOST_RATE = 768_000
-_MOST_MEAN_RATE = 96_000  # over the longest duration allowed; it bounds the file of samples
 _JITTER_SECONDS = 0.015  # timestamps are rounded, so a smaller gap is no gap
-_LOUDEST = 8.0  # float samples can be anything, and their squares must stay finite
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
-class Sound:
+class Sound(Samples):
     """With `start`, sample 0 is at that time on the container's clock, and gaps are filled with silence."""
 
-    def __init__(self, blob: Blob, limits: FileLimits, start: float | None = None) -> None:
-        self._spool, self._limits = Blob(), limits
-        self.rate = self.samples = 0
+    def __init__(
+        self, blob: Blob, limits: FileLimits, start: float | None = None, spool: Blob | None = None
+    ) -> None:
+        super().__init__(spool or Blob(), rate=0)
+        self._limits = limits
         with refusing("the sound is damaged"), open_container(blob, _EXPECTED) as container:
             stream = _track(container)
             stated = (container.duration or 0) / av.time_base
@@ -41,18 +42,6 @@ class Sound:
         # A video's track may well end before its first frame.
         if not (self.samples if start is None else self.rate):
             raise MediaError("the sound is empty, or too damaged to decode")
-
-    @property
-    def size(self) -> int:
-        return self._spool.size
-
-    def decode(self, samples: range) -> NDArray[np.float32]:
-        """Whatever lies past the end is silence. Any number of threads may call it."""
-        assert samples.step == 1 and samples.start >= 0
-        values = np.zeros(len(samples), np.float32)
-        self._spool.read_into(values.data, samples.start * values.itemsize)
-        np.nan_to_num(values, copy=False, posinf=0, neginf=0)
-        return values.clip(-_LOUDEST, _LOUDEST, out=values)
 
     def _at_one_rate(
         self, frames: Iterator[tuple[float | None, av.AudioFrame]]
@@ -89,12 +78,7 @@ class Sound:
             self.samples += len(samples)
 
     def _check_room(self, more: int) -> None:
-        check_duration((self.samples + more) / self.rate, self._limits)
-        most = (self._limits.max_duration + 1) * _MOST_MEAN_RATE
-        if self.samples + more > most:
-            raise MediaError(
-                f"it is longer than the limit of {most / self.rate:.0f} seconds at {self.rate:,} Hz"
-            )
+        check_samples(self.samples + more, self.rate, self._limits)
 
 
 def has_packets(blob: Blob) -> bool:

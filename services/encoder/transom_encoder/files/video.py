@@ -1,9 +1,10 @@
 """A video as it is shown: upright RGB frames of square pixels, by presentation time."""
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain
 
 import av
+import msgspec
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import VideoReformatter
@@ -13,98 +14,112 @@ from numpy.typing import NDArray
 from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.container import main_stream, open_container
+from transom_encoder.files.findings import FRAME, VideoFound
 from transom_encoder.files.frames import Frames, Recipe, confine, decode_packet
 from transom_encoder.files.limits import FileLimits
-from transom_encoder.files.packets import Packets
-from transom_encoder.files.refusals import check_duration, check_pixels, refusing
+from transom_encoder.files.packets import Packets, PacketTable, list_packets
+from transom_encoder.files.refusals import check_pixels, refusing
 
-RUN_BYTES = 64 * 2**20
-# A run ends at a keyframe once it has this many frames to decode, so that a few samples far apart are
-# still spread over several decoders.
-_RUN_WORK = 500
 _DAMAGED = "the video is damaged"
 _MATRICES = {0, 1, 2, 4, 5, 6, 7, 9}  # the values of AVColorSpace that swscale converts
 
 
-class Video:
-    """Making one reads every packet and decodes the first frame."""
+class _Look(msgspec.Struct):
+    """How a stored frame is shown: scaled to this size, then transposed, then stepped through."""
 
-    def __init__(self, blob: Blob, limits: FileLimits) -> None:
-        expected = "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg or GIF video"
-        with refusing(_DAMAGED), open_container(blob, expected) as container:
-            stream = main_stream(container.streams.video)
-            if stream is None:
-                raise MediaError("the file has no video track that can be decoded")
-            self.has_sound = main_stream(container.streams.audio) is not None
-            decoder = stream.codec_context
-            check_pixels(decoder.width, decoder.height, limits)
-            recipe, packets = Recipe(decoder, limits), Packets(blob, container, stream, limits)
-            self.size = packets.size
-            first = _first_frame(decoder, packets, limits)
-            self._set_shape(first, stream, limits)
-            # Some encoders have every frame flagged as damaged, though it looks right.
-            self._frames = Frames(
-                packets, recipe, reorders=decoder.reorder_depth > 0, accept_concealed=first.is_corrupt
-            )
-            self._set_times(packets)
-        check_duration(self.duration, limits)
+    width: int
+    height: int
+    transposed: bool
+    down: int
+    across: int
 
-    def _set_shape(self, first: av.VideoFrame, stream: VideoStream, limits: FileLimits) -> None:
-        check_pixels(first.width, first.height, limits)
-        aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
-        width = max(1, round(first.width * aspect)) if 1 / 8 <= aspect <= 8 else first.width
-        check_pixels(width, first.height, limits)
-        self._unturned = width, first.height
-        # The matrix shows a stored point (x, y) at (a x + c y, b x + d y).
-        a, b, c, d = 1, 0, 0, 1
-        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
-            a, b, _, c, d = np.frombuffer(memoryview(matrix), np.int32)[:5].tolist()
-        self._transposed = abs(b) + abs(c) > abs(a) + abs(d)
-        down, across = (b, c) if self._transposed else (d, a)
-        self._flips = np.s_[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
-        self.height, self.width = self._unturned if self._transposed else self._unturned[::-1]
+    @property
+    def shown(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.transposed else (self.height, self.width)
 
-    def _set_times(self, packets: Packets) -> None:
-        shown = np.ones(len(packets), bool)
-        shown[self._frames.places[packets.hidden]] = False
-        shown[: self._frames.places[packets.keys[0]]] = False  # a recording that begins inside a group
-        places = np.flatnonzero(shown)
-        if not len(places):
-            raise MediaError("the video has no frames to show")
-        times, distinct = np.unique(packets.times[self._frames.numbers[places]], return_index=True)
-        self._places = places[distinct]
-        self.start = float(times[0])  # on the container's clock
-        self.times: NDArray[np.float64] = times - times[0]
+
+class _Index(msgspec.Struct):
+    """All that another process needs to decode any frame. It ends the notes."""
+
+    packets: PacketTable
+    recipe: Recipe
+    look: _Look
+    reorders: bool
+    accept_concealed: bool
+    places: bytes  # intp, of the frames that are shown
+
+
+def index_video(blob: Blob, notes: Blob, limits: FileLimits) -> VideoFound:
+    """Reads every packet, decodes the first frame, and writes the notes."""
+    expected = "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg or GIF video"
+    with refusing(_DAMAGED), open_container(blob, expected) as container:
+        stream = main_stream(container.streams.video)
+        if stream is None:
+            raise MediaError("the file has no video track that can be decoded")
+        has_sound = main_stream(container.streams.audio) is not None
+        decoder = stream.codec_context
+        check_pixels(decoder.width, decoder.height, limits)
+        recipe, table = Recipe.of(decoder, limits), list_packets(blob, notes, container, stream, limits)
+        first = _first_frame(decoder, packets := Packets(blob, notes, table), limits)
+        look, reorders = _look(first, stream, limits), decoder.reorder_depth > 0
+        # Some encoders have every frame flagged as damaged, though it looks right.
+        frames = Frames(packets, recipe, reorders=reorders, accept_concealed=first.is_corrupt)
+        times, places = _shown(frames, packets, table.hidden)
+        index_offset = notes.size
+        index = _Index(table, recipe, look, reorders, first.is_corrupt, places.tobytes())
+        notes.append(msgspec.msgpack.encode(index))
+        found = np.empty(len(places), FRAME)
+        found["time"], found["group"] = times - times[0], frames.groups(places)
+        found["depth"] = frames.depths(places)
         usual = float(np.median(np.diff(times))) if len(times) > 1 else 1 / 25
-        self.duration = float(self.times[-1]) + (packets.last_duration or usual)
+        duration = float(found["time"][-1]) + (table.last_duration or usual)
+        return VideoFound(*look.shown, float(times[0]), duration, has_sound, found.tobytes(), index_offset)
 
-    def split(self, frames: Sequence[int], multiple: int, most: int) -> list[Sequence[int]]:
-        """Cut sampled frames into runs that are cheap to decode apart, each a `multiple` of frames long.
 
-        A run has at most `most` frames and RUN_BYTES of pixels, unless `multiple` frames are more.
-        """
-        longest = max(1, min(most, RUN_BYTES // (3 * self.height * self.width)) // multiple) * multiple
-        places = self._places[np.asarray(frames, np.intp)]
-        into_group, groups = self._frames.depths(places), self._frames.groups(places)
-        # A cut before a sample wastes the frames that both runs then decode: none, if it opens a group.
-        waste = np.where(np.diff(groups, prepend=-1) == 0, np.roll(into_group, 1) + 1, 0)
-        work = np.cumsum(into_group + 1 - waste)
-        cuts = [0]
-        while (start := cuts[-1]) < len(frames):
-            ends = range(start + multiple, min(start + longest, len(frames) - 1) + 1, multiple)
-            done = work[start - 1] if start else 0
-            end = next((end for end in ends if not waste[end] and work[end - 1] - done >= _RUN_WORK), None)
-            if end is None and start + longest >= len(frames):
-                end = len(frames)
-            elif end is None:
-                end = min(reversed(ends), key=lambda end: (waste[end] + 1) / (end - start))
-            cuts.append(end)
-        return [frames[start:end] for start, end in pairwise(cuts)]
+def _look(first: av.VideoFrame, stream: VideoStream, limits: FileLimits) -> _Look:
+    check_pixels(first.width, first.height, limits)
+    aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+    width = max(1, round(first.width * aspect)) if 1 / 8 <= aspect <= 8 else first.width
+    check_pixels(width, first.height, limits)
+    # The matrix shows a stored point (x, y) at (a x + c y, b x + d y).
+    a, b, c, d = 1, 0, 0, 1
+    if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = np.frombuffer(memoryview(matrix), np.int32)[:5].tolist()
+    transposed = abs(b) + abs(c) > abs(a) + abs(d)
+    down, across = (b, c) if transposed else (d, a)
+    return _Look(width, first.height, transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+
+def _shown(
+    frames: Frames, packets: Packets, hidden: list[int]
+) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+    """The time and the place of each frame that a player shows."""
+    shown = np.ones(len(packets), bool)
+    shown[frames.places[hidden]] = False
+    shown[: frames.places[packets.keys[0]]] = False  # a recording that begins inside a group
+    places = np.flatnonzero(shown)
+    if not len(places):
+        raise MediaError("the video has no frames to show")
+    times, distinct = np.unique(packets.times[frames.numbers[places]], return_index=True)
+    return times, places[distinct]
+
+
+class Video:
+    """One that has been indexed."""
+
+    def __init__(self, blob: Blob, notes: Blob, index_offset: int) -> None:
+        notes.read_into(data := bytearray(notes.size - index_offset), index_offset)
+        index = msgspec.msgpack.decode(data, type=_Index)
+        self._look, self._places = index.look, np.frombuffer(index.places, np.intp)
+        packets = Packets(blob, notes, index.packets)
+        self._frames = Frames(
+            packets, index.recipe, reorders=index.reorders, accept_concealed=index.accept_concealed
+        )
 
     def decode(self, frames: Sequence[int]) -> NDArray[np.uint8]:
-        """[frames, height, width, 3] for sorted indices into `times`. Any number of threads may call it."""
+        """[frames, height, width, 3] for sorted indices into its times."""
         places = self._places[np.asarray(frames, np.intp)]
-        pixels = np.empty((len(places), self.height, self.width, 3), np.uint8)
+        pixels = np.empty((len(places), *self._look.shown, 3), np.uint8)
         converter, filled = VideoReformatter(), 0
         with refusing(_DAMAGED):
             for place, frame in self._frames.decode(np.unique(places)):
@@ -118,9 +133,10 @@ class Video:
     def _as_shown(self, frame: av.VideoFrame, converter: VideoReformatter) -> NDArray[np.uint8]:
         if frame.colorspace not in _MATRICES:
             frame.colorspace = 9 if frame.colorspace == 10 else 2  # BT.2020, or else unspecified
-        rgb = converter.reformat(frame, *self._unturned, "rgb24", threads=1)
+        look = self._look
+        rgb = converter.reformat(frame, look.width, look.height, "rgb24", threads=1)
         pixels = np.asarray(rgb.to_ndarray(), np.uint8)
-        return (pixels.swapaxes(0, 1) if self._transposed else pixels)[self._flips]
+        return (pixels.swapaxes(0, 1) if look.transposed else pixels)[:: look.down, :: look.across]
 
 
 def _first_frame(decoder: VideoCodecContext, packets: Packets, limits: FileLimits) -> av.VideoFrame:
