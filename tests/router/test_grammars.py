@@ -180,3 +180,15 @@ def test_xml_values_at_the_edges_of_their_schemas(xml):
 def test_what_a_strict_xml_call_cannot_be_held_to_is_refused(xml, asked, cause):
     with pytest.raises(ApiError, match=cause):
         xml.begin(**asked)
+
+
+def test_a_strict_xml_call_is_held_to_every_part_of_its_schema(xml):
+    parts = [
+        {"properties": {"a": {"type": "integer", "maximum": 9}}, "required": ["a"]},
+        {"properties": {"a": {"minimum": 7}, "b": {"enum": [1, "x"]}}, "required": ["b"]},
+    ]
+    asked = forcing({"b": {"type": "integer"}}, allOf=parts)
+    calls = [call for seed in range(20) for _, call in calls_of(xml.wander(seed, **asked).pieces)]
+    assert {(call["a"], call["b"]) for call in calls} == {(7, 1), (8, 1), (9, 1)}
+    with pytest.raises(ApiError, match="allOf cannot be enforced"):
+        xml.begin(**forcing({}, allOf=parts, additionalProperties=False))

@@ -111,8 +111,9 @@ class Grammar:
         return self._rule(rf'{_literal(head)} {arguments} "}}\n"')
 
     def _xml_call(self, function: Function, signature: Signature) -> str:
-        steps, (branches, parameters) = [_literal(f"\n{FUNCTION}{function.name}>\n")], signature
+        steps, (branches, variants) = [_literal(f"\n{FUNCTION}{function.name}>\n")], signature
         root = branches[0] if len(branches) == 1 else {"allOf": []}
+        parameters = variants[0].parameters if variants else {}
         required = root["required"] if isinstance(root.get("required"), list) else []
         if function.strict:
             _require_heeded(function, root)

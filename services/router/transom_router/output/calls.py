@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain, repeat
 
 from pydantic_core import from_json
 
@@ -17,7 +18,6 @@ from transom_router.output.pieces import Kind, Markers
 
 FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
-_UNKNOWN = Parameter([])
 _ENDS_IN_A_STRING = re.compile(r'\s*[\[{][^"]*+(?:"(?:[^"\\]++|\\.)*+"[^"]*+)*+"', re.DOTALL)
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
@@ -62,48 +62,58 @@ class CallReader:
             return name + end
         self._emit("call", name.strip())
         self._arguments("{")
-        known = signature.parameters if (signature := self._tools.get(name.strip())) else {}
-        yield from self._cursor.spaces()
-        separator, tag = "", (yield from self._cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end))
-        while tag == PARAMETER:
-            key, end = yield from self._read_name()
-            if not end:
-                return False
-            self._arguments(f"{separator}{_quote(key.strip())}: ")
-            separator, following = ", ", (yield from self._read_value(known.get(key.strip(), _UNKNOWN)))
-            if following is None:
-                return False
-            tag = following
-        if not tag:
+        if not (tag := (yield from self._read_parameters(self._tools.get(name.strip(), Signature())))):
             return False
         self._arguments("}")
         if tag == FUNCTION_END:
             yield from self._close()
         return True
 
-    def _read_value(self, parameter: Parameter) -> Reading[str | None]:
-        """Return the tag that follows it. A closing tag with no other tag after it is part of the value."""
-        cursor, held, is_text = self._cursor, list[str](), False
+    def _read_parameters(self, signature: Signature) -> Reading[str]:
+        """Return the tag that ends them, if any. One whose type depends on the others is given last."""
+        texts, late, separators = dict[str, str](), list[str](), chain([""], repeat(", "))
+        yield from self._cursor.spaces()
+        tag: str | None = yield from self._cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end)
+        while tag == PARAMETER:
+            name, end = yield from self._read_name()
+            if not end:
+                return ""
+            emit: Emit = self._arguments
+            if signature.depends_on_others(name := name.strip()):
+                late.append(name)
+                emit = _discard
+            else:
+                emit(f"{next(separators)}{_quote(name)}: ")
+            texts[name], tag = yield from self._read_value(signature.parameter(name), emit)
+        if late and tag is not None:
+            signature = signature.narrowed(texts)
+            for name in late:
+                value = signature.parameter(name).to_json(texts[name])
+                self._arguments(f"{next(separators)}{_quote(name)}: {value}")
+        return tag or ""
+
+    def _read_value(self, parameter: Parameter, emit: Emit) -> Reading[tuple[str, str | None]]:
+        """Return it and the next tag. A closing tag with no other tag after it is part of the value."""
+        cursor, read, sent = self._cursor, list[str](), 0
 
         def add(text: str) -> None:
-            nonlocal is_text
-            held.append(self._markers.spell(text))
-            if is_text or (parameter.is_mostly_text and parameter.must_be_text("".join(held))):
-                self._arguments(_quote("".join(held))[is_text:-1])
-                held.clear()
-                is_text = True
+            nonlocal sent
+            read.append(self._markers.spell(text))
+            if sent or (parameter.is_mostly_text and parameter.must_be_text("".join(read))):
+                emit(_quote("".join(read[sent:]))[bool(sent) : -1])
+                sent = len(read)
 
         while (yield from cursor.until([PARAMETER_END], add)):
-            if parameter.types & {"array", "object"} and _ENDS_IN_A_STRING.match("".join(held)):
+            if parameter.types & {"array", "object"} and _ENDS_IN_A_STRING.match("".join(read)):
                 add(PARAMETER_END)
                 continue
             spaces = yield from cursor.spaces()
             tag = yield from cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end)
             if tag or (cursor.ended and not cursor.text):
-                self._arguments('"' if is_text else parameter.to_json("".join(held)))
-                return tag
+                emit('"' if sent else parameter.to_json("".join(read)))
+                return "".join(read), tag
             add(PARAMETER_END + spaces)
-        return None
+        return "".join(read), None
 
     def _read_json(self) -> Reading[bool | str]:
         seen = list[str]()
