@@ -210,6 +210,19 @@ def test_tool_choice_and_parallel_calls(server, extra):
     assert [made(choice) for choice in chat(server, extra, True, n=2).choices] == [CALLS] * 2
 
 
+@pytest.mark.parametrize("combination", ["allOf", "anyOf", "oneOf"])
+def test_arguments_get_the_types_that_a_combination_of_schemas_gives(server, extra, combination):
+    """The template shows only the names, so the model is asked just what it has learnt."""
+
+    def untyped(function):
+        names = {name: {} for name in function["parameters"]["properties"]}
+        parts = [{"$ref": "#/$defs/typed"}, {"required": ["other"] if combination != "allOf" else []}]
+        schema = {"properties": names, combination: parts, "$defs": {"typed": function["parameters"]}}
+        return {"type": "function", "function": function | {"parameters": schema}}
+
+    assert made(chat(server, extra, tools=list(map(untyped, FUNCTIONS))).choices[0]) == CALLS
+
+
 def test_the_stream_helper_takes_choices_that_begin_at_different_times(server, extra):
     for seed in range(6):
         sampled = extra | {"temperature": 2, "seed": seed, "ignore_eos": True}

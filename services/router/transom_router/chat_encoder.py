@@ -3,7 +3,7 @@ in a message stay text. So do markers, but for those that the system and the ass
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +12,13 @@ from transom.tokenizer import read_named_tokens
 from transom.wire.media import Inspected, Media
 from transom_router.bodies.base import Json
 from transom_router.bodies.openai import ChatPrompt
-from transom_router.conversation import describe_tools, in_call_order, join, map_strings, to_fields
+from transom_router.bodies.tools import Tool
+from transom_router.chat_template import ChatTemplate
+from transom_router.conversation import as_parts, describe_tools, in_call_order, join, map_strings, to_fields
 from transom_router.errors import ApiError
-from transom_router.output.calls import FUNCTION
 from transom_router.output.parser import Opening
 from transom_router.splice import Run, Splicer
-from transom_router.template import compile_template, template_source
+from transom_router.template import template_source
 from transom_router.vocabulary import Vocabulary
 
 
@@ -53,6 +54,14 @@ class _Masks:
         for owner in owners:
             owner["function"] = {key: map_strings(value, mask) for key, value in owner["function"].items()}
 
+    def hide_end(self, text: str, starts: Collection[str], longest: int) -> str:
+        """Templates trim parts and join them, so the next part could complete a spelling."""
+        end = len(text.rstrip())
+        for start in range(max(0, end - longest), end):
+            if text[start:end] in starts:
+                return text[:start] + self._mask(text[start:end]) + text[end:]
+        return text
+
     def reveal(self, texts: Iterable[str]) -> list[str]:
         spellings, masks = list(self.used), re.compile(rf"{self._secret}(\d+)x")
         return [masks.sub(lambda found: spellings[int(found[1])], text) for text in texts]
@@ -63,19 +72,27 @@ class _Masks:
 
 class ChatEncoder:
     def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
-        self._vocabulary, source = vocabulary, template_source(folder) or ""
-        self._template = compile_template(source, read_named_tokens(folder)) if source else None
+        self._vocabulary, named = vocabulary, read_named_tokens(folder)
+        plain, for_tools = template_source(folder), template_source(folder, "tool_use")
+        self._plain = ChatTemplate(plain, named) if plain else None
+        self._for_tools = ChatTemplate(for_tools, named, is_for_tools=True) if for_tools else self._plain
         cores = (spelling.removeprefix("<").removesuffix(">") for spelling in vocabulary.special_ids)
         self._cores = {each for core in cores for each in (core, core.removeprefix("/")) if each}
-        self._knows_tools = "<tool_call>" in source and "tools" in source
-        self._reasons = "think>" in source or "<think>" in vocabulary.markers.ids
-        self.writes_xml_calls = self._knows_tools and FUNCTION in source
+        self._starts = {each[:end] for each in vocabulary.special_ids for end in range(1, len(each))}
+        self._longest_start = max(map(len, self._starts), default=0)
+        self.writes_xml_calls = bool(self._for_tools and self._for_tools.writes_xml_calls)
 
     def encode(self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected]) -> Prompt:
-        vocabulary = self._vocabulary
+        vocabulary, markers = self._vocabulary, self._vocabulary.markers.ids
+        # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
+        tools = chat.tools if chat.callable or "<tool_call>" in markers else []
+        if (template := self._for_tools if tools else self._plain) is None:
+            raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
         masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(chat, inspected)
-        text = self._render(chat, masks, splicer)
-        opening = "answer" if chat.continue_final_message or not self._reasons else _opening(text)
+        messages = list(self._messages(chat, template, masks, splicer, has_tools=bool(tools)))
+        text = _render(chat, template, masks, messages, tools)
+        reasons = template.reasons or "<think>" in markers
+        opening = "answer" if chat.continue_final_message or not reasons else _opening(text)
         if not (masks.used or inspected):
             return Prompt(vocabulary.encode(text, context, add_special_tokens=False), [], opening)
 
@@ -86,35 +103,23 @@ class ChatEncoder:
             ids += following
         return Prompt(ids, splicer.media(), opening)
 
-    def _render(self, chat: ChatPrompt, masks: _Masks, splicer: Splicer) -> str:
-        if self._template is None:
-            raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
-        markers, messages = self._vocabulary.markers.ids, []
-        for message in in_call_order(chat.messages):
-            fields = to_fields(message, splicer.mark(message.content))
+    def _messages(
+        self, chat: ChatPrompt, template: ChatTemplate, masks: _Masks, splicer: Splicer, *, has_tools: bool
+    ) -> Iterator[Json]:
+        for index, message in enumerate(in_call_order(chat.messages)):
+            place = template.place_of(message.role, is_first=not index, has_calls=bool(message.tool_calls))
+            if "system" in place and message.content and template.drops(place, has_tools):
+                where = "after the first message" if index else "at all"
+                reason = f"messages: this model's chat template shows no system message {where}"
+                raise ApiError(400, reason, param="messages")
+            content = splicer.mark(message.content, keep_parts=template.reads_parts(place, has_tools))
+            for part in as_parts(content)[:-1]:
+                if "text" in part:
+                    part["text"] = masks.hide_end(part["text"], self._starts, self._longest_start)
+            fields = to_fields(message, content)
             own = {} if message.role in ("user", "tool") else {"content": fields.pop("content")}
             hidden = masks.hide(fields)
-            messages.append({"role": hidden["role"]} | masks.hide(own, markers) | hidden)
-        # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
-        shown = chat.tools if chat.callable or "<tool_call>" in markers else []
-        tools = masks.hide({"": [tool.model_dump(exclude_unset=True) for tool in shown]})[""]
-        masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
-        if not self._knows_tools:
-            messages, tools = describe_tools(messages, tools), []
-        end = secrets.token_hex(12)
-        if chat.continue_final_message:
-            messages[-1]["content"] = join(messages[-1]["content"], end)
-
-        variables = masks.hide(chat.template_variables()) | ({"tools": tools} if tools else {})
-        variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
-        try:
-            text = self._template.render({"tools": None, "documents": None} | variables, messages=messages)
-        except Exception as error:  # a template is a program, and fails on odd messages in any way
-            reason = masks.reveal([str(error)])[0][:600]
-            raise ApiError(
-                400, f"the chat template refused the messages: {reason}", param="messages"
-            ) from error
-        return text.partition(end)[0]
+            yield {"role": hidden["role"]} | masks.hide(own, self._vocabulary.markers.ids) | hidden
 
     def _split(self, parts: Iterable[str | int | Run]) -> tuple[list[str], list[int | Run]]:
         """Plain texts, and the special token or the run of pads that stands between each two."""
@@ -129,6 +134,29 @@ class ChatEncoder:
                 between.append(part)
                 texts.append("")
         return texts, between
+
+
+def _render(
+    chat: ChatPrompt, template: ChatTemplate, masks: _Masks, messages: list[Json], shown: list[Tool]
+) -> str:
+    tools = masks.hide({"": [tool.model_dump(exclude_unset=True) for tool in shown]})[""]
+    masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
+    if not template.knows_tools:
+        messages, tools = describe_tools(messages, tools), []
+    end = secrets.token_hex(12)
+    if chat.continue_final_message:
+        messages[-1]["content"] = join(messages[-1]["content"], end)
+
+    variables = masks.hide(chat.template_variables()) | ({"tools": tools} if tools else {})
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+    try:
+        text = template.render(messages, variables)
+    except Exception as error:  # a template is a program, and fails on odd messages in any way
+        reason = masks.reveal([str(error)])[0][:600]
+        raise ApiError(400, f"the chat template refused the messages: {reason}", param="messages") from error
+    if chat.continue_final_message and end not in text:
+        raise ApiError(400, "the chat template does not show the message to be continued", param="messages")
+    return text.partition(end)[0]
 
 
 def _opening(prompt: str) -> Opening:

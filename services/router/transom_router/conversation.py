@@ -32,9 +32,9 @@ def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
 
 def to_fields(message: Message, content: Content) -> Json:
     fields: Json = {"role": "system" if message.role == "developer" else message.role, "content": content}
-    inline = isinstance(content, str) and content.lstrip().startswith("<think>")
+    text = "".join(part.get("text", "") for part in as_parts(content))
     # Without the field, templates take all before any closing think tag for reasoning.
-    if message.reasoning_content or (not inline and "</think>" in content):
+    if message.reasoning_content or ("</think>" in text and not text.lstrip().startswith("<think>")):
         fields["reasoning_content"] = message.reasoning_content
     if message.tool_calls:
         fields["tool_calls"] = [
@@ -72,11 +72,20 @@ def describe_tools(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json
     return described
 
 
+def as_parts(content: Content) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def join(*contents: Content) -> Content:
+    """Texts that meet become one part, since a template may trim parts or put something between them."""
     if all(isinstance(content, str) for content in contents):
         return "".join(map(str, contents))
-    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
-    return [part for parts in lists for part in parts]
+    joined: list[Json] = []
+    for parts in map(as_parts, contents):
+        if joined and parts and "text" in joined[-1] and "text" in parts[0]:
+            parts = as_parts(joined.pop()["text"] + parts[0]["text"]) + parts[1:]
+        joined += parts
+    return joined
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -125,9 +125,9 @@ class SchemaReader:
         flattener, known = Flattener(schema, self._count), dict[int, Parameter]()
 
         def read(value: Any) -> Parameter:
-            self._count(1)
             if id(value) not in known:  # variants share most of their parameters
                 known[id(value)] = Parameter(flattener.branches(value))
+            self._count(1 + len(known[id(value)].branches))
             return known[id(value)]
 
         def variant(branch: Json) -> Variant:

@@ -23,20 +23,24 @@ class Splicer:
         self._mark = f"\ue001{secrets.token_hex(8)}"
         self._runs: dict[str, list[tuple[int, int]]] = {}
 
-    def mark(self, content: str | list[str | MediaPart]) -> str | list[dict[str, Any]]:
-        """It stays a list only where the template must see a part, since many can show nothing but text."""
+    def mark(self, content: str | list[str | MediaPart], *, keep_parts: bool) -> str | list[dict[str, Any]]:
+        """For a template that takes no parts, texts become lines of one, as in vLLM."""
         if isinstance(content, str):
             return content
         parts: list[dict[str, Any]] = []
         for is_text, group in groupby(content, lambda part: isinstance(part, str)):
             if is_text:
-                parts.append({"type": "text", "text": "\n".join(map(str, group))})
+                texts = list(map(str, group))
+                parts += [
+                    {"type": "text", "text": text} for text in (texts if keep_parts else ["\n".join(texts)])
+                ]
             for part in () if is_text else group:
                 assert isinstance(part, MediaPart)
                 name = self._names[part]
                 parts += [{"type": part.kind}] if self._inspected[name].placeholder else []
                 parts.append({"type": "text", "text": f"{self._mark}{name}\ue001"})
-        return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+        is_list = (keep_parts and parts) or not all("text" in part for part in parts)
+        return parts if is_list else "".join(part["text"] for part in parts)
 
     def splice(self, text: str) -> Iterator[str | int | Run]:
         *pieces, last = re.split(f"{self._mark}([a-z0-9.]+)\ue001", text)

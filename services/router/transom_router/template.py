@@ -13,13 +13,16 @@ from transom.errors import SetupError
 from transom.spec import read_optional_json
 
 
-def template_source(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8-sig")
-    source = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = {named["name"]: named["template"] for named in source}.get("default")
-    return source or None
+def template_source(folder: Path, name: str = "default") -> str | None:
+    """As in transformers, any template in a file hides all those in the tokenizer's config."""
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if any(file.exists() for file in files.values()):
+        return files[name].read_text(encoding="utf-8-sig") if name in files and files[name].exists() else None
+    sources = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(sources, list):
+        sources = {named["name"]: named["template"] for named in sources}
+    return (sources if isinstance(sources, dict) else {"default": sources}).get(name) or None
 
 
 def compile_template(source: str, special_tokens: dict[str, str]) -> Template:

@@ -1,19 +1,30 @@
 """The body of Anthropic's messages."""
 
+import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from transom_router.bodies.base import Body, Json, Unsupported, validate
+from transom_router.bodies.messages import forget_reasoning
 from transom_router.bodies.openai import ChatBody
 from transom_router.bodies.options import Options, Stops, Thinking
-from transom_router.bodies.parts import MediaPart, image_part, text_as_list
-from transom_router.bodies.tools import ResponseFormat, Schema, ToolChoice, ToolName, WithinToolLimits
+from transom_router.bodies.parts import MediaPart, image_part, on_new_lines, simplest, text_as_list
+from transom_router.bodies.tools import (
+    Callers,
+    ResponseFormat,
+    Schema,
+    ToolChoice,
+    ToolName,
+    WithinToolLimits,
+    with_note,
+)
 from transom_router.errors import ApiError
 
 # Claude Code's first system block. It changes with each request, and would defeat the cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
+# Gateways join it to the blocks that follow.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*(?:;|(?=\s|\Z)))+ *(?:\r?\n)?")
 
 
 class TextBlock(Body):
@@ -28,6 +39,8 @@ class ImageSource(Body):
 
 
 class ImageBlock(Body):
+    unsupported: ClassVar[Unsupported] = {"transformations": ({}, {"oversized_image": "downsize"})}
+
     type: Literal["image"]
     source: ImageSource
 
@@ -44,6 +57,8 @@ def _require_text(source: Any) -> Any:
 
 
 class DocumentBlock(Body):
+    unsupported: ClassVar[Unsupported] = {"citations": ({}, {"enabled": False})}
+
     type: Literal["document"]
     source: Annotated[TextSource, BeforeValidator(_require_text)]
     title: str = ""
@@ -65,6 +80,8 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
+    unsupported: ClassVar[Unsupported] = {"toolset_name": ()}
+
     type: Literal["tool_use"]
     id: str
     name: str
@@ -72,10 +89,13 @@ class ToolUseBlock(Body):
 
 
 class ToolResultBlock(Body):
+    unsupported: ClassVar[Unsupported] = {"toolset_name": ()}
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[_ShownBlocks, text_as_list("text", _ShownBlocks)] = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 _Block = Annotated[_Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
@@ -85,7 +105,17 @@ _Texts = Annotated[list[TextBlock], Field(fail_fast=True)]
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, text_as_list("text", _Blocks)]
+    content: Annotated[_Blocks, text_as_list("text", _Blocks)] = []
+    clear_at: Literal["never", "next_user_message"] = "never"
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        """A system turn may hold nothing but an effort."""
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        if self.role != "system" and self.clear_at != "never":
+            raise ValueError("only a system message can have clear_at")
+        return self
 
     def translate(self, name: str) -> Iterator[Json]:
         """Tool results become messages of their own, before whatever else the turn holds."""
@@ -98,8 +128,8 @@ class Turn(Body):
                 raise ApiError(400, f"{place}: the {self.role} cannot send a {block.type} block", param=place)
             elif isinstance(block, ToolResultBlock):
                 content = [_part(part, f"{place}.content.{i}") for i, part in enumerate(block.content)]
-                content[:0] = ["Error:"] if block.is_error else []
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+                result = on_new_lines("Error:" if block.is_error or block.status == "failed" else [], content)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
             elif isinstance(block, ThinkingBlock):
                 thoughts.append(block.thinking)
             else:
@@ -108,8 +138,8 @@ class Turn(Body):
             texts = [part for part in parts if isinstance(part, str)]
             said = "".join(texts) if len(texts) == len(parts) else parts
             yield {"role": self.role, "content": said, "reasoning": "".join(thoughts), "tool_calls": calls}
-        elif parts or not self.content:
-            yield {"role": self.role, "content": parts}
+        elif parts or (self.role == "user" and not self.content):
+            yield {"role": self.role, "content": simplest(parts)}
 
 
 def _part(block: _Shown, place: str) -> str | MediaPart:
@@ -129,9 +159,13 @@ class CustomTool(Body):
     description: str | None = None
     input_schema: Schema
     strict: bool | None = None
+    input_examples: list[Json] = Field([], fail_fast=True)
+    allowed_callers: Callers = ["direct"]
 
     def translate(self) -> Json:
         named = self.model_dump(include={"name", "description", "strict"})
+        if self.input_examples:
+            named["description"] = with_note(self.description or "", "Example inputs", self.input_examples)
         return {"type": "function", "function": named | {"parameters": self.input_schema}}
 
 
@@ -149,7 +183,34 @@ class ToolMode(Body):
 
 
 class OutputConfig(Body):
+    unsupported: ClassVar[Unsupported] = {"task_budget": ()}
+
     format: ResponseFormat | None = None
+
+
+class KeptThinking(Body):
+    type: Literal["thinking_turns", "all"] = "thinking_turns"
+    value: int = Field(default=1, ge=1)
+
+
+def _require_clear_thinking(edit: Any) -> Any:
+    if isinstance(edit, dict) and (kind := edit.get("type")) != "clear_thinking_20251015":
+        # On these words, Claude Code stops sending the edit.
+        message = f"Transom does not support the {kind!r:.100} context management strategy"
+        message += "; leave it out of context_management, and send the history as the model should see it"
+        raise ApiError(400, message, param="context_management", code="unsupported_parameter")
+    return edit
+
+
+class ClearThinking(Body):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | KeptThinking = KeptThinking()
+
+
+class ContextManagement(Body):
+    edits: list[Annotated[ClearThinking, BeforeValidator(_require_clear_thinking)]] = Field(
+        default=[], max_length=16
+    )
 
 
 class _Translated(ChatBody):
@@ -157,8 +218,6 @@ class _Translated(ChatBody):
 
 
 class MessagesBody(Options):
-    unsupported: ClassVar[Unsupported] = Options.unsupported | {"mcp_servers": ([],), "container": ()}
-
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: Annotated[_Texts, text_as_list("text", _Texts)] = []
     max_tokens: int | None = Field(None, ge=1)
@@ -168,14 +227,10 @@ class MessagesBody(Options):
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
+    context_management: ContextManagement = ContextManagement()
 
     def translate(self) -> ChatBody:
-        system = [
-            block.text for block in self.system if block.text and not block.text.startswith(_BILLING_BLOCK)
-        ]
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        for number, turn in enumerate(self.messages):
-            messages += turn.translate(f"messages.{number}")
+        messages = self._messages()
         last = messages[-1]
         fields = {
             "messages": messages,
@@ -187,4 +242,22 @@ class MessagesBody(Options):
             "thinking": self.thinking,
             "response_format": self.output_config.format or self.output_format,
         }
-        return validate(_Translated, self.options() | fields)
+        chat = validate(_Translated, self.options() | fields)
+        for edit in self.context_management.edits:
+            if edit.keep != "all" and edit.keep.type != "all":
+                forget_reasoning(chat.messages, edit.keep.value)
+        return chat
+
+    def _messages(self) -> list[Json]:
+        texts = (_BILLING_HEADER.sub("", block.text) for block in self.system)
+        system = list[str | MediaPart](filter(None, texts))
+        messages: list[Json] = [{"role": "system", "content": simplest(system)}] if system else []
+        last_asked = max(
+            (number for number, turn in enumerate(self.messages) if turn.role == "user"), default=0
+        )
+        for number, turn in enumerate(self.messages):
+            if turn.clear_at == "never" or number >= last_asked:
+                messages += turn.translate(f"messages.{number}")
+        if not messages:
+            raise ApiError(400, "messages: none has any content", param="messages")
+        return messages

@@ -51,16 +51,37 @@ class ToolCall(Body):
 
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
-    unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": ()}
+    unsupported: ClassVar[Unsupported] = {
+        "function_call": (),
+        "audio": (),
+        "tools": ([],),
+        "prefix": (False,),
+        "partial": (False,),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Content, PlainValidator(_read_content, str | list[Json])] = ""
-    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: str = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "thinking", "reasoning")
+    )
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
+    refusal: str = ""
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
         if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
+        self.content = self.content or self.refusal
         return self
+
+
+def forget_reasoning(messages: list[Message], kept_turns: int) -> None:
+    """A turn is all that the assistant does between two user messages. The one under way is left whole."""
+    turn, turns_with_reasoning = 0, set[int]()
+    for message in reversed(messages):
+        turn += message.role == "user"
+        if message.reasoning_content:
+            turns_with_reasoning.add(turn)
+            if turn and len(turns_with_reasoning) > kept_turns:
+                message.reasoning_content = ""

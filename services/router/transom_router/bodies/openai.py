@@ -4,10 +4,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from transom_router.bodies.base import Body, Json, Unsupported
-from transom_router.bodies.messages import Message
+from transom_router.bodies.base import Body, Json
+from transom_router.bodies.messages import Message, forget_reasoning
 from transom_router.bodies.options import Options, Reasoning, Stops, Thinking, TokenId
-from transom_router.bodies.parts import MediaPart
+from transom_router.bodies.parts import MediaPart, on_new_lines
+from transom_router.bodies.refused import WholeBody
 from transom_router.bodies.tools import Choosing, Function, ResponseFormat, Tool, ToolChoice, WithinToolLimits
 from transom_router.errors import ApiError
 
@@ -29,7 +30,7 @@ class GenerationBody(Options):
     return_token_ids: bool = False
 
 
-class ChatPrompt(Body):
+class ChatPrompt(WholeBody):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     tools: Annotated[list[Tool], WithinToolLimits] = []
     tool_choice: Choosing = ToolChoice()
@@ -51,6 +52,12 @@ class ChatPrompt(Body):
             raise ApiError(
                 400, "tool_choice: a call is required, and there are no tools", param="tool_choice"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _apply_reasoning_context(self) -> Self:
+        if self.reasoning.context == "current_turn":
+            forget_reasoning(self.messages, kept_turns=0)
         return self
 
     @property
@@ -89,22 +96,18 @@ class ChatPrompt(Body):
 
 
 class ChatBody(GenerationBody, ChatPrompt):
-    unsupported: ClassVar[Unsupported] = Options.unsupported | {
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "audio": (),
-        "modalities": (["text"],),
-        "web_search_options": (),
-        "echo": (False,),
-        "prompt_logprobs": (),
-        "chat_template": (),
-        "documents": ([],),
-        "mm_processor_kwargs": ({},),
-    }
     fits_answer_to_context: ClassVar[bool] = False
 
     logprobs: bool = False
     top_logprobs: _Top = 0
+
+    @model_validator(mode="after")
+    def _describe_format(self) -> Self:
+        """A grammar enforces the schema, but only the model can heed its description."""
+        if (answer := self.response_format.wanted) and answer.description:
+            last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
+            last.content = on_new_lines(last.content, answer.description)
+        return self
 
     @property
     def output_logprobs(self) -> int | None:
@@ -123,13 +126,6 @@ def _list_prompts(prompt: Any) -> Any:
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[Unsupported] = Options.unsupported | {
-        "suffix": ("",),
-        "tools": ([],),
-        "top_logprobs": (0,),
-        "prompt_embeds": (),
-    }
-
     prompt: Annotated[
         list[str | list[int]],
         Field(max_length=MAX_CHOICES),
@@ -155,6 +151,15 @@ class TokenizeBody(ChatPrompt):
     messages: list[Message] = Field([], fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.messages and self.prompt is not None:
+            raise ApiError(400, "give either prompt or messages, not both", param="prompt")
+        if self.messages and self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            message = "add_special_tokens is not supported with messages, whose template adds them"
+            raise ApiError(400, message, param="add_special_tokens", code="unsupported_parameter")
+        return self
 
 
 class DetokenizeBody(Body):

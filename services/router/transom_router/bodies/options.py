@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from transom.errors import SetupError
 from transom_router.bodies.base import Body, Json, Unsupported, first_problem
+from transom_router.bodies.refused import CHANGE_THE_ANSWER, WholeBody
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Stops = Annotated[
@@ -20,6 +21,9 @@ class Thinking(Body):
 
 
 class Reasoning(Body):
+    unsupported: ClassVar[Unsupported] = {"mode": ("standard",), "experimental": ({},), "exclude": (False,)}
+
+    context: Literal["auto", "all_turns", "current_turn"] = "auto"
     effort: str | None = Field(default=None, max_length=32)
     enabled: bool | None = None
 
@@ -38,22 +42,8 @@ class GenerationDefaults(SamplingBody):
     eos_token_id: int | list[int] = []
 
 
-class Options(SamplingBody):
-    unsupported: ClassVar[Unsupported] = {
-        "best_of": (1,),
-        "include_stop_str_in_output": (False,),
-        "include_reasoning": (True,),
-        "skip_special_tokens": (True,),
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "truncate_prompt_tokens": (),
-        "bad_words": ([],),
-        "allowed_token_ids": (),
-        "logits_processors": ([],),
-        "structured_outputs": ({},),
-        **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
-        **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "moderation"), ("",)),
-    }
+class Options(SamplingBody, WholeBody):
+    refused: ClassVar[Unsupported] = CHANGE_THE_ANSWER
 
     model: str | None = None
     min_tokens: int = Field(0, ge=0)

@@ -17,6 +17,14 @@ _KINDS: dict[str, MediaKind] = {
     "audio_url": "audio",
     "input_audio": "audio",
 }
+_UNSUPPORTED: tuple[str, ...] = (
+    "max_frames",
+    "max_tokens_per_frame",
+    "max_image_tokens",
+    "max_pixels",
+    "min_pixels",
+)
+_UNSUPPORTED += ("max_dynamic_patch", "min_dynamic_patch")
 _MOST_URL_CHARACTERS = 32_768
 _LEAST_FPS, _MOST_FPS = 0.01, 60
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -84,6 +92,25 @@ def image_part(url: str, origin: str, detail: str = "auto") -> MediaPart:
     return replace(part, origin=origin)
 
 
+def simplest(parts: list[str | MediaPart]) -> str | list[str | MediaPart]:
+    """Agents send one text now plain and now as a part, and both must give the same prompt."""
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
+def on_new_lines(*contents: str | list[str | MediaPart]) -> str | list[str | MediaPart]:
+    """One content from several, which a template that joins parts with nothing must not run together."""
+    parts: list[list[str] | MediaPart] = []  # a text as its lines, since joining each at once is quadratic
+    for content in contents:
+        for index, part in enumerate([content] if isinstance(content, str) else content):
+            if not isinstance(part, str):
+                parts.append(part)
+            elif not index and parts and isinstance(parts[-1], list):
+                parts[-1].append(part)
+            else:
+                parts.append([part])
+    return simplest(["\n".join(part) if isinstance(part, list) else part for part in parts])
+
+
 def text_as_list(kind: str, parts: Any) -> BeforeValidator:
     """Lets plain text stand for a list of `parts` with one of this kind."""
     return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v, str | parts)
@@ -96,6 +123,8 @@ def _options(kind: MediaKind, fields: dict[str, Any]) -> MediaOptions:
     ):
         if fields.get(name) not in (None, *known):
             raise ValueError(f"{name} must be one of {', '.join(known)}")
+    if given := [name for name in _UNSUPPORTED if fields.get(name) is not None]:
+        raise ValueError(f"{given[0]} is not supported")
     fps = fields.get("fps") if kind == "video" else None
     if fps is not None and not (type(fps) in (int, float) and _LEAST_FPS <= fps <= _MOST_FPS):
         raise ValueError(f"fps must be a number from {_LEAST_FPS} to {_MOST_FPS}")

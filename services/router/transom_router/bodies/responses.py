@@ -9,15 +9,19 @@ from pydantic import BeforeValidator, Field
 from transom_router.bodies.base import Body, Json, Unsupported, validate
 from transom_router.bodies.messages import Arguments
 from transom_router.bodies.openai import ChatBody
-from transom_router.bodies.options import Options, Reasoning
-from transom_router.bodies.parts import MediaPart, image_part, text_as_list
+from transom_router.bodies.options import Options, Reasoning, Thinking
+from transom_router.bodies.parts import MediaPart, image_part, on_new_lines, text_as_list
 from transom_router.bodies.tools import (
+    Callers,
     Choosing,
     Function,
     ResponseFormat,
+    Schema,
     ToolChoice,
     ToolName,
     WithinToolLimits,
+    full_name,
+    with_note,
 )
 from transom_router.errors import ApiError
 
@@ -109,7 +113,21 @@ _Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(dis
 
 
 class FunctionTool(Function):
+    unsupported: ClassVar[Unsupported] = {"async": (False,)}
+
     type: Literal["function"]
+    output_schema: Schema | None = None
+    allowed_callers: Callers = ["direct"]
+
+    def translate(self, namespace: str, preface: str) -> Json:
+        function = self.model_dump(include=set(Function.model_fields), exclude_unset=True)
+        description = "\n".join(filter(None, (preface, self.description)))
+        if self.output_schema:
+            description = with_note(description, "The result's schema", self.output_schema)
+        function |= {"name": full_name(namespace, self.name)} | (
+            {"description": description} if description else {}
+        )
+        return {"type": "function", "function": function}
 
 
 class Namespace(Body):
@@ -119,8 +137,12 @@ class Namespace(Body):
     tools: Annotated[list[FunctionTool], WithinToolLimits]
 
 
-def _full_name(namespace: str, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+class ImageOptions(Body):
+    context_compression: Literal["auto", "disabled"] = "auto"
+
+
+class CacheOptions(Body):
+    unsupported: ClassVar[Unsupported] = {"prewarm": (False,)}
 
 
 class TextOptions(Body):
@@ -128,14 +150,7 @@ class TextOptions(Body):
 
 
 class ResponsesBody(Options):
-    unsupported: ClassVar[Unsupported] = Options.unsupported | {
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "background": (False,),
-        "top_logprobs": (0,),
-        "context_management": ([],),
-    }
+    refused: ClassVar[Unsupported] = Options.refused | {"context_management": ([],)}
 
     input: Annotated[
         list[_Item], Field(min_length=1, fail_fast=True), BeforeValidator(_list_items, str | list[_Item])
@@ -148,29 +163,38 @@ class ResponsesBody(Options):
     tool_choice: Choosing = ToolChoice()
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
     text: TextOptions = TextOptions()
     include: list[str] = Field([], max_length=64)
     metadata: Json = {}
+    image: ImageOptions = ImageOptions()
+    prompt_cache_options: CacheOptions = CacheOptions()
 
     def functions(self) -> dict[str, tuple[str, FunctionTool]]:
         """Each with its namespace, by the name that the model sees."""
         groups = ((t.name, t.tools) if isinstance(t, Namespace) else ("", [t]) for t in self.tools)
-        return {_full_name(space, tool.name): (space, tool) for space, tools in groups for tool in tools}
+        return {full_name(space, tool.name): (space, tool) for space, tools in groups for tool in tools}
 
     def translate(self) -> ChatBody:
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "include: logprobs are not supported here", param="include")
-        functions = (
-            function.model_dump(exclude={"type"}, exclude_unset=True) | {"name": name}
-            for name, (_, function) in self.functions().items()
-        )
+        # Templates know no namespaces, so the first function of each carries its description.
+        prefaces = {
+            t.name: f"{t.name}: {t.description}"
+            for t in self.tools
+            if isinstance(t, Namespace) and t.description
+        }
+        tools = [tool.translate(space, prefaces.pop(space, "")) for space, tool in self.functions().values()]
         fields = {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": function} for function in functions],
+            "tools": tools,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning": self.reasoning,
+            "thinking": self.thinking,
+            "enable_thinking": self.enable_thinking,
             "response_format": self.text.format,
         }
         return validate(ChatBody, self.options() | fields)
@@ -180,6 +204,7 @@ class ResponsesBody(Options):
         messages: list[Json] = (
             [{"role": "system", "content": [self.instructions]}] if self.instructions else []
         )
+        joining: list[list[str | MediaPart]] = []
 
         def turn(*, is_new: bool = False) -> Json:
             if is_new or not messages or messages[-1]["role"] != "assistant":
@@ -190,7 +215,7 @@ class ResponsesBody(Options):
             if isinstance(item, ReasoningItem):
                 turn(is_new=True)["reasoning"] = item.text
             elif isinstance(item, CallItem):
-                function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
+                function = {"name": full_name(item.namespace, item.name), "arguments": item.arguments}
                 turn()["tool_calls"].append({"id": item.call_id, "function": function})
             elif isinstance(item, OutputItem):
                 content = _translate(item.output, f"input.{number}.output")
@@ -201,7 +226,9 @@ class ResponsesBody(Options):
                 if role == "assistant":
                     turn()["content"] += content
                 elif role == "system" and [message["role"] for message in messages[-2:]] == [role]:
-                    messages[0]["content"] += content  # most templates take one, at the start
+                    joining.append(content)  # most templates take one, at the start
                 else:
                     messages.append({"role": role, "content": content})
+        for index, message in enumerate(messages):
+            message["content"] = on_new_lines(message["content"], *(() if index else joining))
         return messages

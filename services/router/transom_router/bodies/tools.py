@@ -1,5 +1,6 @@
 """Tools, the choice among them, and the format of an answer."""
 
+import json
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -47,6 +48,24 @@ class Function(Body):
     strict: bool = False
 
 
+def full_name(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _require_direct(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError("it must include direct, as no code runs here to call the tool")
+    return callers
+
+
+Callers = Annotated[list[str], Field(fail_fast=True), AfterValidator(_require_direct)]
+
+
+def with_note(description: str, label: str, value: object) -> str:
+    """Templates know only a tool's name, description and parameters."""
+    return f"{description}\n{label}: {json.dumps(value, ensure_ascii=False)}".lstrip()
+
+
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
@@ -76,6 +95,8 @@ def _read_choice(choice: Any) -> ToolChoice:
 
 def _name_of(tool: Any) -> str:
     match tool:
+        case {"type": "function", "namespace": str(namespace), "name": str(name)}:
+            return full_name(namespace, name)
         case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
             return name
     raise ValueError("it must be auto, none, required, a named function, or allowed_tools with functions")
@@ -87,6 +108,7 @@ Choosing = Annotated[ToolChoice, PlainValidator(_read_choice, Literal["auto", "n
 class SchemaFormat(Body):
     value: Schema = Field(default={"type": "object"}, alias="schema")
     strict: bool = True
+    description: str = ""
 
 
 class ResponseFormat(SchemaFormat):
