@@ -1,9 +1,12 @@
-"""How long the router takes to refuse input that is just past each limit.
+"""How long the router takes to refuse input just past each limit, and how it bears floods of large bodies.
 
-python -m benchmarks.limits
+python -m benchmarks.limits [refusals | floods]. It fails if, beside a flood, /health or a small request takes
+over 2 s, or the router takes more memory than the chart requests for it.
 """
 
+import argparse
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,10 +14,14 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from benchmarks.floods import FLOODS, measure
 from benchmarks.stack import Stack
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
+_VALUES, _MOST_SECONDS = Path(__file__).parents[1] / "charts/transom/values.yaml", 2
 _TURN = {"role": "user", "content": "Hi"}
 _LOOPS = {"type": ["object"] * 100, "properties": {f"p{i}": {"$ref": "#"} for i in range(200)}}
 
@@ -59,16 +66,44 @@ PAST_LIMITS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
 }
 
 
+def _time_refusals(stack: Stack) -> None:
+    for name, (build, cause) in PAST_LIMITS.items():
+        body, began = json.dumps(build()).encode(), time.perf_counter()
+        response = stack.http.post("/v1/chat/completions", content=body)
+        assert cause in response.text, response.text
+        print(f"{name:20} {response.status_code} {time.perf_counter() - began:6.3f} s")
+
+
+def _bears_floods(stack: Stack) -> bool:
+    requested = yaml.safe_load(_VALUES.read_text())["router"]["resources"]["requests"]["memory"]
+    most_bytes, is_borne = int(requested[:-2]) << {"Mi": 20, "Gi": 30}[requested[-2:]], True
+    print(f"{'Flood':20}  /health  request  stream gap  router, of {requested}    lasted  statuses")
+    for name, flood in FLOODS.items():
+        effect = measure(stack, flood)
+        print(
+            f"{name:20} {effect.health_seconds:6.2f} s {effect.request_seconds:6.2f} s",
+            f"{effect.stream_gap_seconds:9.2f} s {effect.router_bytes >> 20:13} MiB",
+            f"{effect.seconds:7.1f} s  {dict(effect.statuses)}",
+            flush=True,
+        )
+        is_borne &= max(effect.health_seconds, effect.request_seconds) <= _MOST_SECONDS
+        is_borne &= effect.router_bytes <= most_bytes and set(effect.statuses) <= {"400", "left"}
+    return is_borne
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=["refusals", "floods"])
+    only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), CheckpointSettings())
         with Stack(folder, "--encoder=0", "--device=cpu", "--store=none", "--max-context=131072") as stack:
+            # It also starts the process that checks schemas, whose memory counts.
             stack.http.post("/v1/chat/completions", json=_schema({})).raise_for_status()
-            for name, (build, cause) in PAST_LIMITS.items():
-                body, began = json.dumps(build()).encode(), time.perf_counter()
-                response = stack.http.post("/v1/chat/completions", content=body)
-                assert cause in response.text, response.text
-                print(f"{name:20} {response.status_code} {time.perf_counter() - began:6.3f} s")
+            if only != "floods":
+                _time_refusals(stack)
+            is_borne = only == "refusals" or _bears_floods(stack)
+    sys.exit(None if is_borne else "A flood delayed other requests or took too much memory.")
 
 
 if __name__ == "__main__":
