@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ _SHUTDOWN_SECONDS = 3
 STALLED_READER_SECONDS = 300
 # In a request's scope, the server's own `send`. Middleware only reads headers, and would cost every token.
 DIRECT_SEND = "transom.send"
+_BODY_READ = "transom.body_read"
 
 # A probe gives the reason for its failure, or None.
 Probe = Callable[[], str | None]
@@ -62,16 +63,28 @@ def has_bearer_token(request: Request, token: str) -> bool:
     return hmac.compare_digest(bearer_token(request).encode(), token.strip().encode())
 
 
-async def read_body(request: Request, limit: int, seconds: float) -> bytes:
-    body, refusal = bytearray(), BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
+async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """Those that have not been read yet."""
+    size, refusal = 0, BodyTooLarge(f"the request body is over the limit of {limit >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal
+    while not request.scope.get(_BODY_READ):
+        if (message := await request.receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        request.scope[_BODY_READ] = not message.get("more_body")
+        if (size := size + len(message["body"])) > limit:
+            raise refusal
+        yield message.pop("body")  # no copy stays here while the caller waits
+
+
+async def read_body(request: Request, limit: int, seconds: float) -> bytes:
     async with asyncio.timeout(seconds):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise refusal
-    return bytes(body)
+        return b"".join([chunk async for chunk in body_chunks(request, limit)])
+
+
+def pause_reading(request: Request) -> None:
+    """Until the next chunk is asked for. uvicorn would read a quarter of a MiB ahead on each connection."""
+    request.scope[DIRECT_SEND].__self__.flow.pause_reading()
 
 
 async def client_gone(receive: Receive) -> None:

@@ -1,20 +1,21 @@
-"""One request's media. The router keeps their sources, so it can give them to other encoders at any time."""
+"""One request's media. The router spools them, so it can give them to other encoders at any time."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from fastapi import Request
-
 from transom.errors import MediaError
-from transom.serving.http import while_connected
+from transom.spec import ModelSpec
 from transom.wire.media import Inspect, Inspected, Media, MediaUse
 from transom.wire.messages import Abort, Ticket, split_peer_address
 from transom_router.bodies.parts import MediaPart
 from transom_router.encoders import Encoder, EncoderLost, Encoders, pick
 from transom_router.errors import ApiError
+from transom_router.inline_media import decode_inline
+from transom_router.lanes import stop_if_abandoned
 from transom_router.settings import RouterSettings
+from transom_router.spool import Spool
 from transom_router.worker import Worker
 
 _MOST_AT_ONCE = 8
@@ -24,8 +25,10 @@ _RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
 @dataclass(eq=False, slots=True)
 class _Attachment:
     name: str
-    part: MediaPart
     use: MediaUse
+    url: str
+    place: range  # of its bytes, in the spool
+    digest: bytes
     inspected: Inspected | None = None
     holder: str = ""  # this and the next are peer addresses
     address: str = ""
@@ -44,15 +47,14 @@ class Attachments:
     def __init__(
         self,
         request_id: str,
-        parts: Sequence[tuple[str, MediaPart]],
-        salt: str,
+        spool: Spool,
+        spec: ModelSpec,
         encoders: Encoders,
         settings: RouterSettings,
         queue_seconds: float,
     ) -> None:
-        self._items = {
-            name: _Attachment(name, part, MediaUse(part.kind, part.options, salt)) for name, part in parts
-        }
+        self._items: dict[str, _Attachment] = {}
+        self._spool, self._kinds = spool, spec.media_kinds
         self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
         self._avoid: set[str] = set()
         self._staging = asyncio.Lock()
@@ -62,10 +64,21 @@ class Attachments:
     def inspected(self) -> dict[str, Inspected]:
         return {name: item.inspected for name, item in self._items.items() if item.inspected}
 
-    async def stage(self, request: Request, context: int) -> None:
-        """Inspect every item. Stop as soon as they are known not to fit, or their client leaves."""
-        if self._items:
-            await while_connected(request, self._stage_all(list(self._items.values()), context))
+    def keep(self, parts: Sequence[tuple[str, MediaPart]], salt: str) -> None:
+        """It decodes them, so call it from a thread."""
+        if len(parts) > (limit := self._settings.max_media_items):
+            message = (
+                f"the request has {len(parts)} media items, over the limit of {limit} (--max-media-items)"
+            )
+            raise ApiError(400, message, param="messages")
+        for name, part in parts:
+            if part.kind not in self._kinds:
+                raise _invalid(name, f"this model takes no {part.kind}")
+        self._items = {name: self._keep(name, part, salt) for name, part in parts}
+
+    async def stage(self, context: int) -> None:
+        """Inspect every item. Stop as soon as they are known not to fit."""
+        await self._stage_all(list(self._items.values()), context)
 
     async def restage(self, failed: str) -> None:
         """Give the items that depended on a failed encoder to others."""
@@ -90,6 +103,18 @@ class Attachments:
         while self._inspectors:
             self._inspectors.pop().send(Abort(Ticket(self._claim, 0)))
 
+    def _keep(self, name: str, part: MediaPart, salt: str) -> _Attachment:
+        start, digest = self._spool.size, sha256(part.url.encode())
+        try:
+            for data in () if part.url else decode_inline(part):
+                stop_if_abandoned()
+                self._spool.append(data)
+                digest.update(data)
+        except MediaError as error:
+            raise _invalid(name, str(error)) from error
+        use = MediaUse(part.kind, part.options, salt)
+        return _Attachment(name, use, part.url, range(start, self._spool.size), digest.digest())
+
     async def _stage_all(self, items: list[_Attachment], context: int | None = None) -> None:
         waiting, rows = iter(items), 0
 
@@ -113,31 +138,31 @@ class Attachments:
 
     async def _stage(self, item: _Attachment) -> Inspected:
         try:
-            request, digest = await asyncio.to_thread(_read, item, self._claim)
             for _ in range(1 + self._settings.max_migrations):
                 try:
-                    return await self._inspect(item, request, digest)
+                    return await self._inspect(item)
                 except EncoderLost as error:
                     self._avoid.add(item.address)
                     reason = f"{item.name}: its encoder was lost: {error}"
                     await asyncio.sleep(_RETRY_SECONDS)
         except MediaError as error:
-            raise ApiError(400, f"{item.name}: {error}", param=item.name, code="invalid_media") from error
+            raise _invalid(item.name, str(error)) from error
         raise ApiError(503, reason, code="worker_lost")
 
-    async def _inspect(self, item: _Attachment, request: Inspect, digest: bytes) -> Inspected:
+    async def _inspect(self, item: _Attachment) -> Inspected:
         patience = self._settings.migration_timeout if self._avoid else 0
         item.assign(None)
-        item.assign(inspector := pick(await self._encoders.await_ready(self._avoid, patience), digest))
+        item.assign(inspector := pick(await self._encoders.await_ready(self._avoid, patience), item.digest))
         self._inspectors.add(inspector.worker)
-        inspected = await self._encoders.inspect(inspector, request)
+        request, content = Inspect(item.use, self._claim, item.url), self._spool.chunks(item.place)
+        inspected = await self._encoders.inspect(inspector, request, content, len(item.place))
         if item.inspected and inspected.key != item.inspected.key:
             reason = (
                 f"{item.name}: its encoder was lost, and its content or the encoders' settings have changed"
             )
             raise ApiError(503, reason, code="worker_lost")
         item.inspected, item.holder = inspected, inspector.address
-        if request.url:  # only now is its content known
+        if item.url:  # only now is its content known
             item.assign(None)
             item.assign(
                 pick(self._encoders.ready(self._avoid, inspector.identity) or [inspector], inspected.digest)
@@ -145,7 +170,5 @@ class Attachments:
         return inspected
 
 
-def _read(item: _Attachment, claim: str) -> tuple[Inspect, bytes]:
-    url = item.part.url
-    content = b"" if url else item.part.content()
-    return Inspect(item.use, claim, url, content), sha256(content or url.encode()).digest()
+def _invalid(name: str, reason: str) -> ApiError:
+    return ApiError(400, f"{name}: {reason}", param=name, code="invalid_media")

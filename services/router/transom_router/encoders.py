@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from transom_router.worker import Worker
 # An encoder takes its own items up to this much over the mean. The floor keeps light traffic from spilling.
 _MOST_OVER_MEAN, _LEAST_BOUND = 1.25, 4
 _POLL_SECONDS = 0.1
+_NO_BYTES, _LONG_BYTES = b"\xc4\x00", b"\xc6"  # in MessagePack
 
 
 class Encoder(NamedTuple):
@@ -37,6 +38,13 @@ def pick(encoders: Collection[Encoder], digest: bytes) -> Encoder:
     bound = max(_LEAST_BOUND, math.ceil(_MOST_OVER_MEAN * mean))
     with_room = (encoder for encoder in encoders if encoder.worker.items < bound)
     return max(with_room, key=lambda encoder: sha256(digest + encoder.worker.url.encode()).digest())
+
+
+async def _upload(request: Inspect, content: AsyncIterator[bytes], size: int) -> AsyncIterator[bytes]:
+    """The message with `content` as its last field, without all of that in memory at once."""
+    yield msgspec.msgpack.encode(request).removesuffix(_NO_BYTES) + _LONG_BYTES + size.to_bytes(4)
+    async for chunk in content:
+        yield chunk
 
 
 class EncoderLost(Exception):
@@ -65,11 +73,13 @@ class Encoders:
             await asyncio.sleep(_POLL_SECONDS)
         return encoders
 
-    async def inspect(self, encoder: Encoder, request: Inspect) -> Inspected:
+    async def inspect(
+        self, encoder: Encoder, request: Inspect, content: AsyncIterator[bytes], size: int
+    ) -> Inspected:
         """It may take long, so the encoder's link tells whether it is still alive."""
         url, link = encoder.worker.url + INSPECT_PATH.format(version=WIRE_VERSION), encoder.worker.lost
         call = asyncio.create_task(
-            self._client.post(url, content=msgspec.msgpack.encode(request), timeout=None)
+            self._client.post(url, content=_upload(request, content, size), timeout=None)
         )
         lost = asyncio.create_task(link.wait())
         try:

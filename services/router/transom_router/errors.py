@@ -34,3 +34,7 @@ class ApiError(Exception):
 
 def internal_error() -> ApiError:
     return ApiError(500, "an internal error occurred; the router's log has the details")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", code="shutting_down")

@@ -8,7 +8,7 @@ import re
 import resource
 import signal
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 
 from transom.grammar import STACK_BYTES, GrammarCompiler, GrammarError
@@ -26,7 +26,8 @@ class GrammarCheck:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._arguments = str(folder), str(vocab_size)
         self._helper: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        # Only the first of each size awaits the turn, so many large grammars do not hold up a small one.
+        self._turn, self._lines = asyncio.Lock(), defaultdict[int, asyncio.Lock](asyncio.Lock)
         self._problems: OrderedDict[bytes, str] = OrderedDict()
 
     async def problem(self, grammar: str) -> str:
@@ -34,7 +35,11 @@ class GrammarCheck:
         digest = hashlib.sha256(data := grammar.encode()).digest()
         if digest not in self._problems:
             try:
-                async with asyncio.timeout(_WAIT_SECONDS), self._turn:
+                async with (
+                    asyncio.timeout(_WAIT_SECONDS),
+                    self._lines[len(data).bit_length() // 3],
+                    self._turn,
+                ):
                     if digest not in self._problems:
                         self._problems[digest] = await self._ask(data)
             except TimeoutError:

@@ -65,6 +65,7 @@ class Metrics:
         for outcome in ("ok", "refused", "failed", "cancelled"):
             self.requests.labels(outcome)
         self.in_progress = Gauge("transom_requests_in_progress", "Requests being served", registry=registry)
+        self.body_bytes = Gauge("transom_body_bytes", "Bytes of the budget for bodies", registry=registry)
         self.discovery_sick = Gauge(
             "transom_discovery_sick", "Whether Kubernetes cannot be watched", registry=registry
         )

@@ -1,7 +1,8 @@
 """From a request body to the sequences to generate."""
 
 import secrets
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from transom.wire.media import Inspected
@@ -42,6 +43,8 @@ class Preparer:
             asked = max(1, min(asked, context - len(tokens)))
         if asked == 0:
             raise ApiError(400, "max_tokens: it must be at least 1", param="max_tokens")
+        prompt = self._pack(tokens, asked, context, "messages")
+        _check_total(body.n, len(prompt))
         reader, xml = SchemaReader(), self._chats.writes_xml_calls
         tools = {function.name: reader.signature(function.parameters) for function in body.callable}
         grammar = Grammar(markers, xml_calls=xml, is_loose=is_loose).for_chat(body, tools, answer, opening)
@@ -50,7 +53,7 @@ class Preparer:
             raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
         syntax = Syntax(markers, opening, tools, body.calls_once, calls_in_reasoning=not is_forced)
 
-        choices = self._choices(body, [tokens], salt, grammar, context, asked)
+        choices = self._choices(body, [prompt], salt, grammar, context, asked)
         for choice in choices:
             choice.media, choice.markers = media, markers
             choice.parser = Parser(syntax) if tools or opening != "answer" else None
@@ -62,16 +65,20 @@ class Preparer:
     def completion(self, body: CompletionBody, salt: str, context: int) -> list[Choice]:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts must be at most {MAX_CHOICES}", param="n")
-        prompts = [
-            self._vocabulary.encode(prompt, context, add_special_tokens=body.add_special_tokens)
-            if isinstance(prompt, str)
-            else prompt
-            for prompt in body.prompt
-        ]
         asked, top = body.max_completion_tokens or body.max_tokens, body.input_logprobs
+        prompts, total = list[Sequence[int]](), 0
+        for given in body.prompt:
+            special = body.add_special_tokens
+            ids = (
+                self._vocabulary.encode(given, context, add_special_tokens=special)
+                if isinstance(given, str)
+                else given
+            )
+            prompts.append(self._pack(ids, asked, context, "prompt"))
+            _check_total(body.n, total := total + len(ids))
         if asked == 0 and not body.echo and top is None:
             raise ApiError(400, "max_tokens: it must be at least 1, unless echo is set", param="max_tokens")
-        if top is not None and (1 + top) * body.n * sum(map(len, prompts)) > _MOST_PROMPT_SCORES:
+        if top is not None and (1 + top) * body.n * total > _MOST_PROMPT_SCORES:
             message = f"at most {_MOST_PROMPT_SCORES} log probabilities of prompt tokens can be given at once"
             raise ApiError(400, message, param="logprobs")
         grammar = Grammar(self._vocabulary.markers).for_text(body.response_format.wanted)
@@ -80,17 +87,22 @@ class Preparer:
             choice.prompt_logprobs, choice.wants_output = top, asked != 0
         return choices
 
+    def _pack(self, ids: list[int], asked: int | None, context: int, param: str) -> Sequence[int]:
+        """A list takes ten times the memory, for as long as the request lasts."""
+        _check_length(len(ids), asked, context, param)
+        self._vocabulary.check_ids(ids, param)
+        return array("I", ids)
+
     def _choices(
         self,
         body: ChatBody | CompletionBody,
-        prompts: list[list[int]],
+        prompts: list[Sequence[int]],
         salt: str,
         grammar: str,
         context: int,
         asked: int | None,
     ) -> list[Choice]:
         vocabulary, is_chat = self._vocabulary, isinstance(body, ChatBody)
-        param = "messages" if is_chat else "prompt"
         default = context if is_chat else max(_COMPLETION_DEFAULT_TOKENS, body.min_tokens)
         vocabulary.check_ids(body.stop_token_ids, "stop_token_ids")
         vocabulary.check_ids(list(body.logit_bias), "logit_bias")
@@ -104,12 +116,6 @@ class Preparer:
 
         choices: list[Choice] = []
         for prompt in prompts:
-            vocabulary.check_ids(prompt, param)
-            _check_length(len(prompt), asked, context, param)
-            if body.n * sum(map(len, prompts)) > _MOST_PROMPT_TOKENS:
-                raise ApiError(
-                    400, f"n times the prompt tokens must be at most {_MOST_PROMPT_TOKENS}", param="n"
-                )
             max_tokens = asked or min(default, context - len(prompt))
             if body.min_tokens > max_tokens:
                 raise ApiError(
@@ -122,6 +128,11 @@ class Preparer:
                 choice.stands_for_prompt, choice.grammar = repeat == 0, grammar
                 choices.append(choice)
         return choices
+
+
+def _check_total(choices: int, prompt_tokens: int) -> None:
+    if choices * prompt_tokens > _MOST_PROMPT_TOKENS:
+        raise ApiError(400, f"n times the prompt tokens must be at most {_MOST_PROMPT_TOKENS}", param="n")
 
 
 def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, param: str) -> None:

@@ -6,15 +6,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from transom.spec import ModelSpec, read_optional_json
 from transom.tokenizer import MARKERS, byte_symbols, load_tokenizer, read_named_tokens
 from transom_router.bodies.options import GenerationDefaults, read_defaults
 from transom_router.errors import ApiError
+from transom_router.lanes import stop_if_abandoned
+from transom_router.long_text import encode_in_pieces
 from transom_router.output.pieces import Markers
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_COUNTED_PAST_CONTEXT = 1 << 16  # so that a client learns how much it must cut
+_MOST_QUICK_TOKENS = 4096
 
 
 class Vocabulary:
@@ -26,6 +30,7 @@ class Vocabulary:
         self._literal_tokenizer.encode_special_tokens = True
         _never_prepend(self._literal_tokenizer.pre_tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._before, self._after = _added_around(self._tokenizer)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._symbols = byte_symbols() if "ByteLevel" in repr(self._tokenizer.decoder) else None
         self.fixed_text = lru_cache(self.size)(self._fixed_text)
@@ -51,6 +56,8 @@ class Vocabulary:
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         shown = [token for token in tokens if keep_special or token not in self._hidden]
+        if len(shown) > _MOST_QUICK_TOKENS:  # only a batch releases the GIL
+            return str(self._tokenizer.decode_batch([shown], skip_special_tokens=False)[0])
         text: str = self._tokenizer.decode(shown, skip_special_tokens=False)
         return text
 
@@ -75,18 +82,32 @@ class Vocabulary:
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool) -> list[int]:
         self._check_length(len(text), context)
-        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        ids = self._encode(self._tokenizer, text, context, 0)
+        return [*self._before, *ids, *self._after] if add_special_tokens else ids
 
     def encode_literally(self, texts: list[str], context: int) -> list[list[int]]:
         """The stretches of one prompt that lie between its special tokens."""
         self._check_length(sum(map(len, texts)), context)
-        ids = [
-            each.ids for each in self._literal_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        ]
-        if not self.special.search(texts[0]):
-            ids[0] = self.encode(texts[0], context, add_special_tokens=False)
+        stretches, taken = list[list[int]](), 0
+        for text in texts:
+            is_plain_start = not stretches and not self.special.search(text)
+            tokenizer = self._tokenizer if is_plain_start else self._literal_tokenizer
+            stretches.append(self._encode(tokenizer, text, context, taken))
+            taken += len(stretches[-1]) + 1
+        return stretches
+
+    def _encode(self, tokenizer: Tokenizer, text: str, context: int, taken: int) -> list[int]:
+        def encode(piece: str) -> list[int]:
+            stop_if_abandoned()
+            ids: list[int] = tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+            return ids
+
+        ids: list[int] = []
+        for piece in encode_in_pieces(text, encode, self._longest_token):
+            ids += piece
+            if taken + len(ids) > (most := context + _COUNTED_PAST_CONTEXT):
+                message = f"the maximum context length is {context} tokens; the prompt has over {most}"
+                raise ApiError(400, message, code="context_length_exceeded")
         return ids
 
     def _check_length(self, characters: int, context: int) -> None:
@@ -103,6 +124,13 @@ def _ends_in_config(folder: Path) -> list[GenerationDefaults]:
     config = read_optional_json(folder / "config.json")
     levels = (config, config.get("text_config") or {})
     return [read_defaults({"eos_token_id": level.get("eos_token_id")}, "config") for level in levels]
+
+
+def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that it puts before and after a text."""
+    sample = tokenizer.encode("a")
+    own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
 
 def _never_prepend(splitter: Any) -> None:

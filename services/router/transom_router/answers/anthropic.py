@@ -68,6 +68,9 @@ class MessagesShape(Shape):
             {"type": "message_stop"},
         ]
 
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def refusal(self, error: ApiError) -> Json:
         return error_body(error)
 

@@ -14,6 +14,15 @@ _PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
+def _failure_code(error: ApiError) -> str:
+    """By it, an agent decides whether to retry, to compact its history or to give up."""
+    if error.status >= 500:
+        return "server_error"
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return error.code if error.code == "context_length_exceeded" else "invalid_prompt"
+
+
 class _Item:
     def __init__(self, kind: Kind, names: Json, index: int) -> None:
         self.kind, self.names, self.texts = kind, names, list[str]()
@@ -49,12 +58,16 @@ class ResponsesShape(Shape):
         return response
 
     def events(self, deltas: Sequence[Delta]) -> list[Json]:
-        names = () if self._begun else ("created", "in_progress")
-        events, self._begun = (
-            [self._event(name, response=self._response("in_progress")) for name in names],
-            True,
-        )
-        return events + [event for delta in deltas for piece in delta.pieces for event in self._add(piece)]
+        opening = self._begin()
+        return opening + [event for delta in deltas for piece in delta.pieces for event in self._add(piece)]
+
+    def keep_alive(self) -> list[Json]:
+        """Codex's idle timer ignores comments, and other clients refuse events that they do not know."""
+        if not self.answer.choices:
+            return []  # the first event repeats the request, which is not yet read
+        if self._open:
+            return [self._delta(self._open, "")]
+        return self._begin() or [self._event("in_progress", response=self._response("in_progress"))]
 
     def closing(self) -> list[Json]:
         answer, status = (
@@ -73,10 +86,14 @@ class ResponsesShape(Shape):
 
     def failure(self, error: ApiError) -> list[Json]:
         """Some clients look for the first event, and others for the second."""
-        reason = {"code": "server_error", "message": str(error)}
+        opening, reason = self._begin(), {"code": _failure_code(error), "message": str(error)}
         failed = self._event("failed", response=self._response("failed") | {"error": reason})
         flat = {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **reason}
-        return [failed, flat | error.body()]
+        return [*opening, failed, flat | error.body()]
+
+    def _begin(self) -> list[Json]:
+        names, self._begun = () if self._begun else ("created", "in_progress"), True
+        return [self._event(name, response=self._response("in_progress")) for name in names]
 
     def _add(self, piece: Piece) -> Iterator[Json]:
         (kind, text), item = piece, self._open
@@ -90,7 +107,10 @@ class ResponsesShape(Shape):
                 return
             yield self._event("content_part.added", **item.place, part=item.part())
         item.texts.append(text)
-        yield self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
+        yield self._delta(item, text)
+
+    def _delta(self, item: _Item, text: str) -> Json:
+        return self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
 
     def _names(self, called: str) -> Json:
         namespace, function = self._body.functions().get(called, ("", None))

@@ -93,6 +93,10 @@ class Shape(ABC):
     @abstractmethod
     def closing(self) -> list[Json]: ...
 
+    def keep_alive(self) -> list[Json]:
+        """Events that add nothing to the answer. Without any, a silent stream gets a comment."""
+        return []
+
     def refusal(self, error: ApiError) -> Json:
         return error.body()
 

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from transom_router.errors import ApiError
 
-_MOST_MESSAGES, _MOST_PARTS = 32_768, 65_536
+_MOST_MESSAGES, _MOST_PARTS, _MOST_FIELDS = 32_768, 65_536, 1024
 _HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
@@ -27,6 +27,8 @@ class Body(BaseModel):
     def _screen(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MOST_FIELDS:  # those that are kept would be validated in one hold of the GIL
+            raise ApiError(400, f"a request or a part of it may have at most {_MOST_FIELDS} fields")
         given = {name: value for name, value in fields.items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:

@@ -26,7 +26,7 @@ class Delta:
 @dataclass(eq=False, slots=True)
 class Choice:
     index: int
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling
     salt: str
     detokenizer: Detokenizer
