@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q --durations=10
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 OLD_TRITON := .venv/triton-3.6
 MOONCAKE_TESTS := tests/mooncake
-NEED_PROGRAMS := $(addprefix --ignore ,$(MOONCAKE_TESTS) tests/cluster tests/page tests/soak)
+NEED_PROGRAMS := $(addprefix --ignore ,$(MOONCAKE_TESTS) tests/cluster tests/page tests/proxy tests/soak)
 IMAGE ?= transom
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/transom/Chart.yaml)
 TARGETS ?= router cpu cuda
@@ -21,7 +21,7 @@ EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo 
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
+.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-proxy test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
@@ -54,6 +54,10 @@ soak: mooncake
 # It needs Chromium on PATH, or named by CHROMIUM.
 test-page: $(INSTALLED)
 	$(BIN)/pytest -q tests/page $(ARGS)
+
+# It needs nginx, and mostly waits.
+test-proxy: $(INSTALLED)
+	$(BIN)/pytest -q tests/proxy $(ARGS)
 
 # It needs root, and what .ci/install-cluster-tools installs.
 test-cluster: $(INSTALLED)
