@@ -73,10 +73,10 @@ def ask(url, body, leave_after=None):
         for line in filter(None, response.iter_lines()):
             if line == "data: [DONE]":
                 return tokens
-            chunk = json.loads(line.removeprefix("data: "))
+            chunk = {} if line.startswith(":") else json.loads(line.removeprefix("data: "))
             if "error" in chunk or time.monotonic() > deadline:
                 raise Failed(chunk.get("error", "it took too long"))
-            tokens += chunk["choices"][0]["token_ids"]
+            tokens += chunk["choices"][0]["token_ids"] if chunk else []
             if leave_after and len(tokens) >= leave_after:
                 return tokens
     raise Failed("the stream ended early")
