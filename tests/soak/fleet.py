@@ -46,8 +46,9 @@ class Service:
             )
 
     def processes(self):
+        """Those that live as long as the service does. An encoder's readers come and go."""
         own = psutil.Process(self.process.pid)
-        return [own, *own.children(recursive=True)]
+        return [own] if self.role == "encoder" else [own, *own.children(recursive=True)]
 
 
 class Fleet(ExitStack):
