@@ -275,7 +275,6 @@ class _Supervisor:
         began = reported = time.monotonic()
         key = self._router.admin_key
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        headers |= {"x-api-key": self._router.api_key[0]} if self._router.api_key else {}
         async with httpx.AsyncClient(base_url=self._url, headers=headers, trust_env=False) as client:
             while not self._ready:
                 await asyncio.sleep(_POLL_SECONDS)

@@ -40,7 +40,6 @@ def server(caches, tmp_path_factory):
     server.variables["XDG_CACHE_HOME"] = str(caches.parent)
     with server:
         server.http.headers["authorization"] = "Bearer boss"
-        server.http.headers["x-api-key"] = "none"
         server.complete(PROMPT, 1)
         server.wait_until_idle()
         yield server

@@ -119,7 +119,7 @@ def test_an_unknown_revision_is_named(hub, mimo_folder, tmp_path, command):
     (trace := tmp_path / "trace.jsonl").write_text(
         '{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [0]}\n'
     )
-    flags = {"router": ["--decode-url=http://127.0.0.1:1"], "plan": [f"--trace={trace}"]}.get(command, [])
+    flags = {"router": [f"--workers-file={os.devnull}"], "plan": [f"--trace={trace}"]}.get(command, [])
     variables = os.environ | hub.variables | {"TRANSOM_PORT": "0", "TRANSOM_REVISION": "v9"}
     result = subprocess.run(
         [*TRANSOM, command, MODEL, *flags], env=variables, capture_output=True, timeout=60

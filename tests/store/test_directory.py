@@ -155,7 +155,7 @@ def test_the_least_recently_used_go_first_and_nothing_else_is_touched(tmp_path):
 
 
 def test_the_store_flag_is_read_or_its_fault_named():
-    assert [StoreConfig(store=text).place() for text in ("none", None, "a b/kv")] == [None, "", "a b/kv"]
+    assert [StoreConfig(store=text).place() for text in ("none", None, "a b/kv")] == [None, None, "a b/kv"]
     address = StoreConfig(store="mooncake://[::1]/?protocol=rdma&devices=mlx5_0,mlx5_1").place()
     assert address == MooncakeAddress(("::1", 50051), "rdma", "mlx5_0,mlx5_1")
     for text, cause in {"s3://a": "a directory", "mooncake://a:b": "Port", "mooncake://a?x=1": "'x'"}.items():
