@@ -15,6 +15,7 @@ from transom_router.bodies.openai import ChatBody
 from transom_router.bodies.parts import read_part
 from transom_router.encoders import Encoder, pick
 from transom_router.errors import ApiError
+from transom_router.inline_media import decode_inline
 from transom_router.worker import Worker
 
 DATA = bytes(range(256)) * 2
@@ -37,7 +38,7 @@ def test_every_spelling_of_a_data_url_gives_the_same_bytes(url):
     spellings += [
         {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}} for data in (url, BASE64)
     ]
-    assert [read_part(part).content() for part in spellings] == [DATA] * 4
+    assert [b"".join(decode_inline(read_part(part))) for part in spellings] == [DATA] * 4
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_every_spelling_of_a_data_url_gives_the_same_bytes(url):
 )
 def test_a_bad_source_names_its_cause(url, cause):
     with pytest.raises(MediaError, match=cause):
-        read_part({"type": "image_url", "image_url": url}).content()
+        b"".join(decode_inline(read_part({"type": "image_url", "image_url": url})))
 
 
 def test_options_may_stand_beside_the_url_or_within_it():

@@ -1,13 +1,10 @@
 """The parts of a message's content, in OpenAI's, Xiaomi's and vLLM's spellings."""
 
-import binascii
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from pydantic import BeforeValidator
 
-from transom.errors import MediaError
 from transom.wire.media import MediaKind, MediaOptions
 from transom_router.errors import ApiError
 
@@ -27,7 +24,6 @@ _UNSUPPORTED: tuple[str, ...] = (
 _UNSUPPORTED += ("max_dynamic_patch", "min_dynamic_patch")
 _MOST_URL_CHARACTERS = 32_768
 _LEAST_FPS, _MOST_FPS = 0.01, 60
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,27 +37,6 @@ class MediaPart:
     def url(self) -> str:
         """Empty if the request holds the bytes."""
         return self.source if self.source[:8].lower().startswith(("http://", "https://")) else ""
-
-    def content(self) -> bytes:
-        """A data URL's type is ignored, as it is often wrong."""
-        if self.source[:5].lower() != "data:":
-            if self.kind != "audio" or ":" in self.source:  # only OpenAI's audio is bare base64
-                raise MediaError("a URL must be http, https or data")
-            return _from_base64(self.source.encode())
-        header, comma, payload = self.source.partition(",")
-        if not comma:
-            raise MediaError("a data URL needs a comma before its data")
-        data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
-        return _from_base64(data) if header.rstrip().lower().endswith("base64") else data
-
-
-def _from_base64(text: bytes) -> bytes:
-    """Line breaks, the URL-safe alphabet and missing padding are all common."""
-    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    except binascii.Error as error:
-        raise MediaError(f"its base64 is not valid: {error}") from error
 
 
 def read_part(part: Any) -> str | MediaPart:
