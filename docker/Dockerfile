@@ -27,7 +27,8 @@ USER 10001
 # Kernels are compiled at start-up, for the machine that they run on, and kept under /cache/transom.
 FROM base AS worker
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers librdmacm1 libnuma1 libcurl4 \
+    && apt-get install -y --no-install-recommends \
+        gcc libc6-dev ibverbs-providers librdmacm1 libnuma1 libcurl4 libseccomp2 \
     && rm -r /var/lib/apt/lists/*
 ENV UCX_TCP_PORT_RANGE=20000-20999
 

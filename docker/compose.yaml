@@ -50,6 +50,7 @@ services:
       TRANSOM_API_KEY:
       TRANSOM_ADMIN_KEY:
       TRANSOM_MIGRATION_TIMEOUT: "1800" # streams wait for a worker that restarts
+      TMPDIR: /cache # large bodies wait there, and /tmp is memory
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
     depends_on: [prefill, decode] # so that it stops first, and finishes its streams
   # CUDA IPC works only within a PID namespace. This holds the workers', so that either can restart alone.
