@@ -1,6 +1,7 @@
 """The default store: a folder that belongs to one `transom serve`, and goes when it ends.
 
-A server holds a lock in its folder, so one whose lock is free was left by a crash.
+A server holds a lock file in its folder, so one whose lock is free was left by a crash. A folder without
+that file is somebody else's, whatever its name.
 """
 
 import fcntl
@@ -18,6 +19,7 @@ from transom.paths import cache_root
 logger = logging.getLogger(__name__)
 
 _PREFIX = "transom-serve-"
+_LOCK = "private-store.lock"  # a file, since NFS locks only what is open for writing
 
 
 def _parents() -> tuple[Path, ...]:
@@ -37,8 +39,7 @@ def private_store() -> Iterator[Path | None]:
         try:
             yield folder
         finally:
-            _remove(folder)
-            os.close(lock)
+            _remove(folder, lock)
         return
     yield None
 
@@ -55,33 +56,36 @@ def _clear_if_abandoned(folder: Path) -> None:
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
         return
-    lock = _open_lock(folder)
+    lock = os.open(folder / _LOCK, os.O_RDWR)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        logger.info("clearing %s, which an earlier server left", folder)
-        _remove(folder)
-    finally:
+    except OSError:
         os.close(lock)
+        raise
+    logger.info("clearing %s, which an earlier server left", folder)
+    _remove(folder, lock)
 
 
 def _make(parent: Path) -> tuple[Path, int]:
     parent.mkdir(parents=True, exist_ok=True)
     while True:  # until it is locked, another server that is starting may clear it
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        with suppress(FileNotFoundError):
-            lock = _open_lock(folder)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if os.fstat(lock).st_nlink:
-                return folder, lock
-            os.close(lock)
+        lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.fstat(lock).st_nlink:
+            return folder, lock
+        os.close(lock)
 
 
-def _open_lock(folder: Path) -> int:
-    """A file, since NFS locks only what is open for writing."""
-    return os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: Path, lock: int) -> None:
+    """The lock file goes last, so that the next start finishes a removal that was cut short."""
+    for path in folder.glob("*/"):
+        shutil.rmtree(path, ignore_errors=True)
     if any(path.is_dir() for path in folder.glob("*")):
         logger.error("could not remove all of %s, which gives prompts away", folder)
+    else:
+        with suppress(OSError):
+            (folder / _LOCK).unlink()
+    os.close(lock)  # NFS keeps a trace of a file for as long as it is open
+    with suppress(OSError):
+        folder.rmdir()

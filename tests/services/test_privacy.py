@@ -15,6 +15,7 @@ from tests.services.sockets import listening_beyond_loopback
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 from transom_cli.main import main
+from transom_cli.private_store import clear_abandoned, private_store
 
 PROMPT = random_tokens(100, seed=0)
 SECRETS = {"TRANSOM_API_KEY": "none", "TRANSOM_ADMIN_KEY": "boss", "TRANSOM_INTERNAL_SECRET": "hush"}
@@ -76,6 +77,20 @@ def test_a_start_clears_what_a_crash_left_and_not_what_is_in_use(server, caches,
     assert len(stored(caches)) == 2
     start_and_fail(caches, tmp_path)
     assert stored(caches) == {own} and (caches / "store/transom-kv/kept").exists()
+
+
+def test_a_folder_that_is_only_named_like_a_private_store_is_left_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    for name in ("transom-serve-kv/transom-kv", "transom/transom-serve-20260101/logs"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name).with_name("lock").touch()
+    before = set(tmp_path.rglob("*"))
+    with private_store() as own:
+        (own / "transom-kv").mkdir()
+        clear_abandoned()
+        assert (own / "transom-kv").exists()
+    assert set(tmp_path.rglob("*")) == before
 
 
 def test_the_store_outlives_a_worker_and_goes_once_sigterm_has_let_the_streams_end(server, caches):
