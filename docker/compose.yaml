@@ -18,6 +18,7 @@ x-service: &service
 x-variables: &variables
   TRANSOM_MODEL: ${MODEL:-google/gemma-3-1b-it}
   TRANSOM_REVISION:
+  TRANSOM_REVISION_FROM: http://router:8000 http://decode:8000 http://prefill:8000
   TRANSOM_INTERNAL_SECRET: ${TRANSOM_INTERNAL_SECRET:?set it to a long random string}
   HF_TOKEN:
 

@@ -1,7 +1,7 @@
 # A Hugging Face name, or a folder in a volume, such as /cache/my-model.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# Its branch, tag or commit; by default main. Pods of different commits do not pair, so name a commit
-# if the model's repository may change.
+# Its commit, or a tag that does not move. By default the first pods take main's latest commit, and later
+# pods take theirs, whatever has been pushed since.
 revision: ""
 # cpu or cuda. It picks the workers' image, and cuda asks for a GPU for each rank.
 device: cpu

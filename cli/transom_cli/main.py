@@ -56,6 +56,13 @@ _TARGET, _FLEET, _SCHEDULING = Target(), FleetSettings(), SchedulingConfig()
 _CHECKPOINT, _KUBERNETES = CheckpointSettings(), KubernetesSettings()
 
 
+def _prepare(name: str, model: str, service: ServiceSettings) -> ServiceSettings:
+    from transom.serving.commit import settle_commit
+
+    configure_logging(name, service)
+    return settle_commit(model, service)
+
+
 @app.command
 def serve(
     model: Model = DEFAULT_MODEL,
@@ -137,7 +144,7 @@ def router(
     """
     from transom_router.service import run
 
-    configure_logging("router", service)
+    service = _prepare("router", model, service)
     urls: dict[Role, list[str]] = {
         "prefill": prefill_url or [],
         "decode": decode_url or [],
@@ -151,7 +158,7 @@ def prefill(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine
     """Run a prefill worker."""
     from transom_prefill.front import run
 
-    configure_logging("prefill", service)
+    service = _prepare("prefill", model, service)
     return uvloop.run(run(model, service, engine))
 
 
@@ -160,7 +167,7 @@ def decode(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine:
     """Run a decode worker."""
     from transom_decode.front import run
 
-    configure_logging("decode", service)
+    service = _prepare("decode", model, service)
     return uvloop.run(run(model, service, engine))
 
 
@@ -176,7 +183,7 @@ def encoder(
     from transom.serving.vital import run_and_exit
     from transom_encoder.service import Encoder
 
-    configure_logging("encoder", service)
+    service = _prepare("encoder", model, service)
     run_and_exit(lambda: uvloop.run(Encoder(service, media).run(model, device)))
 
 

@@ -60,7 +60,13 @@ def test_gpus_follow_the_ranks_and_groups_override_their_role():
 def test_a_revision_reaches_every_service():
     found = containers("--set=revision=refs/pr/1,encoder.enabled=true")
     assert len(found) == 4 and all("--revision=refs/pr/1" in c["args"] for c in found.values())
-    assert "revision" not in str(containers())
+    assert "revision-from" not in str(found)
+
+
+def test_without_a_revision_every_service_asks_the_routers_and_the_decoders():
+    found = containers("--set=encoder.enabled=true,service.port=80,fullnameOverride=x")
+    flag = "--revision-from=http://x:80 http://x-decode-pods:8000"
+    assert len(found) == 4 and all(flag in c["args"] for c in found.values())
 
 
 def test_efa_replaces_a_presets_rdma_and_back_end():

@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.refs, self.after_download = {}, {}, lambda: None
         self.variables = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(cache)}
+        self.variables |= {"HF_HUB_CACHE": str(cache / "hub"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "made-up"}
         self.variables |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def __enter__(self):

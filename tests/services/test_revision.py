@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -16,7 +17,9 @@ from tests.oracle import random_tokens
 from tests.services.hub import MODEL, Hub
 from tests.services.server import SMALL, TRANSOM, Server, cached, is_ready
 from transom.errors import SetupError
-from transom.models.source import fetch_config, fetch_model
+from transom.models.source import commit_of, fetch_config, fetch_model
+from transom.serving.commit import settle_commit
+from transom.serving.settings import ServiceSettings
 
 TEMPLATE = {"chat_template.jinja": b"a new template"}
 
@@ -93,6 +96,26 @@ def test_a_router_takes_no_worker_of_another_commit(hub, start, mimo_folder):
     assert early.get("/accepting").status_code == 503  # so a rolling restart sends it no clients
 
 
+def test_services_that_start_after_a_push_take_the_running_commit(hub, start, mimo_folder):
+    old, router_port, decode_port = hub.push(mimo_folder), free_port(), free_port()
+    router_url, decode_url = (f"http://127.0.0.1:{port}" for port in (router_port, decode_port))
+    secret, decoders = "--internal-secret=hush", f"--decode-url={decode_url}"
+    first = start("router", decoders, secret, f"--revision-from={router_url} {decode_url}", port=router_port)
+    wait_for(lambda: worker_of(first))
+    assert first.get("/internal/commit").status_code == 401
+    hub.push(mimo_folder, TEMPLATE)
+    start("decode", *SMALL, "--kv-memory=8MiB", secret, f"--revision-from={router_url}", port=decode_port)
+    wait_for(lambda: is_ready(first))
+    assert worker_of(first)["commit"] == old
+    second = start("router", decoders, secret, f"--revision-from={decode_url}")
+    wait_for(lambda: is_ready(second))
+
+    settings = ServiceSettings(internal_secret="hush", revision_from=router_url)
+    assert settle_commit(MODEL, replace(settings, revision="v2")).revision == "v2"
+    with pytest.raises(SetupError, match="neither a folder nor"):  # another model is left to the hub
+        settle_commit("no such name", settings)
+
+
 @pytest.mark.long
 def test_serve_keeps_its_commit_and_a_store_gives_no_kv_of_other_weights(hub, mimo_folder, tmp_path):
     weights = safetensors.torch.load_file(mimo_folder / "model.safetensors")
@@ -131,3 +154,13 @@ def test_a_folder_has_no_revisions(mimo_folder):
     for fetch in (fetch_config, lambda *arguments: fetch_model(*arguments, weights=False)):
         with pytest.raises(SetupError, match="--revision v1 needs a Hugging Face name"):
             fetch(str(mimo_folder), "v1")
+
+
+def test_a_snapshot_keeps_its_commit_through_a_link_to_it_or_from_it(tmp_path):
+    snapshots, real, linked = tmp_path / "snapshots", "a" * 40, "b" * 40
+    for folder in (snapshots / real, tmp_path / "elsewhere"):
+        folder.mkdir(parents=True)
+    (tmp_path / "model").symlink_to(snapshots / real)
+    (snapshots / linked).symlink_to(tmp_path / "elsewhere")
+    assert commit_of(tmp_path / "model") == real and commit_of(snapshots / linked) == linked
+    assert commit_of(tmp_path / "elsewhere") is None

@@ -78,9 +78,10 @@ def fetch_config(model: str, revision: str | None = None) -> Path:
 
 def commit_of(folder: Path) -> str | None:
     """The hub's cache names a folder after its commit. Other folders have none."""
-    folder = folder.resolve()
-    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
-    return folder.name if is_snapshot else None
+    for path in (folder.absolute(), folder.resolve()):  # either may be a link
+        if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
+            return path.name
+    return None
 
 
 def origin_of(folder: Path, *, text: bool = True) -> Origin:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from transom.engine.config import EngineConfig
 from transom.serving import http
+from transom.serving.commit import share_commit
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.serving.peers import Peers
 from transom.serving.pipe import FRONT, pack, unpack
@@ -46,6 +47,7 @@ class Front(LinkHost):
                 group.create_task(work) for work in (self._relay(ranks[0].reader), self._beat_while_loading())
             ]
             app = self._create_app(worker_registry(self.info.role, self._loads.values()))
+            share_commit(app, model, self.settings)
             await http.serve(app, bound, stop, self._end_streams)
             status = death.result() if death.done() else 0
             for pending in (death, draining, *others):

@@ -1,5 +1,6 @@
 """Settings that every service has. Each field is a flag, and its docstring is the flag's help."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +18,9 @@ class ServiceSettings:
     """The port to listen on."""
     revision: str | None = None
     """A branch, tag or commit of a Hugging Face model, the same on all services. By default, main."""
+    revision_from: str | None = None
+    """URLs of other services with this flag, with spaces between them. Without --revision, take the commit
+    of the first that is running, so that a restart after a push still pairs with them."""
     internal_secret: str | None = None
     """Shared by all services, and checked on every internal call. Pass it as a variable, not a flag."""
     link_timeout: float = 10.0
@@ -37,6 +41,8 @@ class ServiceSettings:
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise SetupError(f"--port must be from 0 to 65535, not {self.port}")
+        if not all(re.fullmatch(r"https?://\S+", url) for url in (self.revision_from or "").split()):
+            raise SetupError(f"--revision-from takes http:// or https:// URLs, not {self.revision_from!r}")
         secret = self.internal_secret
         if secret is not None and not (secret.isascii() and secret.isprintable() and secret.strip()):
             raise SetupError("--internal-secret must be printable ASCII on one line, and not blank")

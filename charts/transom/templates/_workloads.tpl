@@ -43,7 +43,12 @@
 {{- define "transom.flags" -}}
 {{- $values := .root.Values }}{{ $w := .workload -}}
 {{- $flags := dict "drain-timeout" $w.drainSeconds "host" "$(POD_IP)" -}}
-{{- with $values.revision }}{{ $_ := set $flags "revision" . }}{{ end -}}
+{{- if $values.revision -}}
+  {{- $_ := set $flags "revision" $values.revision -}}
+{{- else if not (hasPrefix "/" $values.model) -}}
+  {{- $name := include "transom.name" .root -}}
+  {{- $_ := set $flags "revision-from" (printf "http://%s:%d http://%s-decode-pods:8000" $name (int $values.service.port) $name) -}}
+{{- end -}}
 {{- if eq $w.role "router" -}}
   {{- $wait := 0 -}}
   {{- range include "transom.workloads" .root | fromJsonArray -}}

@@ -22,6 +22,7 @@ from transom.models.source import fetch_towers, origin_of
 from transom.models.towers.load import load_towers
 from transom.models.towers.memory import reserve_peak
 from transom.serving import http
+from transom.serving.commit import share_commit
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.serving.logs import configure_logging, log_request
 from transom.serving.settings import ServiceSettings
@@ -62,7 +63,7 @@ class Encoder(LinkHost):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(work) for work in (self._work(model, config), self._beat())]
                 group.create_task(self._drain(signalled)).add_done_callback(lambda _: stop.set())
-                await http.serve(self._create_routes(), bound, stop, self._end_streams)
+                await http.serve(self._create_routes(model), bound, stop, self._end_streams)
                 for task in tasks:
                     task.cancel()
         except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap what it raises
@@ -131,8 +132,9 @@ class Encoder(LinkHost):
                     self._library.spool.release(message.ticket.request)
                 self._leases.handle(sender, message)
 
-    def _create_routes(self) -> FastAPI:
+    def _create_routes(self, model: str) -> FastAPI:
         app = self._create_app(self._metrics.registry)
+        share_commit(app, model, self.settings)
         app.post(INSPECT_PATH.format(version=WIRE_VERSION))(self._inspect)
         app.get(SOURCE_PATH.format(version=WIRE_VERSION, key="{key}"))(self._lend)
         return app

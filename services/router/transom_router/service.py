@@ -11,6 +11,7 @@ from transom.errors import SetupError
 from transom.garbage import settle_collector
 from transom.models.source import fetch_model, origin_of
 from transom.serving import http
+from transom.serving.commit import share_commit
 from transom.serving.settings import ServiceSettings
 from transom.spec import read_spec
 from transom.wire.messages import Role
@@ -53,6 +54,7 @@ async def run(
     readiness = Readiness(fleet, drain)
     app = api.create_app(unready=readiness.unready)
     app.add_route("/accepting", readiness.accepting)
+    share_commit(app, model, service)
     server = http.Server(drain.watch(with_request_ids(app)))
 
     links = Links(dispatcher, service)
