@@ -1,6 +1,7 @@
 """An XML call's values get their types from the schema, however that is put together."""
 
 import json
+from itertools import permutations
 
 import jsonschema
 import pytest
@@ -55,6 +56,17 @@ def rows(schema, **rest):
         rows({"$ref": "#count"}, **{"$defs": {"a": INTEGER | {"$anchor": "count"}}}),
         rows({"$ref": "count.json"}, **{"$defs": {"a": INTEGER | {"$id": "https://a.example/count.json"}}}),
         rows({"anyOf": [{"$ref": "#/properties/rows"}, INTEGER]}),
+        rows({"$id": "inner", "$ref": "#/$defs/a", "$defs": {"a": INTEGER}}, **{"$defs": {"a": STRING}}),
+        rows({"$ref": "#count"}, definitions={"a": INTEGER | {"$id": "#count"}}),
+        rows({"description": "How many"}, patternProperties={"^r": INTEGER}),
+        {"allOf": [rows({"description": "How many"}), SEEDS | {"additionalProperties": INTEGER}]},
+        {"allOf": [{"patternProperties": {"^s": ARRAY}}, {"patternProperties": {"^r": INTEGER}}]},
+        {"allOf": [BOTH | {"additionalProperties": True}, BOTH | {"additionalProperties": STRING}]},
+        BOTH | {"patternProperties": {"^(?=x)": STRING}},
+        {
+            "properties": BOTH["properties"] | {"zone": {"enum": list(range(2000))}},
+            "dependentSchemas": {f"a{i}": {"required": ["zone"]} for i in range(8)},
+        },
     ],
 )
 def test_types_come_through_any_combination_and_reference(schema):
@@ -65,20 +77,45 @@ def tagged(kind, value):
     return {"properties": {"kind": {"const": kind}, "value": value}}
 
 
+def when(kind, value):
+    return {"if": {"properties": {"kind": {"const": kind}}}, "then": {"properties": {"value": value}}}
+
+
+LABEL_OR_COUNT = when("label", STRING) | {"else": {"properties": {"value": INTEGER}}}
+MANY = [*(when(f"k{i}", ARRAY) for i in range(9)), when("label", STRING), when("count", INTEGER)]
+KINDS = {"properties": {"kind": {"enum": ["label", "count", "k0"]}, "unit": {"enum": ["m"]}}}
+
+
 @pytest.mark.parametrize(
     "schema",
     [
         {"oneOf": [tagged("count", INTEGER), tagged("label", STRING)]},
-        {
-            "if": {"properties": {"kind": {"const": "label"}}},
-            "then": {"properties": {"value": STRING}},
-            "else": {"properties": {"value": INTEGER}},
-        },
+        LABEL_OR_COUNT,
+        KINDS | LABEL_OR_COUNT,
+        KINDS | {"allOf": MANY},
     ],
 )
-@pytest.mark.parametrize("arguments", [{"kind": "count", "value": 3}, {"kind": "label", "value": "3"}])
-def test_the_other_arguments_say_which_variant_gives_the_type(schema, arguments):
-    assert read_back(schema, arguments) == read_back(schema, dict(reversed(arguments.items()))) == arguments
+@pytest.mark.parametrize(("kind", "value"), [("count", 3), ("label", "3")])
+def test_the_other_arguments_say_which_variant_gives_the_type_and_keep_their_order(schema, kind, value):
+    for pairs in permutations({"kind": kind, "value": value, "unit": "m"}.items()):
+        assert tuple(read_back(schema, dict(pairs)).items()) == pairs
+
+
+@pytest.mark.parametrize("arguments", [{"raw": "yes", "value": "3"}, {"value": 3}])
+def test_an_argument_can_give_the_type_by_being_there(arguments):
+    assert read_back(LABEL_OR_COUNT | {"if": {"required": ["raw"]}}, arguments) == arguments
+
+
+@pytest.mark.parametrize(
+    ("parts", "value"),
+    [
+        ([ROWS | {"additionalProperties": True}, ROWS | {"additionalProperties": False}], {"rows": 3}),
+        ([ARRAY | {"items": True}, {"prefixItems": [STRING], "items": INTEGER}], ["pea", 3]),
+    ],
+)
+def test_the_branches_that_a_grammar_gets_allow_what_the_schema_does(parts, value):
+    [variant] = SchemaReader().signature({"properties": {"a": {"allOf": parts}}}).variants
+    jsonschema.validate(value, {"anyOf": variant.parameters["a"].branches})
 
 
 VALUES = {"integer": 3, "number": 0.5, "boolean": True, "string": "3", "array": ["pea"], "object": {"a": 1}}

@@ -3,9 +3,10 @@
 import json
 import math
 import re
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema, from_json
@@ -26,6 +27,7 @@ WORDS: dict[str, bool | None] = {
 _MOST_KEYWORDS = 500_000  # for a request, since references and combinations multiply them
 _MOST_VARIANTS = 1024
 _MOST_PATTERN_CHARACTERS = 2000  # for a request, with repeats written out
+_FOR_UNLISTED = ("patternProperties", "additionalProperties")
 
 
 class Parameter:
@@ -59,7 +61,9 @@ class Parameter:
     def allows(self, text: str) -> bool:
         """By its type or its listed values alone."""
         value = json.loads(self.to_json(text))
-        return repr(value) in self._values if self.is_listed else self._has_type_of(value)
+        return (
+            repr(value) in self._values if self.is_listed or not self.branches else self._has_type_of(value)
+        )
 
     def _has_type_of(self, value: object) -> bool:
         kind = TYPES[type(value)]
@@ -81,14 +85,14 @@ class Variant(NamedTuple):
         matching = [parameter for matches, parameter in self.patterns if matches(name)]
         return Parameter.any_of(matching) if matching else self.others
 
-    def fit(self, texts: Mapping[str, str]) -> tuple[int, int]:
-        """Greater is better: the fewest faults, and then the most listed values, which name a variant."""
-        faults, listed = len(self.required - texts.keys()), 0
-        for name, text in texts.items():
+    def fit(self, names: Set[str], allows: Callable[[Parameter, str], bool]) -> tuple[int, float, int]:
+        """Greater is better: the fewest faults, and then the narrowest demands, which name a variant."""
+        faults, narrowness = len(self.required - names), 0.0
+        for name in names:
             parameter = self.find(name)
-            faults += not parameter.allows(text) if parameter else self.is_closed
-            listed += bool(parameter and parameter.is_listed)
-        return -faults, listed
+            faults += not allows(parameter, name) if parameter else self.is_closed
+            narrowness += 1 / len(parameter.branches) if parameter and parameter.is_listed else 0
+        return -faults, narrowness, len(self.required)
 
 
 class Signature(NamedTuple):
@@ -103,15 +107,27 @@ class Signature(NamedTuple):
         types = {frozenset(parameter.types) for parameter in self._found(name)}
         return len(types) > 1 and any("string" in each for each in types)
 
-    def narrowed(self, texts: Mapping[str, str]) -> "Signature":
-        """To the variants that a whole call fits best."""
-        by_fit = defaultdict(list)
-        for variant in self.variants:
-            by_fit[variant.fit(texts)].append(variant)
-        return self._replace(variants=by_fit[max(by_fit)])
+    def settle(self, texts: Mapping[str, str]) -> dict[str, Parameter]:
+        """Each argument of a whole call, as the variants have it that the call fits best."""
+        allows = cache(lambda parameter, name: parameter.allows(texts[name]))
+        fits = [(variant.fit(texts.keys(), allows), variant) for variant in self.variants]
+        fewest_faults = max(fit[0] for fit, _ in fits)
+
+        def settled(name: str) -> Parameter:
+            found = [
+                (fit, p) for fit, variant in fits if fit[0] == fewest_faults and (p := variant.find(name))
+            ]
+            best = max((fit for fit, _ in found), default=None)
+            return Parameter.any_of([parameter for fit, parameter in found if fit == best])
+
+        return {name: settled(name) for name in texts}
 
     def _found(self, name: str) -> list[Parameter]:
         return [parameter for variant in self.variants if (parameter := variant.find(name))]
+
+
+def _any_name(name: str) -> bool:
+    return True
 
 
 class SchemaReader:
@@ -119,26 +135,37 @@ class SchemaReader:
 
     def __init__(self) -> None:
         self._keywords = self._pattern_characters = 0
-        self._matchers: dict[str, Callable[[str], bool]] = {}
+        self._matchers: dict[str, Callable[[str], bool] | None] = {}
 
     def signature(self, schema: Json) -> Signature:
-        flattener, known = Flattener(schema, self._count), dict[int, Parameter]()
+        flattener, known = Flattener(schema, self._count), dict[tuple[int, ...], Parameter]()
 
-        def read(value: Any) -> Parameter:
-            if id(value) not in known:  # variants share most of their parameters
-                known[id(value)] = Parameter(flattener.branches(value))
-            self._count(1 + len(known[id(value)].branches))
-            return known[id(value)]
+        def read(*values: Any) -> Parameter:
+            self._count(len(values))
+            if (key := tuple(map(id, values))) not in known:  # variants share most of their parameters
+                both = {"allOf": list(values)} if values[1:] else values[0]
+                known[key] = Parameter(flattener.branches(both))
+            return known[key]
 
         def variant(branch: Json) -> Variant:
-            others = branch.get("additionalProperties", branch.get("unevaluatedProperties"))
-            self._count(len(required := keyword(branch, "required", list)))
+            layers = [branch, *(layer for layer in keyword(branch, "allOf", list) if isinstance(layer, dict))]
+            patterns = [
+                each for layer in layers for each in keyword(layer, "patternProperties", dict).items()
+            ]
+            others = [
+                layer.get("additionalProperties", layer.get("unevaluatedProperties")) for layer in layers
+            ]
+            opened = [layer for layer in layers if any(keyword(layer, name, dict) for name in _FOR_UNLISTED)]
+            self._count(len(layers) + len(required := keyword(branch, "required", list)))
             return Variant(
-                {name: read(value) for name, value in keyword(branch, "properties", dict).items()},
-                [(self._matcher(p), read(v)) for p, v in keyword(branch, "patternProperties", dict).items()],
-                read(others) if isinstance(others, dict) else None,
+                {
+                    name: read(value, *self._also_for(name, opened))
+                    for name, value in keyword(branch, "properties", dict).items()
+                },
+                [(self._matcher(pattern) or _any_name, read(value)) for pattern, value in patterns],
+                next((read(value) for value in others if isinstance(value, dict)), None),
                 {name for name in required if isinstance(name, str)},
-                is_closed=others is False,
+                is_closed=others[0] is False,
             )
 
         branches = flattener.branches(schema)
@@ -147,10 +174,21 @@ class SchemaReader:
             raise ApiError(400, message, param="tools")
         return Signature(branches, [variant(branch) for branch in objects])
 
-    def _matcher(self, pattern: str) -> Callable[[str], bool]:
-        """Rust's engine cannot be made to backtrack. A pattern that is beyond it may match any name."""
+    def _also_for(self, name: str, layers: list[Json]) -> Iterator[Any]:
+        """A listed property must also meet the patterns that match it, and schemas that do not list it."""
+        for layer in layers:
+            patterns = keyword(layer, "patternProperties", dict)
+            self._count(1 + len(patterns) * (1 + len(name) // 64))  # a long name takes long to match
+            matchers = [(self._matcher(pattern), value) for pattern, value in patterns.items()]
+            yield from (value for matches, value in matchers if matches and matches(name))
+            is_covered = any((matches or _any_name)(name) for matches, _ in matchers)
+            if not (is_covered or name in keyword(layer, "properties", dict)):
+                yield from filter(None, [keyword(layer, "additionalProperties", dict)])
+
+    def _matcher(self, pattern: str) -> Callable[[str], bool] | None:
+        """Rust's engine cannot be made to backtrack. None for a pattern that is beyond it."""
         if pattern not in self._matchers:
-            self._matchers[pattern] = lambda name: True
+            self._matchers[pattern] = None
             repeats = re.findall(r"(\d{1,9})\s*,?\s*\}", pattern[:_MOST_PATTERN_CHARACTERS])
             size = len(pattern) * math.prod(max(1, int(count)) for count in repeats)
             if self._pattern_characters + size <= _MOST_PATTERN_CHARACTERS:

@@ -19,12 +19,13 @@ TYPES: dict[type, str] = {
     type(None): "null",
 }
 _MOST_DEPTH, _MOST_COMBINED = 128, 256
-_REFERENCES = ("$ref", "$dynamicRef")
+_REFERENCES, _ANCHORS = ("$ref", "$dynamicRef"), ("$anchor", "$dynamicAnchor")
 _COMBINING = {*_REFERENCES, "allOf", "anyOf", "oneOf", "nullable"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "discriminator", "definitions"}
 _TIGHTER = dict.fromkeys(("minimum", "minLength", "minItems"), max)
 _TIGHTER |= dict.fromkeys(("maximum", "maxLength", "maxItems"), min)
 _OF_OBJECTS = ("properties", "patternProperties", "additionalProperties")
+_READ_TOGETHER = (_OF_OBJECTS, ("prefixItems", "items"))
 _HINTS = {
     "object": {*_OF_OBJECTS, "required"},
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems"},
@@ -88,7 +89,7 @@ class Flattener:
 
     def _conditions(self, node: Json) -> Iterator[list[Any]]:
         """A value meets one schema of each list."""
-        yield from ([self._resolve(node[name])] for name in _REFERENCES if keyword(node, name, str))
+        yield from ([self._resolve(node, node[name])] for name in _REFERENCES if keyword(node, name, str))
         yield from ([part] for part in keyword(node, "allOf", list))
         yield from (node[name] for name in ("anyOf", "oneOf") if keyword(node, name, list))
         if "if" in node:
@@ -98,34 +99,40 @@ class Flattener:
                 if isinstance(schema, dict):
                     yield [{"required": [key], "allOf": [schema]}, {}]
 
-    def _resolve(self, reference: str) -> Any:
+    def _resolve(self, owner: Json, reference: str) -> Any:
         """Nothing is fetched, so what is not in the schema itself allows anything."""
         address, _, fragment = unquote(reference).partition("#")
+        named, homes = self._index
         if fragment and not fragment.startswith("/"):
-            return self._named.get(f"#{fragment}")
-        node: Any = self._named.get(address.rpartition("/")[2]) if address else self._root
-        with suppress(LookupError, TypeError, ValueError):
-            for step in fragment.split("/")[1:]:
-                node = node[
-                    int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
-            return node
+            return named.get(f"#{fragment}")
+        starts = [named.get(address.rpartition("/")[2])] if address else [homes.get(id(owner)), self._root]
+        for node in filter(None, starts):
+            with suppress(LookupError, TypeError, ValueError):
+                for step in fragment.split("/")[1:]:
+                    node = node[
+                        int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")
+                    ]
+                return node
         return None
 
     @cached_property
-    def _named(self) -> dict[str, Any]:
-        """By an anchor, or by the last step of an id, which absolute and relative references share."""
-        named, waiting = dict[str, Any](), list[Any]([self._root])
+    def _index(self) -> tuple[dict[str, Any], dict[int, Any]]:
+        """Schemas by an anchor, or by the last step of an id, which absolute and relative references share.
+        And for each reference, the nearest schema around it that has an id."""
+        named, homes, waiting = dict[str, Any](), dict[int, Any](), list[Any]([(self._root, None)])
         while waiting:
-            if isinstance(node := waiting.pop(), dict):
-                names = [f"#{keyword(node, name, str)}" for name in ("$anchor", "$dynamicAnchor")]
-                named |= dict.fromkeys(
-                    [*names, keyword(node, "$id", str).rstrip("#").rpartition("/")[2]], node
-                )
-                waiting += node.values()
-            elif isinstance(node, list):
-                waiting += node
-        return named
+            node, home = waiting.pop()
+            if isinstance(node, dict):
+                if address := keyword(node, "$id", str).partition("#")[0]:
+                    home = named[address.rpartition("/")[2]] = node
+                named |= {f"#{node[name]}": node for name in _ANCHORS if keyword(node, name, str)}
+                if keyword(node, "$id", str).startswith("#"):  # an anchor, up to draft 7
+                    named[node["$id"]] = node
+                if home and not node.keys().isdisjoint(_REFERENCES):
+                    homes[id(node)] = home
+            inner = node.values() if isinstance(node, dict) else node
+            waiting += ((each, home) for each in inner if isinstance(each, dict | list))
+        return named, homes
 
 
 def _size(flat: Json) -> int:
@@ -165,7 +172,8 @@ def _merge(one: Json, other: Json) -> Json | None:
         elif name in _TIGHTER and {type(ours), type(theirs)} <= {int, float}:
             merged[name] = _TIGHTER[name](ours, theirs)
         elif ours != theirs and name not in _NOTES and not name.startswith(("$", "x-")):
-            rest.append({name: theirs})
+            together = next((names for names in _READ_TOGETHER if name in names), [name])
+            rest.append({each: other[each] for each in together if each in other})
     for closed, beside in ((one, other), (other, one)):  # it sees only its own properties as listed
         unlisted = keyword(beside, "properties", dict).keys() - keyword(closed, "properties", dict).keys()
         if unlisted and closed.get("additionalProperties", True) is not True:

@@ -70,7 +70,8 @@ class CallReader:
         return True
 
     def _read_parameters(self, signature: Signature) -> Reading[str]:
-        """Return the tag that ends them, if any. One whose type depends on the others is given last."""
+        """Return the tag that ends them, if any. From a value whose type depends on the others, all wait
+        for the call's end: in another order, the call would miss the cache when it is sent back."""
         texts, late, separators = dict[str, str](), list[str](), chain([""], repeat(", "))
         yield from self._cursor.spaces()
         tag: str | None = yield from self._cursor.take(PARAMETER, FUNCTION_END, self._markers.call_end)
@@ -79,16 +80,17 @@ class CallReader:
             if not end:
                 return ""
             emit: Emit = self._arguments
-            if signature.depends_on_others(name := name.strip()):
+            name = name.strip()
+            if late or signature.depends_on_others(name):
                 late.append(name)
                 emit = _discard
             else:
                 emit(f"{next(separators)}{_quote(name)}: ")
             texts[name], tag = yield from self._read_value(signature.parameter(name), emit)
         if late and tag is not None:
-            signature = signature.narrowed(texts)
+            parameters = signature.settle(texts)
             for name in late:
-                value = signature.parameter(name).to_json(texts[name])
+                value = parameters[name].to_json(texts[name])
                 self._arguments(f"{next(separators)}{_quote(name)}: {value}")
         return tag or ""
 
