@@ -100,3 +100,18 @@ def test_a_field_that_is_taken_off_the_list_is_found_however_deep(monkeypatch):
     dropped = {"speed", "TextSource.media_type"}
     monkeypatch.setitem(globals(), "HARMLESS", HARMLESS - dropped)
     assert set(unhandled(beta_messages.MessageCreateParamsStreaming, MessagesBody)) == dropped
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"thinking": {"type": "disabled"}},
+        {"enable_thinking": False},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning_effort": "none"},
+    ],
+)
+def test_responses_take_each_switch_for_thinking(switch):
+    chat = validate(ResponsesBody, {"input": "Hi"} | switch).translate()
+    assert chat.template_variables()["enable_thinking"] is False

@@ -128,6 +128,18 @@ def test_texts_that_were_sent_apart_do_not_run_together(assert_prompt):
         assert_prompt(MESSAGES, fields, [said("tool", "Error:\nNo")], tools)
 
 
+def test_documents_and_references_to_tools_get_lines_of_their_own(assert_prompt):
+    document = {"type": "document", "source": {"type": "text", "data": "Peas"}}
+    asked = said("user", [*parts("Read"), document, document, *parts("Sum ", "up")])
+    expected = said("user", parts("Read\nPeas\nPeas\nSum ", "up"))
+    assert_prompt(MESSAGES, {"messages": [asked]}, [expected])
+    found = [{"type": "tool_reference", "tool_name": name} for name in ("Read", "Write")]
+    result = said("user", [{"type": "tool_result", "tool_use_id": "a", "content": found}])
+    tools = [{"type": "function", "function": {"name": "f", "parameters": OBJECT}}]
+    fields = {"messages": [result], "tools": [{"name": "f", "input_schema": OBJECT}]}
+    assert_prompt(MESSAGES, fields, [said("tool", "Read\nWrite")], tools)
+
+
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 @pytest.mark.parametrize(
     "fields",
@@ -184,7 +196,7 @@ def test_the_reasoning_context_says_which_reasoning_is_shown(assert_prompt, cont
     assert_prompt(RESPONSES, {"input": items, "reasoning": {"context": context}}, history(shown))
 
 
-def test_what_is_written_for_the_model_reaches_it(assert_prompt):
+def test_what_is_written_for_the_model_reaches_it(server, assert_prompt):
     def described(name, description):
         return [
             {"type": "function", "function": {"name": name, "description": description, "parameters": {}}}
@@ -198,6 +210,11 @@ def test_what_is_written_for_the_model_reaches_it(assert_prompt):
     assert_prompt(RESPONSES, {"tools": [space]}, [HI], expected)
     answer = {"type": "json_schema", "json_schema": {"schema": OBJECT, "description": "In French."}}
     assert_prompt(CHAT, {"response_format": answer}, [said("user", "Hi\nIn French.")])
+    counted = server.http.post("/tokenize", json={"messages": [HI], "response_format": answer}).json()
+    assert (
+        len(counted["tokens"])
+        == ask(server, CHAT, {"response_format": answer}).json()["usage"]["prompt_tokens"]
+    )
     refusal = said("assistant", None, refusal="No")
     assert_prompt(CHAT, {"messages": [HI, refusal, HI]}, [HI, said("assistant", "No"), HI])
 

@@ -105,7 +105,9 @@ class Flattener:
         named, homes = self._index
         if fragment and not fragment.startswith("/"):
             return named.get(f"#{fragment}")
-        starts = [named.get(address.rpartition("/")[2])] if address else [homes.get(id(owner)), self._root]
+        starts: list[Any] = (
+            [named.get(address.rpartition("/")[2])] if address else [homes.get(id(owner)), self._root]
+        )
         for node in filter(None, starts):
             with suppress(LookupError, TypeError, ValueError):
                 for step in fragment.split("/")[1:]:

@@ -119,27 +119,39 @@ class Turn(Body):
 
     def translate(self, name: str) -> Iterator[Json]:
         """Tool results become messages of their own, before whatever else the turn holds."""
-        parts, thoughts, calls = list[str | MediaPart](), list[str](), list[Json]()
+        shown, thoughts, calls = dict[str, _Shown](), list[str](), list[Json]()
         for index, block in enumerate(self.content):
             place = f"{name}.content.{index}"
             if isinstance(block, _Shown):
-                parts.append(_part(block, place))
+                shown[place] = block
             elif self.role != ("user" if isinstance(block, ToolResultBlock) else "assistant"):
                 raise ApiError(400, f"{place}: the {self.role} cannot send a {block.type} block", param=place)
             elif isinstance(block, ToolResultBlock):
-                content = [_part(part, f"{place}.content.{i}") for i, part in enumerate(block.content)]
+                content = _content({f"{place}.content.{i}": part for i, part in enumerate(block.content)})
                 result = on_new_lines("Error:" if block.is_error or block.status == "failed" else [], content)
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
             elif isinstance(block, ThinkingBlock):
                 thoughts.append(block.thinking)
             else:
                 calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
+        parts = _content(shown)
         if self.role == "assistant":
-            texts = [part for part in parts if isinstance(part, str)]
-            said = "".join(texts) if len(texts) == len(parts) else parts
+            is_text = isinstance(parts, list) and all(isinstance(part, str) for part in parts)
+            said = "".join(map(str, parts)) if is_text else parts
             yield {"role": self.role, "content": said, "reasoning": "".join(thoughts), "tool_calls": calls}
-        elif parts or (self.role == "user" and not self.content):
-            yield {"role": self.role, "content": simplest(parts)}
+        elif shown or (self.role == "user" and not self.content):
+            yield {"role": self.role, "content": parts}
+
+
+def _content(blocks: dict[str, _Shown]) -> str | list[str | MediaPart]:
+    """By their places. Templates know no documents or references, so these get lines of their own."""
+    runs: list[list[str | MediaPart]] = [[]]
+    for place, block in blocks.items():
+        if isinstance(block, TextBlock | ImageBlock):
+            runs[-1].append(_part(block, place))
+        else:
+            runs += [[_part(block, place)], []]
+    return on_new_lines(*runs)
 
 
 def _part(block: _Shown, place: str) -> str | MediaPart:

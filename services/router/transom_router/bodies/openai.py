@@ -42,6 +42,7 @@ class ChatPrompt(WholeBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
+    response_format: ResponseFormat = ResponseFormat()
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
@@ -58,6 +59,14 @@ class ChatPrompt(WholeBody):
     def _apply_reasoning_context(self) -> Self:
         if self.reasoning.context == "current_turn":
             forget_reasoning(self.messages, kept_turns=0)
+        return self
+
+    @model_validator(mode="after")
+    def _describe_format(self) -> Self:
+        """A grammar enforces the schema, but only the model can heed its description."""
+        if (answer := self.response_format.wanted) and answer.description and self.messages:
+            last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
+            last.content = on_new_lines(last.content, answer.description)
         return self
 
     @property
@@ -100,14 +109,6 @@ class ChatBody(GenerationBody, ChatPrompt):
 
     logprobs: bool = False
     top_logprobs: _Top = 0
-
-    @model_validator(mode="after")
-    def _describe_format(self) -> Self:
-        """A grammar enforces the schema, but only the model can heed its description."""
-        if (answer := self.response_format.wanted) and answer.description:
-            last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
-            last.content = on_new_lines(last.content, answer.description)
-        return self
 
     @property
     def output_logprobs(self) -> int | None:

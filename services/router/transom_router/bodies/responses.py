@@ -163,6 +163,7 @@ class ResponsesBody(Options):
     tool_choice: Choosing = ToolChoice()
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
+    reasoning_effort: str | None = None
     thinking: Thinking | None = None
     enable_thinking: bool | None = None
     text: TextOptions = TextOptions()
@@ -193,6 +194,7 @@ class ResponsesBody(Options):
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning": self.reasoning,
+            "reasoning_effort": self.reasoning_effort,
             "thinking": self.thinking,
             "enable_thinking": self.enable_thinking,
             "response_format": self.text.format,
