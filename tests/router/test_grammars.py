@@ -102,6 +102,30 @@ def test_forced_calls_are_valid(model, choice):
         jsonschema.validate(arguments, SCHEMA if name == "f" else {"const": {}})
 
 
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("date", "2024-02-29 2000-02-29 2023-12-31", "2023-02-29 1900-02-29 2023-04-31 today"),
+        ("time", "23:59:59Z 08:00:00.5+01:00", "24:00:00Z 08:00:00"),
+        ("date-time", "2024-01-31T08:00:00Z", "2024-01-31"),
+        ("duration", "P1Y2M3DT4H5M6S PT5M P2W", "P PT 5m"),
+        ("email", "a.b+c@a.example", "a a..b@a.example"),
+        ("hostname", "a-b.example", "-a.example a/b"),
+        ("ipv4", "192.0.2.255", "192.0.2.256 192.0.2"),
+        ("ipv6", ":: ::1 2001:db8::8:1 1:2:3:4:5:6:7:8", "1::2::3 1:2:3:4:5:6:7 1:2:3:4::5:6:7:8"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        ("uri", "https://a.example/b?c=%20#d urn:a:b http://[::1]:80/", "a.example a:%zz"),
+        ("unknown", "anything", ""),
+    ],
+)
+def test_a_strict_xml_call_is_held_to_a_format(xml, name, valid, invalid):
+    schema = {"properties": {"a": {"type": "string", "format": name}}}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    for value in f"{valid} {invalid}".split():
+        call = f"<tool_call>\n<function=f>\n<parameter=a>{value}</parameter>\n</function>\n</tool_call>"
+        assert xml.allows(call, tools=tools, tool_choice="required") == (value in valid.split()), value
+
+
 def test_an_answer_is_valid_or_else_a_call(model):
     deltas = [model.wander(seed, tools=TOOLS, response_format=FORMAT) for seed in range(40)]
     assert {delta.finish for delta in deltas} == {"stop", "tool_calls"}

@@ -15,6 +15,8 @@ from transom_router.json_schema import WORDS, Parameter, Signature
 from transom_router.output.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
 from transom_router.output.parser import Opening
 from transom_router.output.pieces import Markers
+from transom_router.schema_branches import keyword
+from transom_router.text_formats import FORMATS
 
 _MOST_CHARACTERS = 4 << 20
 _MOST_PATTERN_CHARACTERS = 2000  # a long pattern compiles quickly, and then slows every step
@@ -147,6 +149,8 @@ class Grammar:
             else:
                 _require_heeded(function, branch)
                 limits = _text_limits(_screen(branch, strict=function.strict))
+                if function.strict and (pattern := FORMATS.get(keyword(branch, "format", str))):
+                    limits.append(f"/{regex_to_lark(pattern, 'dw')}/")
                 if not (limits := limits + ([rf"{_ANY} & ~/\s*[{firsts}](?s:.*)/"] if firsts else [])):
                     return self._through(PARAMETER_END)
                 ways.append(self._rule(f"({' & '.join(limits)} & ~({_ANY} {end} {_ANY})) {end}", "[lazy]"))
