@@ -1,5 +1,5 @@
 # The targets are router, cpu and cuda. From the repository's root:
-#   docker build -f docker/Dockerfile --target cpu -t transom:0.1.0-cpu .
+#   docker build -f docker/Dockerfile --target cpu -t transom:0.2.0-cpu .
 
 # Any Debian or Ubuntu with Python 3.11 or newer and its venv module will do; cuda also needs its headers.
 ARG BASE_IMAGE=python:3.11.13-slim-bookworm
