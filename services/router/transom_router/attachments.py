@@ -78,15 +78,15 @@ class Attachments:
 
     async def stage(self, context: int) -> None:
         """Inspect every item. Stop as soon as they are known not to fit."""
-        await self._stage_all(list(self._items.values()), context)
+        await self._stage_all(list(self._items.values()), self._queue_seconds, context)
 
     async def restage(self, failed: str) -> None:
         """Give the items that depended on a failed encoder to others."""
         async with self._staging:
             self._avoid.add(failed)
             alive = {encoder.address for encoder in self._encoders.ready()} - {failed}
-            items = self._items.values()
-            await self._stage_all([item for item in items if not {item.address, item.holder} <= alive])
+            items = [item for item in self._items.values() if not {item.address, item.holder} <= alive]
+            await self._stage_all(items, self._settings.migration_timeout + self._queue_seconds)
 
     def address(self, media: Sequence[Media]) -> list[Media]:
         """Fill in who has each item now."""
@@ -115,7 +115,7 @@ class Attachments:
         use = MediaUse(part.kind, part.options, salt)
         return _Attachment(name, use, part.url, range(start, self._spool.size), digest.digest())
 
-    async def _stage_all(self, items: list[_Attachment], context: int | None = None) -> None:
+    async def _stage_all(self, items: list[_Attachment], seconds: float, context: int | None = None) -> None:
         waiting, rows = iter(items), 0
 
         async def take_turns() -> None:
@@ -127,13 +127,13 @@ class Attachments:
                     raise ApiError(400, message, param=item.name, code="context_length_exceeded")
 
         try:
-            async with asyncio.timeout(self._queue_seconds), asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
                 for _ in items[:_MOST_AT_ONCE]:
                     tasks.create_task(take_turns())
         except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap what it raises
             raise errors.exceptions[0] from None
         except TimeoutError:
-            reason = f"the media were not inspected within {self._queue_seconds:g} s"
+            reason = f"the media were not inspected within {seconds:g} s"
             raise ApiError(429, reason, code="overloaded") from None
 
     async def _stage(self, item: _Attachment) -> Inspected:
