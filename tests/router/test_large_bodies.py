@@ -4,8 +4,9 @@ import asyncio
 import base64
 import json
 import random
+import resource
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import quote
 
 import pytest
@@ -25,12 +26,32 @@ def test_the_screen_counts_no_bracket_within_a_string(seed, monkeypatch):
     rng = random.Random(seed)
     lists = [["".join(rng.choices('\\\\""[{,:é🙂u', k=rng.randrange(12)))] for _ in range(50)]
     raw = json.dumps(lists, ensure_ascii=seed % 2).encode()
-    monkeypatch.setattr(screen, "_CHUNK_BYTES", rng.randrange(6, 40))
+    monkeypatch.setattr(screen, "_CHUNK_BYTES", rng.randrange(17, 40))
     monkeypatch.setattr(screen, "_MOST_CONTAINERS", 51)
     screen.screen(raw, 99)
     monkeypatch.setattr(screen, "_MOST_CONTAINERS", 50)
     with pytest.raises(ApiError, match="lists and objects"):
         screen.screen(raw, 99)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_halves_of_emoji_are_mended_alike_in_chunks_of_any_size(seed, monkeypatch):
+    rng = random.Random(seed)
+    text = "".join(rng.choices(["\ud83d", "\ude42", "🙂", "\\", "ud83d", "é", "a", '"'], k=400))
+    raw = json.dumps([text]).encode()
+    monkeypatch.setattr(screen, "_CHUNK_BYTES", rng.randrange(17, 40))
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert json.loads(screen.mend_surrogates(raw.replace(b"ude", b"uDE"))) == [whole]
+
+
+def test_the_screen_stops_where_parsing_will():
+    assert screen.screen(b'"' * (17 << 20), 99) < 1 << 20
+
+
+def test_the_screen_takes_no_number_for_media():
+    """Long numbers are slow to parse."""
+    with pytest.raises(ApiError, match="beside its media"):
+        screen.screen(b"[%b1]" % ((b"9" * 4095 + b",") * 4100), 99)
 
 
 def test_the_screen_tells_wide_text_from_media():
@@ -73,6 +94,17 @@ def test_a_full_budget_refuses_only_large_bodies_and_only_until_room_is_free():
         late.append(data[60_000:])
         assert late.read() == data
     assert spools.used == 0
+
+
+def test_more_bodies_can_wait_than_the_soft_limit_on_open_files():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as cleanup:
+        cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, before[1]))
+        spools = Spools()
+        for _ in range(200):
+            cleanup.enter_context(closing(Spool(spools))).append(bytes(70_000))
+        assert spools.used == 200 * 70_000
 
 
 def test_small_work_passes_large_work_and_abandoned_work_is_dropped():

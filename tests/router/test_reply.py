@@ -1,7 +1,9 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
+from fastapi import Response
 
 from transom.spec import read_spec
 from transom.wire.messages import Sampling
@@ -16,7 +18,7 @@ from transom_router.intake import Intake, Order
 from transom_router.output.choice import Choice, Delta
 from transom_router.output.pieces import Piece
 from transom_router.output.text import StopScanner
-from transom_router.reply import Reply, outcome_of
+from transom_router.reply import Refusal, Reply, outcome_of
 from transom_router.spool import Spool, Spools
 
 
@@ -81,4 +83,29 @@ def test_a_body_that_waits_for_its_lane_is_known_to_be_a_stream(agent_folder):
 
     intake = Intake("model", agent_folder, read_spec(agent_folder))
     assert is_stream(b'\xef\xbb\xbf{"prompt": "hi", "stream": true}')
+    assert is_stream(rb'{"prompt": "\ud83d cut", "stream": true}')
     assert not any(map(is_stream, [b'{"metadata": {"stream": true}}', b"[" * 60_000, b"\xff"]))
+
+
+def test_a_body_that_is_read_and_closed_before_its_skim_is_still_a_stream(agent_folder):
+    def read_too_late():
+        order.is_stream = True
+        body.close()
+        return body.read()
+
+    (body := Spool(Spools())).append(bytes(70_000))
+    order = Order("id", CompletionBody, SimpleNamespace(read=read_too_late), "", 9, None)
+    assert asyncio.run(Intake("model", agent_folder, read_spec(agent_folder)).is_stream(order))
+
+
+def test_a_refusal_reads_the_rest_of_the_body_before_it_ends():
+    async def receive():
+        events.append("read")
+        return {"type": "http.request", "body": b"x", "more_body": events.count("read") < 2}
+
+    async def send(message):
+        events.append(message.get("status") or message.get("body"))
+
+    events, refusal = [], Refusal(Response(b"no", 500), Spools().discard_rest)
+    asyncio.run(refusal({"type": "http", "headers": []}, receive, send))
+    assert events == [500, b"no", "read", "read", None]

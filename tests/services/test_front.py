@@ -96,6 +96,11 @@ def test_a_flood_of_text_takes_little_memory(server):
     assert effect.statuses == {"400": 8} and effect.router_bytes < 300 << 20
 
 
+def test_a_body_full_of_cut_emoji_takes_little_memory(server):
+    effect = measure(server, Flood(1, lambda: {"prompt": "\ud83d" * (3 << 20)}))
+    assert effect.statuses == {"400": 1} and effect.router_bytes < 300 << 20
+
+
 def test_idle_senders_lock_nobody_out_and_hold_only_what_they_sent(server):
     heads = {b"content-length: 60000000": b"", b"transfer-encoding: chunked": b"ffffff\r\n"}
     with ExitStack() as senders:
@@ -184,7 +189,7 @@ def test_wrong_keys_and_full_routers_are_logged(server, capfd):
 
 
 def test_silent_streams_are_kept_alive_and_end_whole_or_with_their_apis_error(server):
-    """A second router gives the frozen prefiller up, just after its streams' headers have gone."""
+    """A second router is stopped after its streams' headers have gone."""
     clients = server.client, server.anthropic, server.model
     expected = [stream(*clients) for stream in STREAMS]
     assert all(tokens == TOKENS for _, tokens in expected)
@@ -195,13 +200,13 @@ def test_silent_streams_are_kept_alive_and_end_whole_or_with_their_apis_error(se
 
     flags = [f"--{worker['role']}-url={worker['url']}" for worker in server.workers()]
     with (
-        server.service("router", *flags, "--link-timeout=19", "--max-migrations=0") as (_, impatient),
+        server.service("router", *flags, "--link-timeout=120", "--drain-timeout=0") as (process, second),
         ThreadPoolExecutor(12) as threads,
     ):
-        wait_for(lambda: is_ready(impatient))
+        wait_for(lambda: is_ready(second))
         doomed = (
-            server.client.with_options(base_url=f"{impatient.base_url}/v1"),
-            server.anthropic.with_options(base_url=str(impatient.base_url)),
+            server.client.with_options(base_url=f"{second.base_url}/v1"),
+            server.anthropic.with_options(base_url=str(second.base_url)),
             server.model,
         )
         for stream in STREAMS:
@@ -209,6 +214,8 @@ def test_silent_streams_are_kept_alive_and_end_whole_or_with_their_apis_error(se
         with frozen(engine_of(server.workers("prefill")[0])):
             failing = [threads.submit(stream, *doomed) for stream in STREAMS]
             waiting = [threads.submit(stream, *clients) for stream in STREAMS]
+            for url in (server.url, str(second.base_url)):  # so their keep-alives are due before those below
+                wait_for(lambda url=url: server.metric("requests_in_progress", url) == len(STREAMS))
             paths = {"chat/completions": said("Hi"), "messages": said("Hi"), "responses": {"input": HELLO}}
             lines = [threads.submit(first_line, f"/v1/{path}", body) for path, body in paths.items()]
             assert [line.result() for line in lines] == [
@@ -216,8 +223,9 @@ def test_silent_streams_are_kept_alive_and_end_whole_or_with_their_apis_error(se
                 (200, "event: ping"),
                 (200, "event: response.created"),
             ]
+            process.terminate()
             errors = [each.exception() for each in failing]
         assert [each.result() for each in waiting] == expected
     assert [type(error) for error in errors[:3]] == [openai.APIError] * 3  # and not that of a status
     assert isinstance(errors[3], anthropic.APIStatusError) and errors[3].status_code == 200
-    assert all("was lost" in str(error) for error in errors)
+    assert all("shutting down" in str(error) for error in errors)

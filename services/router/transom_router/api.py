@@ -172,7 +172,7 @@ class Api:
         return cleanup.enter_context(closing(Spool(self._spools)))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
-        return Refusal(_answer_error(request, error), partial(self._spools.discard_rest, request))
+        return Refusal(_answer_error(request, error), self._spools.discard_rest)
 
     def _context(self) -> int:
         return self._fleet.max_context() or self._spec.max_positions

@@ -31,7 +31,7 @@ from transom_router.errors import ApiError
 from transom_router.grammar_check import GrammarCheck
 from transom_router.lanes import Lanes, stop_if_abandoned
 from transom_router.prepare import Preparer
-from transom_router.screen import check_characters, screen
+from transom_router.screen import check_characters, mend_surrogates, screen
 from transom_router.spool import Spool
 from transom_router.vocabulary import Vocabulary
 
@@ -103,8 +103,9 @@ class Intake:
         """A body that still waits for its lane is skimmed, which builds none of its values."""
 
         def skim() -> bool:
-            with suppress(ValueError, RecursionError, msgspec.MsgspecError):
-                raw = order.body.read().removeprefix(codecs.BOM_UTF8)
+            # A spool that was closed meanwhile cancels its reader. By then the lane has the answer.
+            with suppress(asyncio.CancelledError, OSError, ValueError, RecursionError, msgspec.MsgspecError):
+                raw = mend_surrogates(order.body.read()).removeprefix(codecs.BOM_UTF8)
                 return bool(msgspec.json.decode(raw, type=_Streaming, strict=False).stream)
             return False
 
@@ -174,6 +175,7 @@ class Intake:
 
     def _parse(self, order: Order) -> tuple[Body, int]:
         characters = screen(raw := order.body.read(), self._spec.max_positions)
+        raw = mend_surrogates(raw)
         asked = parse_body(order.kind, raw)
         order.is_stream = getattr(asked, "stream", False)
         self.check_model(getattr(asked, "model", None))

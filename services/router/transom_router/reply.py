@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing
 
 import msgspec
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -44,7 +44,7 @@ def outcome_of(error: BaseException | None) -> str:
 class Refusal(Response):
     """The client gets all of the answer at once. The server learns of its end after `linger`."""
 
-    def __init__(self, answer: Response, linger: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, answer: Response, linger: Callable[[Request], Awaitable[None]]) -> None:
         super().__init__()
         self._answer, self._linger = answer, linger
 
@@ -54,7 +54,7 @@ class Refusal(Response):
             {"type": "http.response.start", "status": answer.status_code, "headers": answer.raw_headers}
         )
         await send({"type": "http.response.body", "body": answer.body, "more_body": True})
-        await self._linger()
+        await self._linger(Request(scope, receive))  # the handler of a crash is given one that cannot read
         await send({"type": "http.response.body"})
 
 

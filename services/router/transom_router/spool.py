@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import sys
 import tempfile
 import threading
@@ -27,6 +28,8 @@ class Spools:
     def __init__(self, budget: int = BUDGET_BYTES) -> None:
         self.used, self._budget = 0, budget
         self._counting, self._round = threading.Lock(), asyncio.Semaphore(_CHUNKS_PER_ROUND)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the soft limit is often 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def receive(self, request: Request, body: "Spool", limit: int) -> None:
         try:
