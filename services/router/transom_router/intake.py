@@ -105,7 +105,8 @@ class Intake:
         def skim() -> bool:
             # A spool that was closed meanwhile cancels its reader. By then the lane has the answer.
             with suppress(asyncio.CancelledError, OSError, ValueError, RecursionError, msgspec.MsgspecError):
-                raw = mend_surrogates(order.body.read()).removeprefix(codecs.BOM_UTF8)
+                raw = order.body.read().removeprefix(codecs.BOM_UTF8)
+                raw = raw.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")  # a lone surrogate would fail
                 return bool(msgspec.json.decode(raw, type=_Streaming, strict=False).stream)
             return False
 
