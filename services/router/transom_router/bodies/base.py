@@ -1,7 +1,5 @@
 """Reads a body. Unknown fields and nulls are ignored, unless ignoring them would change the result."""
 
-import re
-from contextlib import suppress
 from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
@@ -11,8 +9,6 @@ from pydantic_core import from_json
 from transom_router.errors import ApiError
 
 _MOST_MESSAGES, _MOST_PARTS, _MOST_FIELDS = 32_768, 65_536, 1024
-_HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
-_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 Json = dict[str, Any]
 Unsupported = dict[str, tuple[object, ...]]
@@ -81,7 +77,4 @@ def _read_json(raw: bytes) -> Any:
         return from_json(raw)
     except ValueError as error:
         reason = str(error).replace("recursion limit exceeded", "it nests deeper than 200 levels")
-    if "surrogate" in reason or "hex escape" in reason:  # JavaScript clients cut text inside an emoji
-        with suppress(ValueError):
-            return from_json(_LONE_SURROGATE.sub(rb"\\ufffd", raw.replace(b"\\\\", b"\\u005c")))
     raise ApiError(400, f"the request body is not valid JSON: {reason}", code="invalid_json")
