@@ -50,10 +50,10 @@ class Machine:
         record(self.out, what, toy=self.toy, **facts)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        self._finish()
+        self.finish()
         began = time.perf_counter()
         work()
-        self._finish()
+        self.finish()
         return time.perf_counter() - began
 
     def bandwidth(self) -> float:
@@ -83,7 +83,7 @@ class Machine:
         finally:
             set_mode("default")
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         if not self.toy:
             torch.cuda.synchronize()
 

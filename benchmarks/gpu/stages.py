@@ -80,6 +80,7 @@ class Planner(NamedTuple):
         return [
             [self.job("services", 220)],
             [
+                self.job("transfers", 45),
                 self.job("collectives", 60),
                 self.job("towers", 90),
                 self.tests("tower and grammar tests", 120, files, chosen, toy="grammar_cannot_follow"),
