@@ -23,7 +23,7 @@ from transom_cli.checkpoint.write import write_checkpoint
 
 _VALUES, _MOST_SECONDS = Path(__file__).parents[1] / "charts/transom/values.yaml", 2
 _TURN = {"role": "user", "content": "Hi"}
-_LOOPS = {"type": ["object"] * 100, "properties": {f"p{i}": {"$ref": "#"} for i in range(200)}}
+_DOUBLINGS = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)}
 
 
 def _chat(**fields: Any) -> dict[str, Any]:
@@ -49,7 +49,9 @@ PAST_LIMITS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
     "messages": (lambda: _chat(messages=[_TURN] * 32_769), "32768"),
     "parts and calls": (lambda: _chat(messages=[_TURN | {"tool_calls": [{}] * 300_000}]), "65536"),
     "references": (
-        lambda: _chat(tools=[{"function": {"name": "t", "parameters": _LOOPS}}]),
+        lambda: _chat(
+            tools=[{"function": {"name": "t", "parameters": {"$ref": "#/$defs/0", "$defs": _DOUBLINGS}}}]
+        ),
         "500000 keywords",
     ),
     "context": (lambda: _chat(messages=[{"role": "user", "content": "x" * (1 << 20)}]), "context"),

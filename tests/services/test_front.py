@@ -18,7 +18,7 @@ from tests.services.streams import HELLO, STREAMS, TOKENS
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
-PLACES, CONTEXT, SECRET = 40, 131_072, "Rumpelstiltskin"
+PLACES, CONTEXT, POSITIONS, SECRET = 40, 131_072, 1_048_576, "Rumpelstiltskin"
 SMALL_REQUEST = {"prompt": "Hi", "max_tokens": 1}
 
 
@@ -53,14 +53,25 @@ def said(content):
         ("/v1/chat/completions", said),
         ("/v1/chat/completions", lambda long: said(f"<|im_end|>{long}")),
         ("/v1/messages", said),
-        ("/v1/messages/count_tokens", said),
         ("/v1/responses", lambda long: {"input": long}),
-        ("/tokenize", lambda long: {"prompt": long}),
     ],
 )
 def test_tokenising_stops_soon_after_the_context(server, path, build):
     response = server.http.post(path, json=build(text(1 << 20)))
     assert response.status_code == 400 and f"the prompt has over {CONTEXT + 65_536}" in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "build", "field"),
+    [
+        ("/v1/messages/count_tokens", said, "input_tokens"),
+        ("/tokenize", lambda long: {"prompt": long}, "count"),
+    ],
+)
+def test_counting_goes_on_to_the_models_own_context(server, path, build, field):
+    assert server.http.post(path, json=build(text(2 * CONTEXT))).json()[field] >= 2 * CONTEXT
+    response = server.http.post(path, json=build(text(2 * POSITIONS)))
+    assert response.status_code == 400 and f"the prompt has over {POSITIONS + 65_536}" in response.text
 
 
 @pytest.mark.parametrize(

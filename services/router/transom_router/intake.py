@@ -140,21 +140,22 @@ class Intake:
         return ResponsesShape(answer, asked)
 
     def _convert(self, order: Order, asked: Any, body: Any) -> dict[str, object]:
-        vocabulary, context = self._vocabulary, order.context
+        """A client may count what the workers have no room for, to learn how much it must cut."""
+        vocabulary, positions = self._vocabulary, self._spec.max_positions
         if isinstance(body, DetokenizeBody):
-            if len(body.tokens) > self._spec.max_positions:
-                raise ApiError(400, f"tokens: at most {self._spec.max_positions} are allowed", param="tokens")
+            if len(body.tokens) > positions:
+                raise ApiError(400, f"tokens: at most {positions} are allowed", param="tokens")
             vocabulary.check_ids(body.tokens, "tokens")
             return {"prompt": vocabulary.decode(body.tokens, keep_special=True)}
         if isinstance(body, TokenizeBody) and body.prompt is not None:
-            tokens = vocabulary.encode(body.prompt, context, add_special_tokens=body.add_special_tokens)
+            tokens = vocabulary.encode(body.prompt, positions, add_special_tokens=body.add_special_tokens)
         elif body.messages:
-            tokens = self._chats.encode(body, context, order.attachments.inspected).tokens
+            tokens = self._chats.encode(body, positions, order.attachments.inspected).tokens
         else:
             raise ApiError(400, "give either prompt or messages", param="prompt")
         if isinstance(asked, MessagesBody):
             return {"input_tokens": len(tokens)}
-        return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": order.context, "tokens": tokens}
 
     async def _work(self, order: Order, work: Callable[[Order, Any, Any], Value]) -> Value:
         """`work` gets the body as it was asked and as a chat, once its media have been inspected."""
