@@ -23,7 +23,7 @@ from transom_cli.checkpoint.write import write_checkpoint
 
 _VALUES, _MOST_SECONDS = Path(__file__).parents[1] / "charts/transom/values.yaml", 2
 _TURN = {"role": "user", "content": "Hi"}
-_DOUBLINGS = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)}
+_DOUBLINGS = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)}
 
 
 def _chat(**fields: Any) -> dict[str, Any]:

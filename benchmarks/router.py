@@ -3,6 +3,7 @@
 python -m benchmarks.router
 """
 
+import gc
 import json
 import random
 import statistics
@@ -148,6 +149,7 @@ def describe(seconds: list[float]) -> str:
 
 def main() -> None:
     print(f"placing 128K tokens among 64 workers: {describe(time_placement())}")
+    gc.collect()  # or freeing that fleet would pause this client, and look like a gap in a stream
     with (
         with_long_context(DEFAULT_MODEL) as model,
         Stack(model, "--threads=1", "--store=none", _SECRET) as stack,

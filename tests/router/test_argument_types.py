@@ -167,6 +167,12 @@ def test_a_malformed_schema_still_gives_the_call(schema):
 
 @pytest.mark.parametrize(("copies", "levels", "cause"), [(1, 200, "128 levels"), (2, 40, "keywords")])
 def test_references_that_go_too_deep_or_multiply_are_refused(copies, levels, cause):
-    chain = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * copies} for i in range(levels)}
+    chain = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * copies} for i in range(levels)}
     with pytest.raises(ApiError, match=cause):
         SchemaReader().signature({"$ref": "#/$defs/0", "$defs": chain})
+
+
+def test_a_definition_is_read_once_however_many_ways_lead_to_it():
+    chain = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"} for _ in range(2)]} for i in range(40)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {"40": {"type": "object"}}}
+    assert len(SchemaReader().signature(schema).variants) == 1

@@ -50,10 +50,12 @@ class Flattener:
     def __init__(self, root: Json, count: Callable[[int], None]) -> None:
         """`count` is told of the keywords that are handled, and may refuse more."""
         self._root, self._count = root, count
+        self._known: dict[int, tuple[Json, list[Json]]] = {}  # it keeps each node, so that no id is reused
 
     def branches(self, schema: Any) -> list[Json]:
         """Each is a `const` or has one `type`. What could not be merged stays under its `allOf`."""
         branches = list[Json]()
+        self._known.clear()  # where a loop of references is cut depends on where it is entered
         for flat in self._flatten(schema, ()):
             kinds = _kinds(flat)
             if (values := _values(flat)) is None:
@@ -71,6 +73,8 @@ class Flattener:
             return []
         if not isinstance(node, dict):
             return [{}]
+        if id(node) in self._known:
+            return self._known[id(node)][1]
         if len(path := (*path, id(node))) > _MOST_DEPTH:
             message = f"tools: references and combinations may nest at most {_MOST_DEPTH} levels"
             raise ApiError(400, message, param="tools")
@@ -85,7 +89,9 @@ class Flattener:
                 flats = [
                     both for one in flats for other in others if (both := _merge(one, other)) is not None
                 ]
-        return flats + ([{"type": "null"}] if node.get("nullable") is True else [])
+        flats += [{"type": "null"}] if node.get("nullable") is True else []
+        self._known[id(node)] = node, flats
+        return flats
 
     def _conditions(self, node: Json) -> Iterator[list[Any]]:
         """A value meets one schema of each list."""
