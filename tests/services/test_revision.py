@@ -85,7 +85,8 @@ def test_a_router_takes_no_worker_of_another_commit(hub, start, mimo_folder):
     refusal = early.post("/v1/completions", json=request)
     conflict = f"it has commit {new} of the model, and the router has {old}"
     assert refusal.status_code == 503 and conflict in refusal.text
-    assert conflict in worker_of(early)["problem"] and early.log().count(conflict) == 1
+    assert conflict in worker_of(early)["problem"]
+    assert early.log().count(f"refused the decode worker at http://127.0.0.1:{port}: {conflict}") == 1
 
     hub.push(mimo_folder)
     pinned = start("router", decode_url, "--revision=v2")
