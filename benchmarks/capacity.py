@@ -6,9 +6,10 @@ Only pages are counted, so this needs no weights and no GPU: python -m benchmark
 from dataclasses import replace
 from itertools import count
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.config import EngineConfig
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, size_pools
+from transom.kv.frames import size_arena
+from transom.kv.layout import KVLayout
 from transom.kv.match import Match
 from transom.spec import parse_spec
 
@@ -41,14 +42,7 @@ ALL_FULL = replace(
 
 def admitted(layout: KVLayout, context: int, max_running: int = EngineConfig.max_running) -> int:
     """Hand over distinct requests of `context` tokens until one is refused."""
-    sizes = size_pools(
-        layout,
-        MEMORY,
-        role="decode",
-        max_running=max_running,
-        chunk_size=DEFAULT_CHUNK_SIZES["cuda"],
-        max_context=MIMO_V25_PRO.max_positions,
-    )
+    sizes = size_arena(layout, MEMORY)
     cache = KVCache(layout, sizes)
     return next(
         running

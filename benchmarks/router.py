@@ -22,8 +22,8 @@ import httpx
 from benchmarks.capacity import HYBRID, MIMO_V25_PRO
 from benchmarks.stack import Stack, free_port, wait_for
 from transom.kv.cache import KVCache
+from transom.kv.frames import ArenaSize
 from transom.kv.keys import page_keys, root_key
-from transom.kv.layout import PoolSizes
 from transom.models.source import fetch_model
 from transom.scheduler.config import SchedulerConfig
 from transom.spec import read_json
@@ -49,7 +49,7 @@ def time_placement() -> list[float]:
     )
     roles: list[Role] = ["prefill", "decode"]
     for role in roles * 32:
-        cluster.add_worker(role, KVCache(HYBRID, PoolSizes(_OTHER_PAGES, 1)), config, cost)
+        cluster.add_worker(role, KVCache(HYBRID, ArenaSize.split(_OTHER_PAGES, 1)), config, cost)
     fleet = cluster.add_router(Placer, RouterSettings(), 600).fleet
     cluster.clock.run()
     tokens = pack_tokens(rng.choices(range(config.vocab_size), k=PROMPT_TOKENS))

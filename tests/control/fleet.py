@@ -6,7 +6,8 @@ from functools import partial
 from itertools import count
 
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.scheduler.config import SchedulerConfig
 from transom.wire.messages import LinkLost, Sampling
 from transom_cli.plan.cluster import Cluster
@@ -58,7 +59,7 @@ class World(Cluster):
     def start(self, role, cost=None, full=2048, window=128, **settings):
         defaults = {"max_context": full * 64, "max_running": 32, "chunk_size": 512, "queue_patience": 10}
         config = SchedulerConfig("test", 256, **defaults | self._settings | settings)
-        return self.add_worker(role, KVCache(LAYOUT, PoolSizes(full, window)), config, cost or Cost())
+        return self.add_worker(role, KVCache(LAYOUT, ArenaSize.split(full, window)), config, cost or Cost())
 
     def send(self, prompt, max_tokens=1, router=None):
         call, router = Call(self.clock.now), router or self.router

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.capacity import ALL_FULL, HYBRID, MEMORY, admitted
 from transom.errors import SetupError
 from transom.flags import parse_size
-from transom.kv.layout import size_pools
+from transom.kv.frames import size_arena
 
 LIMITS = {"max_running": 256, "chunk_size": 8192, "max_context": 2**20}
 
@@ -16,7 +16,7 @@ def test_two_pools_admit_six_and_a_half_times_the_requests_at_32k():
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize("memory", [63 << 20, 1 << 30, MEMORY])
 def test_the_pools_fill_the_memory_figure_and_can_run_a_request(role, memory):
-    sizes = size_pools(HYBRID, memory, role=role, **LIMITS)
+    sizes = size_arena(HYBRID, memory, role=role, **LIMITS)
     used = sizes.full * HYBRID.full_page_bytes + sizes.window * HYBRID.window_page_bytes
     assert memory - HYBRID.full_page_bytes < used <= memory
     assert sizes.window > HYBRID.window_pages
@@ -24,9 +24,9 @@ def test_the_pools_fill_the_memory_figure_and_can_run_a_request(role, memory):
 
 def test_too_little_memory_is_refused_with_the_amount_needed():
     with pytest.raises(SetupError, match=r"--kv-memory .* need at least 62259200"):
-        size_pools(HYBRID, 1 << 20, role="decode", **LIMITS)
+        size_arena(HYBRID, 1 << 20, role="decode", **LIMITS)
     with pytest.raises(SetupError, match="--window-memory is too small"):
-        size_pools(HYBRID, MEMORY, role="decode", window_memory=1 << 20, **LIMITS)
+        size_arena(HYBRID, MEMORY, role="decode", window_memory=1 << 20, **LIMITS)
 
 
 def test_sizes_are_read_as_people_write_them():

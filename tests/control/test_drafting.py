@@ -5,7 +5,8 @@ import pytest
 from tests.control.simulation import VOCAB, Simulation
 from transom.engine.loop import EngineLoop
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.drafting import DraftPolicy
@@ -41,7 +42,9 @@ def test_drafting_stops_while_it_does_not_pay_and_resumes_when_it_does():
 def test_domains_that_step_together_draft_together(modes, drafting):
     layout, launches = KVLayout(4, 6, 1, 1, 0, 3), []
     configs = [SchedulerConfig("", VOCAB, 64, 2, 16, domain=d, drafting=mode) for d, mode in enumerate(modes)]
-    schedulers = [DecodeScheduler(KVCache(layout, PoolSizes(20, 20)), c, lambda: 0.0, None) for c in configs]
+    schedulers = [
+        DecodeScheduler(KVCache(layout, ArenaSize.split(20, 20)), c, lambda: 0.0, None) for c in configs
+    ]
     loop = EngineLoop(schedulers, lambda _, work: launches.append(work), lambda *_: None, lambda: None)
     for domain in (0, 1):
         loop.deliver("", Generate(Ticket("", domain), pack_tokens([1]), Sampling(30), domain=domain))
@@ -52,7 +55,7 @@ def test_domains_that_step_together_draft_together(modes, drafting):
 @pytest.mark.parametrize("prefiller", ["prefill", None])
 def test_a_conversation_reuses_as_much_with_drafts_as_without(prefiller):
     def hits(draft_layers):
-        layout, sizes = KVLayout(4, 6, 1, 1, 0, draft_layers), PoolSizes(200, 60)
+        layout, sizes = KVLayout(4, 6, 1, 1, 0, draft_layers), ArenaSize.split(200, 60)
         world, rng, tokens, cached = Simulation(layout, sizes, sizes), random.Random(0), [], []
         for turn in range(16):
             tokens += rng.choices(range(VOCAB), k=1 + turn % 7)

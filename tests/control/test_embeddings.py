@@ -4,14 +4,15 @@ import pytest
 
 from tests.control.encoder import media
 from tests.control.simulation import Simulation
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.scheduler.quarantine import QuarantineOverflow
 
 PROMPT = [1] * 130
 
 
 def world(pages=8, drafts=0, **settings):
-    layout, sizes = KVLayout(4, 6, 1, 1, 0, drafts), PoolSizes(200, 60)
+    layout, sizes = KVLayout(4, 6, 1, 1, 0, drafts), ArenaSize.split(200, 60)
     return Simulation(layout, sizes, sizes, embedding_pages=pages, **settings)
 
 

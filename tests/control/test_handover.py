@@ -6,7 +6,8 @@ import pytest
 
 from tests.control.simulation import VOCAB, Simulation
 from tests.oracle import random_tokens
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.scheduler.quarantine import QuarantineOverflow
 from transom.scheduler.step import ReadEnded
 from transom.wire.messages import Abort, Failed, LinkLost, Sampling
@@ -16,7 +17,7 @@ PROMPT = random_tokens(43, 0, VOCAB)
 
 @pytest.fixture
 def sim():
-    return Simulation(KVLayout(4, 9, 1000, 1), PoolSizes(40, 20), PoolSizes(40, 20))
+    return Simulation(KVLayout(4, 9, 1000, 1), ArenaSize.split(40, 20), ArenaSize.split(40, 20))
 
 
 def until_all_reads_are_open(sim):

@@ -5,7 +5,7 @@ import pytest
 from tests.control.fleet import Cost, World
 from tests.oracle import random_tokens
 from transom.flags import deal_buckets, parse_bucket
-from transom.kv.layout import PoolSizes
+from transom.kv.frames import ArenaSize
 from transom.wire.messages import Changes
 from transom_cli.plan.policies import FullKVAffinity
 from transom_router.placement import Placer
@@ -154,7 +154,7 @@ def test_the_decoder_prefills_when_little_is_uncached_or_no_prefiller_is_left():
 
 
 def test_a_prefix_that_another_worker_computed_is_predicted_from_the_store_and_from_host_memory():
-    world = World(0, 1, store="shared", host_sizes=PoolSizes(1024, 64))
+    world = World(0, 1, store="shared", host_sizes=ArenaSize.split(1024, 64))
     workers = [world.start("prefill", full=140) for _ in range(2)]
     world.wait(0.1)
     prompt = random_tokens(8193, seed=0)

@@ -6,7 +6,8 @@ import pytest
 
 from transom.engine import loop
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import StepResult
@@ -23,7 +24,9 @@ def clock(monkeypatch):
 @pytest.fixture
 def scheduler(clock):
     config = SchedulerConfig("", 100, 64, 2, 16, lease_seconds=1e9)
-    return PrefillScheduler(KVCache(KVLayout(4, 6, 1, 1, 0, 0), PoolSizes(40, 40)), config, clock.monotonic)
+    return PrefillScheduler(
+        KVCache(KVLayout(4, 6, 1, 1, 0, 0), ArenaSize.split(40, 40)), config, clock.monotonic
+    )
 
 
 def prompt(token):

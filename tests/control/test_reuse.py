@@ -4,7 +4,8 @@ import pytest
 
 from tests.control.simulation import VOCAB, Simulation, expected_output
 from tests.oracle import random_tokens
-from transom.kv.layout import KVLayout, PoolSizes, size_pools
+from transom.kv.frames import ArenaSize, size_arena
+from transom.kv.layout import KVLayout
 from transom.wire.messages import Hit, Sampling
 
 PAGE = 4
@@ -12,7 +13,7 @@ LAYOUT = KVLayout(PAGE, window=9, full_page_bytes=1000, window_page_bytes=1)
 
 
 def world(full=400, window=20, **settings):
-    return Simulation(LAYOUT, PoolSizes(full, window), PoolSizes(full, window), **settings)
+    return Simulation(LAYOUT, ArenaSize.split(full, window), ArenaSize.split(full, window), **settings)
 
 
 def text(length, seed):
@@ -33,7 +34,7 @@ def test_conversations_taking_turns_keep_their_hits_while_their_tails_fit(conver
 
 def test_default_pools_hold_the_windows_of_as_many_long_conversations_as_the_full_pool_does():
     layout = KVLayout(PAGE, window=9, full_page_bytes=1, window_page_bytes=6)
-    sizes = size_pools(layout, 700, role="prefill", max_running=2, chunk_size=16, max_context=400)
+    sizes = size_arena(layout, 700)
     sim = Simulation(layout, sizes, sizes, max_running=2)
     prompts = [text(100, seed) for seed in range(sizes.full // layout.pages_for(120))]
     for prompt in prompts:

@@ -7,7 +7,8 @@ import pytest
 from tests.control.device import Worker
 from tests.control.encoder import random_media
 from tests.control.simulation import VOCAB, Simulation
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.wire.messages import Failed, Hit, Sampling
 
 FAULTS = [
@@ -36,11 +37,13 @@ def simulate(seed):
 
     def sizes():
         window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
-        return PoolSizes(rng.choice([48, 60, 200]) // layout.page_size, window)
+        return ArenaSize.split(rng.choice([48, 60, 200]) // layout.page_size, window)
 
     settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
     settings["queue_patience"] = rng.choice([0, 100])
-    settings["host_sizes"] = rng.choice([PoolSizes(0, 0), sizes(), PoolSizes(5, layout.window_pages + 1)])
+    settings["host_sizes"] = rng.choice(
+        [ArenaSize.split(0, 0), sizes(), ArenaSize.split(5, layout.window_pages + 1)]
+    )
     settings["drafting"] = rng.choice(["auto", "always"])
     settings["store"] = rng.choice(["", "shared"])
     settings["embedding_pages"] = rng.choice([0, 2, 9])

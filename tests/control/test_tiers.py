@@ -4,17 +4,18 @@ import pytest
 
 from tests.control.simulation import VOCAB, Simulation, expected_output
 from tests.oracle import random_tokens
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.kv.match import Match
 from transom.kv.resume import choose_resume
 from transom.wire.messages import Hit, Rates, Sampling
 
 LAYOUT = KVLayout(4, 9, 1000, 1, window_layers=3)  # a replay is 6 pages
-HOST = PoolSizes(200, 60)
+HOST = ArenaSize.split(200, 60)
 
 
 def world(layout=LAYOUT, full=60, **settings):
-    return Simulation(layout, PoolSizes(full, 20), PoolSizes(full, 20), **settings)
+    return Simulation(layout, ArenaSize.split(full, 20), ArenaSize.split(full, 20), **settings)
 
 
 def text(length, seed=0):
@@ -199,7 +200,7 @@ def test_a_burst_of_returning_prompts_all_hit_however_little_room_there_is(full,
     first, prompts = world(store="shared"), [text(161, seed) for seed in range(8)]
     for prompt in prompts:
         first.complete(prompt)
-    sim = restarted(first, full=full, host_sizes=PoolSizes(host, host // 4))
+    sim = restarted(first, full=full, host_sizes=ArenaSize.split(host, host // 4))
     tickets = [sim.submit(prompt, Sampling(30)) for prompt in prompts]
     sim.run()
     assert [sim.started[ticket].hit.store_tokens for ticket in tickets] == [160] * 8

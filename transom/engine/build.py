@@ -30,7 +30,8 @@ from transom.errors import SetupError
 from transom.flags import parse_bucket
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
-from transom.kv.layout import NO_POOLS, KVLayout, PoolName, PoolSizes
+from transom.kv.frames import NO_ARENA, ArenaSize
+from transom.kv.layout import KVLayout, PoolName
 from transom.models.checkpoint import Checkpoint
 from transom.models.files import weight_files, weights_digest
 from transom.models.layers import Decoder
@@ -54,7 +55,7 @@ class Engine:
     runner: ModelRunner
     heads: dict[PoolName, Heads]
     layout: KVLayout  # of whole pages, whatever share of them a rank holds
-    sizes: PoolSizes
+    sizes: ArenaSize
     scheduler_config: SchedulerConfig  # its KV format is known to the first rank of each machine alone
 
 
@@ -127,7 +128,7 @@ def _start_runner(
     spec: ModelSpec,
     role: Role,
     config: EngineConfig,
-    sizes: PoolSizes,
+    sizes: ArenaSize,
     limits: SchedulerConfig,
 ) -> ModelRunner:
     runner, samples = ModelRunner(model, kernels, spec, sizes, limits, config), role == "decode"
@@ -155,19 +156,21 @@ def _size_pools(
     value_bytes: int,
     device: torch.device,
     least: Callable[[int], int],
-    start: Callable[[PoolSizes, SchedulerConfig], object],
-) -> tuple[PoolSizes, SchedulerConfig]:
+    start: Callable[[ArenaSize, SchedulerConfig], object],
+) -> tuple[ArenaSize, SchedulerConfig]:
     """The flags count all of a worker's memory."""
     ranks, chunk_size = config.ranks, DEFAULT_CHUNK_SIZES[device.type]
     cost = fullest_layout(spec, config.tp, config.page_size, value_bytes * ranks)
 
-    def size(memory: int, host_memory: int) -> tuple[PoolSizes, SchedulerConfig]:
+    def size(memory: int, host_memory: int) -> tuple[ArenaSize, SchedulerConfig]:
         sizes, limits = size_scheduler(spec, cost, role, config, memory, chunk_size, host_memory)
         return sizes, replace(limits, embedding_pages=WORKER_PAGES if spec.media_kinds else 0)
 
     if (memory := config.memory_bytes()[0]) is None and device.type == "cuda":
-        widest = replace(size(_AMPLE_BYTES, 0)[1], host_sizes=NO_POOLS)
-        memory = ranks * least(measure_room(device, config.gpu_share, lambda: start(PoolSizes(1, 1), widest)))
+        widest = replace(size(_AMPLE_BYTES, 0)[1], host_sizes=NO_ARENA)
+        memory = ranks * least(
+            measure_room(device, config.gpu_share, lambda: start(ArenaSize.split(1, 1), widest))
+        )
     memory = _CPU_KV_BYTES if memory is None else memory
     return size(memory, ranks * least(default_host_memory(device, memory // ranks)))
 
@@ -191,7 +194,7 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
     return " ".join(words)
 
 
-def _log_pools(layout: KVLayout, sizes: PoolSizes, limits: SchedulerConfig, wanted: int) -> None:
+def _log_pools(layout: KVLayout, sizes: ArenaSize, limits: SchedulerConfig, wanted: int) -> None:
     logger.info(
         "full pool: %d pages (%.1f MiB, %d tokens); window pool: %d pages (%.1f MiB); context: %d tokens",
         *(sizes.full, sizes.full * layout.full_page_bytes / 2**20, sizes.full * layout.page_size),

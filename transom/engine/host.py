@@ -9,7 +9,8 @@ from torch import Tensor
 
 from transom.engine.device import allocate_pinned, mark, side_stream, upload
 from transom.kernels.reference import Kernels
-from transom.kv.layout import PoolName, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import PoolName
 from transom.scheduler.step import Copy, CopyEnded
 
 
@@ -17,7 +18,7 @@ class HostMemory:
     """On a GPU, copies run on streams of their own. They touch no page that a step in flight writes, and a
     step reads their pages only once they have ended."""
 
-    def __init__(self, device_pools: Mapping[PoolName, Tensor], sizes: PoolSizes, kernels: Kernels) -> None:
+    def __init__(self, device_pools: Mapping[PoolName, Tensor], sizes: ArenaSize, kernels: Kernels) -> None:
         self._device_pools, self._kernels = device_pools, kernels
         self._device = device_pools["full"].device
         self.pools: dict[PoolName, Tensor] = {

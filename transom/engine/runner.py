@@ -20,7 +20,8 @@ from transom.engine.scores import OutputScores, Scores, score_prompt
 from transom.engine.slots import Slots
 from transom.kernels.paged import allocate_pool
 from transom.kernels.reference import Kernels
-from transom.kv.layout import PoolName, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import PoolName
 from transom.models.layers import Decoder, StepInputs
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.step import Note, Outline, Row, Step, StepResult
@@ -46,7 +47,7 @@ class ModelRunner:
         model: Decoder,
         kernels: Kernels,
         spec: ModelSpec,
-        sizes: PoolSizes,
+        sizes: ArenaSize,
         limits: SchedulerConfig,
         config: EngineConfig,
     ) -> None:

@@ -2,7 +2,8 @@
 
 from transom.engine.config import SchedulingConfig
 from transom.errors import SetupError
-from transom.kv.layout import NO_POOLS, KVLayout, PoolSizes, size_pools
+from transom.kv.frames import NO_ARENA, ArenaSize, size_arena
+from transom.kv.layout import KVLayout
 from transom.scheduler.config import SchedulerConfig
 from transom.spec import ModelSpec
 from transom.wire.messages import Role
@@ -24,19 +25,11 @@ def size_scheduler(
     memory: int,
     default_chunk_size: int,
     default_host_memory: int = 0,
-) -> tuple[PoolSizes, SchedulerConfig]:
+) -> tuple[ArenaSize, SchedulerConfig]:
     """The KV format is left for the caller, who knows the weights."""
     chunk_size, context = config.chunk_size or default_chunk_size, wanted_context(spec, config)
     host_memory = config.host_bytes()
-    sizes = size_pools(
-        layout,
-        memory,
-        role=role,
-        max_running=config.max_running,
-        chunk_size=chunk_size,
-        max_context=context,
-        window_memory=config.memory_bytes()[1],
-    )
+    sizes = size_arena(layout, memory, config.memory_bytes()[1])
     return sizes, SchedulerConfig(
         kv_format="",
         vocab_size=spec.vocab_size,
@@ -49,11 +42,11 @@ def size_scheduler(
     )
 
 
-def _size_host(layout: KVLayout, memory: int, context: int) -> PoolSizes:
+def _size_host(layout: KVLayout, memory: int, context: int) -> ArenaSize:
     """Nothing runs there, so its windows are only the retained ones."""
     if not memory:
-        return NO_POOLS
+        return NO_ARENA
     try:
-        return size_pools(layout, memory, role="prefill", max_running=1, chunk_size=0, max_context=context)
+        return size_arena(layout, memory)
     except SetupError as error:
         raise SetupError(str(error).replace("--kv-memory", "--host-kv-memory")) from error

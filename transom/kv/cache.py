@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from transom.kv.layout import KVLayout, PoolName, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match, match_pages
 from transom.kv.pool import PagePool
 from transom.kv.retention import Reason, Retention, fixed_boundaries
@@ -50,8 +51,8 @@ class KVCache:
     borrow what is unclaimed.
     """
 
-    def __init__(self, layout: KVLayout, sizes: PoolSizes) -> None:
-        self.layout = layout
+    def __init__(self, layout: KVLayout, sizes: ArenaSize) -> None:
+        self.layout, self.size = layout, sizes
         self.window = PagePool(sizes.window)
         self.retention = Retention(self.window)
         self.full = PagePool(sizes.full, on_evict=self.retention.drop)

@@ -1,4 +1,4 @@
-"""Page arithmetic, and how one memory figure becomes two pools."""
+"""Page arithmetic."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,11 +10,6 @@ PoolName = Literal["full", "window"]
 Tier = Literal["device", "host", "store"]
 POOLS: tuple[PoolName, ...] = ("full", "window")
 TIERS: tuple[Tier, ...] = ("device", "host", "store")
-
-# Cached context per retained window. Prefill workers are where prompts are reused, so they keep more.
-_TOKENS_PER_RETAINED_WINDOW = {"prefill": 8192, "decode": 65536}
-# A prefiller's requests stay briefly and only a few compute at once. In a burst they borrow retained pages.
-_USUAL_RUNNING_PREFILLS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,44 +89,3 @@ class KVLayout:
 
     def page_bytes(self, pool: PoolName) -> int:
         return self.full_page_bytes if pool == "full" else self.window_page_bytes
-
-
-@dataclass(frozen=True, slots=True)
-class PoolSizes:
-    full: int
-    window: int
-
-
-NO_POOLS = PoolSizes(0, 0)
-
-
-def size_pools(
-    layout: KVLayout,
-    memory: int,
-    *,
-    role: str,
-    max_running: int,
-    chunk_size: int,
-    max_context: int,
-    window_memory: int | None = None,
-) -> PoolSizes:
-    """Give the window pool what running requests, chunks in flight and retained windows need."""
-    layout.require_full_layer()
-    window = 0
-    if layout.window is not None:
-        one_request = layout.window_pages + 1
-        if window_memory is None:
-            stride = min(_TOKENS_PER_RETAINED_WINDOW[role], max_context // (4 if role == "prefill" else 1))
-            stride_bytes = layout.pages_for(stride) * layout.full_page_bytes
-            retained = memory // (stride_bytes + one_request * layout.window_page_bytes)
-            running = min(max_running, _USUAL_RUNNING_PREFILLS) if role == "prefill" else max_running
-            wanted = (running + retained) * one_request + 2 * layout.pages_for(chunk_size)
-            window = max(one_request, min(wanted, memory // 2 // layout.window_page_bytes))
-        elif (window := window_memory // layout.window_page_bytes) < one_request:
-            least = one_request * layout.window_page_bytes
-            raise SetupError(f"--window-memory is too small: one request needs {least} bytes")
-    full = (memory - window * layout.window_page_bytes) // layout.full_page_bytes
-    if full < 1:
-        least = window * layout.window_page_bytes + layout.full_page_bytes
-        raise SetupError(f"--kv-memory of {memory} bytes is too small: the pools need at least {least}")
-    return PoolSizes(full, window)

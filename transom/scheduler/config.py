@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transom.kv.layout import NO_POOLS, PoolSizes
+from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.scheduler.drafting import Drafting
 
 
@@ -19,7 +19,7 @@ class SchedulerConfig:
     local_prefill_tokens: int = 0
     queue_patience: float = 0.0
     bucket: tuple[int, int] | None = None
-    host_sizes: PoolSizes = NO_POOLS
+    host_sizes: ArenaSize = NO_ARENA
     store: str = ""  # its identity, if there is one
     store_seconds: float = 2.0
     domain: int = 0

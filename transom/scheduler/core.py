@@ -166,6 +166,7 @@ class Scheduler(ABC):
             queue_patience=config.queue_patience,
             bucket=config.bucket or (0, config.max_context),
             ranks=ranks,
+            arena=self.cache.size,
         )
 
     def load(self) -> Load:

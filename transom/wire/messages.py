@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.kv.layout import KVLayout, PoolName, Tier
 from transom.wire.media import Media, MediaUse
 
@@ -327,6 +328,8 @@ class Load:
     window: PoolUse = PoolUse()
     host_full: PoolUse = PoolUse()
     host_window: PoolUse = PoolUse()
+    frames: PoolUse = PoolUse()  # a frame is in the state of its most firmly held page
+    host_frames: PoolUse = PoolUse()
     store: StoreUse | None = None
     steps: int = 0
     replayed_steps: int = 0
@@ -403,6 +406,7 @@ class EngineInfo:
     queue_patience: float
     bucket: tuple[int, int]  # a prefiller is meant for prompts of at least the first length, below the second
     ranks: list[RankMemory]
+    arena: ArenaSize = NO_ARENA
     origin: Origin = field(default_factory=Origin)
 
     @property

@@ -11,7 +11,8 @@ from transom.engine.sizing import size_scheduler
 from transom.errors import SetupError
 from transom.flags import deal_buckets, parse_bucket, parse_size
 from transom.kv.cache import KVCache
-from transom.kv.layout import KVLayout, PoolSizes
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import KVLayout
 from transom.models.source import fetch_config
 from transom.serving.settings import ServiceSettings
 from transom.spec import ModelSpec, parse_spec, read_json
@@ -31,7 +32,7 @@ from transom_router.errors import ApiError
 from transom_router.report import KVReport
 from transom_router.settings import RouterSettings
 
-MakeCache = Callable[[KVLayout, PoolSizes], KVCache]
+MakeCache = Callable[[KVLayout, ArenaSize], KVCache]
 _WEIGHT_SHARE = 0.6  # of the GPUs that a worker gets by default
 _USABLE_SHARE = 0.85  # assumed for weights and KV; a real worker measures it
 

@@ -1,0 +1,79 @@
+"""How one memory figure becomes an arena of frames, each of which holds pages of either kind."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from transom.errors import SetupError
+from transom.kv.layout import KVLayout, PoolName
+
+
+@dataclass(frozen=True, slots=True)
+class ArenaSize:
+    """With three full pages or one window page to a frame, window page 1 and full pages 3 to 5 share bytes:
+
+    frame    0       | 1       | 2
+    full     0  1  2 | 3  4  5 | 6  7  8
+    window   0       | 1       | 2
+    """
+
+    frames: int
+    full_per_frame: int
+    window_per_frame: int
+    full_frames: int  # the most that each kind may have
+    window_frames: int
+
+    @classmethod
+    def split(cls, full: int, window: int) -> "ArenaSize":
+        """A frame for each page, and a fixed number of each kind."""
+        return cls(full + window, 1, 1, full, window)
+
+    @property
+    def full(self) -> int:
+        """The most full pages at once. Their numbers go up to `numbers("full")`."""
+        return self.full_frames * self.full_per_frame
+
+    @property
+    def window(self) -> int:
+        return self.window_frames * self.window_per_frame
+
+    def per_frame(self, pool: PoolName) -> int:
+        return self.full_per_frame if pool == "full" else self.window_per_frame
+
+    def numbers(self, pool: PoolName) -> int:
+        return self.frames * self.per_frame(pool)
+
+    def frames_for(self, full: int, window: int) -> int:
+        """For so many pages, packed tight."""
+        return -(-full // self.full_per_frame) + -(-window // self.window_per_frame)
+
+
+NO_ARENA = ArenaSize.split(0, 0)
+
+
+def pages_per_frame(layout: KVLayout) -> tuple[int, int]:
+    """The smallest frame that full pages fill exactly, and window pages to nine tenths or more."""
+    if not layout.window_page_bytes:
+        return 1, 1
+    for full in count(1):
+        window, padding = divmod(frame := full * layout.full_page_bytes, layout.window_page_bytes)
+        if 10 * padding <= frame:
+            break
+    return full, window
+
+
+def size_arena(layout: KVLayout, memory: int, window_memory: int | None = None) -> ArenaSize:
+    """Full pages leave a frame for each window page of one request, so a lone request can always advance."""
+    layout.require_full_layer()
+    full_per_frame, window_per_frame = pages_per_frame(layout)
+    frame_bytes = full_per_frame * layout.full_page_bytes
+    frames, reserved = memory // frame_bytes, layout.window_pages + 1 if layout.window else 0
+    window_frames = frames if layout.window else 0
+    if layout.window and window_memory is not None:
+        if (pages := window_memory // layout.window_page_bytes) < reserved:
+            least = reserved * layout.window_page_bytes
+            raise SetupError(f"--window-memory is too small: one request needs {least} bytes")
+        window_frames = reserved = -(-pages // window_per_frame)
+    if frames <= reserved:
+        least = (reserved + 1) * frame_bytes
+        raise SetupError(f"--kv-memory of {memory} bytes is too small: the pages need at least {least}")
+    return ArenaSize(frames, full_per_frame, window_per_frame, frames - reserved, window_frames)
