@@ -22,7 +22,9 @@ class HostMemory:
         self._device_pools, self._kernels = device_pools, kernels
         self._device = device_pools["full"].device
         self.pools: dict[PoolName, Tensor] = {
-            name: allocate_pinned((getattr(sizes, name), *pool.shape[1:]), pool.dtype, self._device)
+            name: allocate_pinned(
+                (sizes.numbers(name) if len(pool) else 0, *pool.shape[1:]), pool.dtype, self._device
+            )
             for name, pool in device_pools.items()
         }
 

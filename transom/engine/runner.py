@@ -54,8 +54,10 @@ class ModelRunner:
         self.model, self._domains = model, config.dp
         self.device = device = model.embedding.table.device
         dtype = choose_kv_dtype(config.kv_dtype, model.embedding.dtype)
-        full, full_layers = allocate_pool(spec.full, sizes.full, config.page_size, dtype, device)
-        window, window_layers = allocate_pool(spec.windowed, sizes.window, config.page_size, dtype, device)
+        full, full_layers = allocate_pool(spec.full, sizes.numbers("full"), config.page_size, dtype, device)
+        window, window_layers = allocate_pool(
+            spec.windowed, sizes.numbers("window") if sizes.window else 0, config.page_size, dtype, device
+        )
         self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]

@@ -1,5 +1,6 @@
 """How paged KV and a ragged batch are presented to every back end."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -38,20 +39,30 @@ class PagedBatch:
     decode_query_len: int  # at most MAX_DECODE_TOKENS
 
 
-def allocate_pool(
-    shape: AttentionShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, list[LayerKV]]:
-    """Lay a pool out as [page][kv head][layer][keys, values], so that a page is one run of bytes."""
+def page_shape(shape: AttentionShape, page_size: int) -> tuple[int, int, int]:
+    """A page is one run of bytes: [kv head][layer][keys, values]. A pool may leave gaps between its pages."""
+    return shape.kv_heads, shape.layers, page_size * (shape.key_dim + shape.value_dim)
+
+
+def layer_views(pool: Tensor, shape: AttentionShape, page_size: int) -> list[LayerKV]:
     key_values = page_size * shape.key_dim
-    pool = torch.empty(
-        (pages, shape.kv_heads, shape.layers, key_values + page_size * shape.value_dim),
-        dtype=dtype,
-        device=device,
-    )
-    return pool, [
+    return [
         LayerKV(
             keys=pool[:, :, layer, :key_values].unflatten(-1, (page_size, shape.key_dim)),
             values=pool[:, :, layer, key_values:].unflatten(-1, (page_size, shape.value_dim)),
         )
         for layer in range(shape.layers)
     ]
+
+
+def allocate_pool(
+    shape: AttentionShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[LayerKV]]:
+    pool = torch.empty((pages, *page_shape(shape, page_size)), dtype=dtype, device=device)
+    return pool, layer_views(pool, shape, page_size)
+
+
+def allocations(pools: Iterable[Tensor]) -> list[Tensor]:
+    """The bytes behind the pools. Those of one arena come once, as no range may be registered twice."""
+    storages = {pool.untyped_storage().data_ptr(): pool.untyped_storage() for pool in pools if pool.numel()}
+    return [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages.values()]

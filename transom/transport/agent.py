@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from transom.errors import SetupError
+from transom.kernels.paged import allocations
 from transom.kv.layout import Tier
 from transom.scheduler.step import Read
 from transom.transport import ucx
@@ -188,9 +189,7 @@ class Agent:
         self, name: str, domain: int, pools: Mapping[Region, Tensor], heads: Mapping[Region, range]
     ) -> RankMemory:
         gpu = next((pool.device.index for pool in pools.values() if pool.is_cuda), None)
-        if regions := [
-            (pool.data_ptr(), pool.nbytes, gpu or 0, "") for pool in pools.values() if pool.nbytes
-        ]:
+        if regions := [(run.data_ptr(), run.nbytes, gpu or 0, "") for run in allocations(pools.values())]:
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(gpu), regions), self._backends)
         described: dict[str, PoolMemory] = {key: _describe(pool, heads[key]) for key, pool in pools.items()}
         return RankMemory(domain, name, self._agent.getLocalMD(), gpu, backend=self._backend, **described)
@@ -204,7 +203,7 @@ class Agent:
         head_bytes = pool.page_bytes // (pool.heads[1] - pool.heads[0])
         address = pool.address + (heads.start - pool.heads[0]) * head_bytes
         strided = np.array(
-            [[address, len(heads) * head_bytes, memory.gpu or 0, pool.page_bytes, pool.pages]], np.uint64
+            [[address, len(heads) * head_bytes, memory.gpu or 0, pool.stride, pool.pages]], np.uint64
         )
         page_list: int = self._agent.prepXferDlist(agent, self._segment(memory.gpu), strided, self._backends)
         return page_list
@@ -219,6 +218,5 @@ def _needs_polling(device: torch.device, backend: NixlBackend) -> bool:
 
 
 def _describe(pool: Tensor, heads: range) -> PoolMemory:
-    return PoolMemory(
-        pool.data_ptr(), len(pool), pool.stride(0) * pool.element_size(), (heads.start, heads.stop)
-    )
+    page_bytes, stride = (values * pool.element_size() for values in (pool.shape[1:].numel(), pool.stride(0)))
+    return PoolMemory(pool.data_ptr(), len(pool), page_bytes, (heads.start, heads.stop), stride)

@@ -353,6 +353,7 @@ class PoolMemory:
     pages: int = 0
     page_bytes: int = 0
     heads: tuple[int, int] = (0, 0)  # the range of KV heads that this rank holds
+    stride: int = 0  # bytes from one page to the next
 
 
 @dataclass(frozen=True, slots=True)

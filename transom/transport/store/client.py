@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from transom.engine.device import side_stream, use_in_this_thread
+from transom.kernels.paged import allocations
 from transom.kv.layout import PoolName, Tier
 from transom.models.parallel import Heads
 from transom.scheduler.fetcher import MOST_LOOKUPS, MOST_READS
@@ -53,9 +54,8 @@ class StoreClient:
     ) -> None:
         self._backend, self._heads, self._timeout = backend, heads, timeout
         self._pages = {(tier, name): _as_bytes(pool) for tier in pools for name, pool in pools[tier].items()}
-        for pages in self._pages.values():
-            if _is_addressable(pages):
-                backend.register(pages.flatten(1).numpy())
+        for memory in filter(_is_addressable, allocations(self._pages.values())):
+            backend.register(memory.numpy())
         self._threads = ThreadPoolExecutor(
             MOST_LOOKUPS + MOST_READS + 1, "store", use_in_this_thread, (pools["device"]["full"].device,)
         )
@@ -147,8 +147,9 @@ class StoreClient:
         if _is_addressable(pool) and not buffered:
             pages = pool.numpy()
             return [pages[number] for number in call.pages]
-        bounce = self._buffer("pages", max(STORE_BATCH_BYTES, *(p.stride(0) for p in self._pages.values())))
-        return list(bounce[: len(call.pages) * pool.stride(0)].reshape(-1, *pool.shape[1:]))
+        largest = max(each.shape[1:].numel() for each in self._pages.values())
+        bounce = self._buffer("pages", max(STORE_BATCH_BYTES, largest))
+        return list(bounce[: len(call.pages) * pool.shape[1:].numel()].reshape(-1, *pool.shape[1:]))
 
     def _parts(self, pages: Sequence[Bytes]) -> list[tuple[Bytes, Bytes]]:
         most = MOST_BATCH_PAGES * max(len(heads.kv) for heads in self._heads.values())
