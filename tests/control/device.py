@@ -7,6 +7,7 @@ exact where all that it sees of the layer below is, which is all that a rebuild 
 from collections import Counter, defaultdict, deque
 from itertools import accumulate, product
 
+from tests.control.frames import Frames, Pages, check_arena
 from transom.kv.layout import POOLS
 from transom.scheduler.step import FED_BACK, Copy, CopyEnded, Read, StepResult, StoreEnded
 from transom.wire.media import PAGE_ROWS
@@ -42,7 +43,10 @@ class Worker:
     def __init__(self, scheduler, store):
         self.scheduler, self.cache, self.store = scheduler, scheduler.cache, store
         self.caches = scheduler.tiers.caches
-        self.memory = {place: defaultdict(dict) for place in product(self.caches, POOLS)}
+        self.frames = {tier: Frames(cache.size) for tier, cache in self.caches.items()}
+        self.memory = {
+            (tier, pool): Pages(self.frames[tier], pool) for tier, pool in product(self.caches, POOLS)
+        }
         self.tables = {"full": defaultdict(dict), "window": defaultdict(dict)}
         self.histories, self.upcoming = {}, {}
         self.planned, self.executed = deque(), deque()
@@ -103,8 +107,8 @@ class Worker:
         if keys := list(cache.window.page_of):
             cache.retention.drop(rng.choice(keys))
         pool = rng.choice([cache.full, cache.window])
-        if pool._evictable:
-            pool.evict(rng.choice(list(pool._evictable)))
+        if pool.ranking.worths:
+            pool.evict(rng.choice(list(pool.ranking.worths)))
 
     def check(self):
         """Each page has exactly one state, each pin has an owner, and no inexact window is published."""
@@ -115,24 +119,16 @@ class Worker:
         layout, seats = self.cache.layout, [request.seat for request in self.seated()]
         tables = {"device": [seat.pages for seat in seats]}
         tables["host"] = [request.staged for request in self.scheduler.requests.values() if request.staged]
-        for (tier, name), memory in self.memory.items():
-            pool = self.caches[tier].pools[name]
-            pins = Counter(page for table in tables[tier] for page in getattr(table, name))
-            pins.update(self._pinned_by_transfers(tier, name))
-            assert pool.pins == [pins[page] for page in range(pool.total)]
-            cached = set(pool.page_of.values()) - set(pins)
-            assert sorted([*pool.free, *pins, *cached, *pool.quarantined]) == list(range(pool.total))
-            use = pool.use()
-            assert (use.pinned, use.cached) == (len(pins), len(cached))
-            for page in pool.free:
-                memory.pop(page, None)
-            for page in pool.page_of.values() if name == "window" else ():
-                assert min(depth for _, depth in memory[page].values()) >= self._layers, (
-                    "published inexact KV"
-                )
         for tier, cache in self.caches.items():
-            shares = sum(table.window_share for table in tables[tier])
-            assert 0 <= cache.window_room == cache.window.total - len(cache.window.quarantined) - shares
+            pins = {name: Counter(self._pinned_by_transfers(tier, name)) for name in POOLS}
+            for table, name in product(tables[tier], POOLS):
+                pins[name].update(getattr(table, name))
+            check_arena(cache.arena, pins, self.frames[tier])
+            for page in cache.window.page_of.values():
+                depths = [depth for _, depth in self.memory[tier, "window"][page].values()]
+                assert min(depths, default=0) >= self._layers, "published inexact KV"
+            assert cache.arena.claimed == sum(table.window_share for table in tables[tier])
+            assert cache.lent == sum(table.window_share - table.window_claim for table in tables[tier])
         for seat in seats if layout.window else ():
             in_flight = seat.scheduled - seat.computed + 2 * layout.draft_layers  # and rejected drafts
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
@@ -179,7 +175,9 @@ class Worker:
         def write(pool, position, depth):
             assert self.cache.pools[pool].pins[page(pool, position)] == 1, "wrote a page that is not its own"
             assert page(pool, position) not in self.cache.pools[pool]._key_of, "wrote a published page"
-            self.memory["device", pool][page(pool, position)][position % size] = digests[position], depth
+            self.memory["device", pool].write(
+                page(pool, position), {position % size: (digests[position], depth)}
+            )
 
         depth = exact
         for position in range(start, end):

@@ -120,4 +120,4 @@ class World(Cluster):
         assert not any(router.queued() for router in self.routers.values())
         for worker in self.workers.values():
             pools = worker.scheduler.cache.pools.values()
-            assert not worker.alive or all(pool.available == pool.total for pool in pools)
+            assert not worker.alive or all(not pool.busy for pool in pools)

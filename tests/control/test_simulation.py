@@ -37,7 +37,12 @@ def simulate(seed):
 
     def sizes():
         window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
-        return ArenaSize.split(rng.choice([48, 60, 200]) // layout.page_size, window)
+        full = rng.choice([48, 60, 200]) // layout.page_size
+        if not window or rng.random() < 0.25:
+            return ArenaSize.split(full, window)
+        per_frame, reserved = rng.choice([(1, 1), (3, 1), (6, 1), (1, 3), (3, 2)]), layout.window_pages + 1
+        frames = -(-full // per_frame[0]) + reserved + rng.choice([0, 0, 4])
+        return ArenaSize(frames, *per_frame, frames - reserved, frames)
 
     settings = {"chunk_size": rng.choice([3, 8, 64]), "max_running": rng.choice([2, 8])}
     settings["queue_patience"] = rng.choice([0, 100])
@@ -118,9 +123,7 @@ def simulate(seed):
     assert not world.encoder.leases
     for worker in world.workers.values():
         assert sorted(worker.scheduler.embeddings.free) == list(range(settings["embedding_pages"]))
-        assert all(
-            pool.available == pool.total for cache in worker.caches.values() for pool in cache.pools.values()
-        )
+        assert not any(pool.busy for cache in worker.caches.values() for pool in cache.pools.values())
     for ticket, started in world.started.items():
         full, window = divmod(started.transferred_bytes, layout.full_page_bytes)
         assert full <= layout.pages_for(len(world.prompts[ticket]) - 1)
@@ -129,6 +132,9 @@ def simulate(seed):
     seen["preemption"] += world.decode.scheduler.load().preemptions
     seen["accepted"] += world.decode.scheduler.load().accepted_tokens
     seen["embedded"] += len(world.encoder.served)
+    seen["changed kind"] += sum(
+        frames.changes for w in world.workers.values() for frames in w.frames.values()
+    )
     seen["failure"] += len(failures)
     return seen
 
@@ -145,6 +151,7 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
     assert seen.keys() == {
         "quarantine",
         "staged",
+        "changed kind",
         "preemption",
         "accepted",
         "embedded",

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 
+from tests.control.frames import free_pages
 from transom.engine.build import build_engine
 from transom.engine.config import EngineConfig
 from transom.kv.cache import KVCache
@@ -97,5 +98,5 @@ class LocalEngine:
             self.scheduler.handle("", work if isinstance(work, Compile) else self.runner.host.copy(work))
 
     def _poison_free_pages(self):
-        for name, pool in self.cache.pools.items():
-            self.runner.pools[name][pool.free] = torch.nan
+        for name, pool in self.runner.pools.items():
+            pool[free_pages(self.cache.arena, name)] = torch.nan

@@ -1,14 +1,19 @@
-"""One tier of a cache domain: both pools, their prefix index, and the pages that each request holds."""
+"""One tier of a cache domain: its arena, its prefix index, and the pages that each request holds."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from transom.kv.arena import Arena
+from transom.kv.eviction import HELD, Worth, ageing_for
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match, match_pages
-from transom.kv.pool import PagePool
-from transom.kv.retention import Reason, Retention, fixed_boundaries
+from transom.kv.retention import Reason, Window, fixed_boundaries
+from transom.kv.returns import Returns, Visit
+
+_MOST_LENT_SHARE = float(os.environ.get("X_LENT", 1 / 16))
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +27,9 @@ class PageTable:
     window_start: int  # the page index of window[0]
     window_claim: int
     boundaries: dict[int, Reason]  # page counts at which to retain the window
+    visit: Visit
+    worth: Worth  # of its own pages
+    last_window: int  # the page count at which it could resume without the next one that it retains
     # Page indices that a load or a hand-over must fill.
     unfilled_full: list[int] = field(default_factory=list)
     unfilled_window: list[int] = field(default_factory=list)
@@ -47,24 +55,23 @@ class KVCache:
     """Full pages for all of a request's known tokens are taken at admission, so a prompt never stalls.
 
     Window pages are taken step by step, against a claim big enough to advance one token. Claims never
-    exceed the pool, so every admitted request can go on once copies under way have ended. Larger chunks
+    exceed the arena, so every admitted request can go on once copies under way have ended. Larger chunks
     borrow what is unclaimed.
     """
 
-    def __init__(self, layout: KVLayout, sizes: ArenaSize) -> None:
-        self.layout, self.size = layout, sizes
-        self.window = PagePool(sizes.window)
-        self.retention = Retention(self.window)
-        self.full = PagePool(sizes.full, on_evict=self.retention.drop)
-        self.pools: dict[PoolName, PagePool] = {"full": self.full, "window": self.window}
+    def __init__(self, layout: KVLayout, size: ArenaSize, returns: Returns | None = None) -> None:
+        """A lower tier shares the `returns` of the device."""
+        self.layout, self.size = layout, size
+        self.returns = returns or Returns(size, layout.window_pages)
+        self.arena = arena = Arena(size, self.returns)
+        self.full, self.window, self.pools = arena.full, arena.window, arena.pools
+        self.retention, self.has_room = arena.retention, arena.has_room
         # For writing to lower tiers: full pages with the index of the first, and whole windows.
         self.on_finish: Callable[[Sequence[bytes], int], None] = lambda keys, first: None
-        self.on_retain: Callable[[Sequence[bytes], Reason], None] = lambda keys, reason: None
-        self._window_shares = 0
-
-    @property
-    def window_room(self) -> int:
-        return self.window.total - self._window_shares - len(self.window.quarantined)
+        self.on_retain: Callable[[Sequence[bytes], Window], None] = lambda keys, window: None
+        self.lent = 0  # window pages that requests have beyond their claims
+        # A window's bytes, in full pages.
+        self._window_cost = layout.window_pages * size.full_per_frame / size.window_per_frame
 
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
         full, window = self.full.page_of, self.window.page_of
@@ -90,55 +97,57 @@ class KVCache:
         tier kept the window. It goes on from `position`: the end of those pages, further if a `handover`
         fills the gap, or earlier to rebuild the window.
         """
-        layout, page_of = self.layout, self.full.page_of
+        layout, arena, page_of = self.layout, self.arena, self.full.page_of
         cached = [*map(page_of.get, keys[: match.usable])]
         cached += takewhile(lambda page: page is not None, map(page_of.get, keys[match.usable : match.full]))
-        pinned = sum(page is not None and self.full.pins[page] > 0 for page in cached)
+        hits = [page for page in cached if page is not None]
         rebuilds = position < match.usable * layout.page_size
         behind = layout.window_behind(position)
         behind = range(behind.stop, behind.stop) if rebuilds else behind
+        whole = enumerate(keys[behind.start : min(behind.stop, position // layout.page_size)], behind.start)
+        found = {index: self.window.page_of[key] for index, key in whole if key in self.window.page_of}
         claim = min(layout.window_pages + 1, layout.pages_for(limit)) if layout.window else 0
-        if layout.pages_for(tokens) - pinned + headroom > self.full.available:
-            return None
-        if claim > self.window_room or len(behind) > self.window.available:
+        new_full, new_window = layout.pages_for(tokens) - len(hits), len(behind) - len(found)
+        if not arena.has_room(
+            new_full + headroom, new_window, claim=claim, full_hits=hits, window_hits=found.values()
+        ):
             return None
 
-        whole = keys[behind.start : min(behind.stop, position // layout.page_size)]
-        found = {
-            index: self.window.pin(self.window.page_of[key])
-            for index, key in enumerate(whole, behind.start)
-            if key in self.window.page_of
-        }
-        for page in cached:
-            if page is not None:
-                self.full.pin(page)
-        table = PageTable(keys, [], len(cached), [], behind.start, claim, {})
+        # Allocating either kind may evict the other, so every hit is pinned first.
+        self.full.pin_all(hits)
+        self.window.pin_all(found.values())
+        for page in hits:
+            self.full.worths[page] = HELD
+        visit = self.returns.recognise(keys, match.full)
+        worth = self._appraise(visit, match, layout.pages_for(tokens))
+        table = PageTable(keys, [], len(cached), [], behind.start, claim, {}, visit, worth, match.usable)
         table.handed_over = position // layout.page_size if handover else 0
         self._note_reuse(table, match, kept_as, rebuilds=rebuilds)
-        cached += [None] * (layout.pages_for(tokens) - len(cached))
-        table.full = [self.full.allocate() if page is None else page for page in cached]
-        table.unfilled_full = [index for index, page in enumerate(cached[: table.shared]) if page is None]
-        table.window = [found[index] if index in found else self.allocate("window") for index in behind]
+        arena.claimed += claim
+        fresh = iter(arena.allocate("window", new_window, leave=new_full))
+        table.window = [found[index] if index in found else next(fresh) for index in behind]
         table.unfilled_window = [index for index in behind if index not in found]
+        table.unfilled_full = [index for index, page in enumerate(cached) if page is None]
+        fresh = iter(arena.allocate("full", new_full, worth, after=hits[-1] if hits else None))
+        table.full = [next(fresh) if page is None else page for page in cached] + list(fresh)
+        for index in table.unfilled_full:
+            self.full.worths[table.full[index]] = HELD
         table.first_exact_window = match.usable - layout.window_pages if rebuilds else 0
-        self._window_shares += table.window_share
         return table
 
-    def spare(self, pool: PoolName) -> int:
-        """Pages that can be taken without holding up an admitted request."""
-        return self.full.available if pool == "full" else min(self.window.available, self.window_room)
+    def reserve(self, pool: PoolName, count: int) -> list[int]:
+        """Pages in quarantine, for a transfer that no request waits on and nobody can cancel."""
+        pages = self.arena.allocate(pool, count)
+        for page in pages:
+            self.pools[pool].quarantine(page)
+        self.pools[pool].unpin_all(pages)
+        return pages
 
-    def allocate(self, pool: PoolName) -> int:
-        while pool == "window" and not self.window.can_allocate:
-            self.retention.drop_oldest()
-        return self.pools[pool].allocate()
-
-    def reserve(self, pool: PoolName) -> int:
-        """A page in quarantine, for a transfer that no request waits on and nobody can cancel."""
-        page = self.allocate(pool)
-        self.pools[pool].quarantine(page)
-        self.pools[pool].unpin(page)
-        return page
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """A request is coming for this prefix, and for the window at its end."""
+        if keys and self.size.frames:
+            self.full.touch(keys, HELD)
+            self.retention.touch(keys[-1])
 
     def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
         """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
@@ -150,21 +159,20 @@ class KVCache:
 
     def grow(self, table: PageTable, end: int) -> int | None:
         """Take pages up to position `end`. Return how far they reach, or None if no full page is left."""
-        pages = self.layout.pages_for(end)
-        while len(table.full) < pages:
-            if not self.full.available:
+        arena, pages = self.arena, self.layout.pages_for(end)
+        if (missing := pages - len(table.full)) > 0:
+            if missing > arena.room("full"):
                 return None
-            table.full.append(self.full.allocate())
+            table.full += arena.allocate("full", missing, table.worth, after=table.full[-1])
         if self.layout.window is None:
             return end
-        while table.window_end < pages:
-            if not self.window.available:
-                break
-            if len(table.window) >= table.window_claim:
-                if self.window_room < 1:
-                    break
-                self._window_shares += 1
-            table.window.append(self.allocate("window"))
+        if (missing := pages - table.window_end) > 0:
+            claimed = table.window_share - len(table.window)
+            if missing > claimed:
+                missing = min(missing, claimed + self._lendable(claimed))
+            count, share = max(0, min(missing, arena.claimable())), table.window_share
+            table.window += arena.allocate("window", count, after=table.window[-1] if table.window else None)
+            self._lend(table.window_share - share)
         return min(end, table.window_end * self.layout.page_size)
 
     def advance(self, table: PageTable, committed: int, provisional: int = 0) -> None:
@@ -187,12 +195,11 @@ class KVCache:
                     self._retain(table, boundary, table.boundaries.pop(boundary))
         expired = self.layout.window_behind(committed).start - table.window_start
         if expired > 0:
-            self._window_shares -= table.window_share
-            for page in table.window[:expired]:
-                self.window.unpin(page)
+            share = table.window_share
+            self.window.unpin_all(reversed(table.window[:expired]))
             del table.window[:expired]
             table.window_start += expired
-            self._window_shares += table.window_share
+            self._lend(table.window_share - share)
         table.next_change = (table.finished + 1) * self.layout.page_size
         if window := self.layout.window:
             table.next_change = min(
@@ -202,30 +209,51 @@ class KVCache:
     def close(self, table: PageTable) -> None:
         """Release a request's pages, retaining the window where it stopped."""
         self._retain(table, table.finished, Reason.END)
-        self._window_shares -= table.window_share
-        for page in table.window:
-            self.window.unpin(page)
-        for index in reversed(range(table.first_own, table.finished)):
-            self.full.publish(table.full[index], table.keys[index])
-        # Deepest first, so that a prefix outlives the pages that depend on it.
-        for page in reversed(table.full):
-            self.full.unpin(page)
+        self._lend(table.window_claim - table.window_share)
+        self.arena.claimed -= table.window_claim
+        self.window.unpin_all(reversed(table.window))
+        own = range(table.first_own, table.finished)
+        for index in own:
+            self.full.publish(table.full[index], table.keys[index])  # its twin may have gone since
+        self.full.unpin_all(table.full)
+        if any(self.full.page_of[table.keys[index]] != table.full[index] for index in own):
+            self.full.touch(table.keys[: table.finished])  # a twin must outlive the pages that follow it
+
+    def _lend(self, pages: int) -> None:
+        self.lent += pages
+        self.arena.claimed += pages
+
+    def _lendable(self, claimed: int) -> int:
+        """A chunk borrows what is idle, but evicts for only a small share of the arena."""
+        share = int(_MOST_LENT_SHARE * self.size.numbers("window")) + 1
+        return min(self.arena.room("window"), max(self.arena.idle_windows() - claimed, share - self.lent, 0))
+
+    def _appraise(self, visit: Visit, match: Match, pages: int) -> Worth:
+        """A conversation is held once a turn has found its pages. A short newcomer is mostly window."""
+        if visit.follows:
+            return HELD if match.full >= visit.known else Worth(1, passing=True)
+        own = pages - visit.common
+        return Worth(ageing_for(own + self._window_cost, own), passing=True)
 
     def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
         if match.full > match.usable or rebuilds:
             table.boundaries[match.full] = Reason.BRANCH
         # Going on from an end is a conversation's next turn. Going on from anywhere else shows sharing.
         if match.usable and Reason.END not in (kept_as, self.retention.reason(table.keys[match.usable - 1])):
-            reason = Reason.BRANCH if match.full == match.usable else Reason.GUESS
-            if not self._retain(table, match.usable, reason):
-                table.boundaries[match.usable] = reason  # once it is loaded
+            table.boundaries[match.usable] = Reason.BRANCH if match.full == match.usable else Reason.GUESS
         self.retention.supersede(table.keys[: match.usable])
 
-    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> bool:
-        keys = table.keys[max(0, boundary - self.layout.window_pages) : max(0, boundary)]
+    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> None:
+        layout = self.layout
+        keys = table.keys[max(0, boundary - layout.window_pages) : max(0, boundary)]
         if not (keys and all(key in self.window.page_of for key in keys)):
-            return False
-        self.retention.retain(keys[-1], [self.window.page_of[key] for key in keys], reason)
+            return
+        # It saves the way from the window before it, or a rebuild if that is shorter.
+        distance = boundary - table.last_window if boundary > table.last_window else boundary
+        dearness = ageing_for(self._window_cost, min(distance, layout.replay_pages or distance))
+        if boundary - table.last_window > layout.window_pages and reason is not Reason.END:
+            table.last_window = boundary
+        window = Window([self.window.page_of[key] for key in keys], reason, dearness, table.worth.ageing)
+        self.retention.retain(keys[-1], window)
         if boundary > table.handed_over:
-            self.on_retain(keys, reason)
-        return True
+            self.on_retain(keys, window)

@@ -1,96 +1,141 @@
-"""The state of every page in one pool."""
+"""The state of every page of one kind."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, KeysView
+from collections.abc import Callable, Iterable, KeysView, Sequence
+from itertools import groupby
 
-from transom.wire.messages import PoolUse
+from transom.kv.eviction import HELD, Ranking, Worth
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import PoolName
 
 
 class PagePool:
-    """A page is free, pinned by requests, cached under its key, or quarantined.
+    """A page in one of this pool's frames is free, pinned, cached under its key, or quarantined.
 
-    Cached pages are evicted oldest first, except that a kept page is not evicted at all.
+    Cached pages may be evicted, unless a retained window keeps them. A frame whose pages are all free goes
+    back to the arena.
     """
 
-    def __init__(self, total: int, on_evict: Callable[[bytes], None] = lambda key: None) -> None:
-        self.total = total
+    def __init__(
+        self, size: ArenaSize, name: PoolName, free_frames: list[int], clock: Callable[[], float]
+    ) -> None:
+        self.per_frame = size.per_frame(name)
+        self.total = size.full if name == "full" else size.window  # the most that it may have
+        self.most_frames = self.total // self.per_frame
         self.page_of: dict[bytes, int] = {}
-        self.pins = [0] * total
-        self.free = list(reversed(range(total)))
+        self.pins = [0] * size.numbers(name)
+        self.worths = [HELD] * size.numbers(name)
+        self.keepers: dict[int, set[bytes]] = {}  # the retained windows that each page belongs to
         self.quarantined: set[int] = set()
+        self.frames = self.used = 0  # its frames, and the pages in them that are not free
+        self.holes: dict[int, list[int]] = {}  # the free pages, by frame
+        self.busy: dict[int, int] = {}  # how many pages of a frame are pinned or quarantined
+        self.busy_pages = 0
+        self.ranking: Ranking[int] = Ranking(clock, self.evict)
         self.changed: set[bytes] = set()  # keys that came or went since routers were last told
-        self.allocations = 0
+        self.on_evict: Callable[[bytes], None] = lambda key: None
         self._key_of: dict[int, bytes] = {}
-        self._keeps = [0] * total
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._pinned = 0
-        self._on_evict = on_evict
+        self._free_frames = free_frames
 
     @property
     def keys(self) -> KeysView[bytes]:
         return self.page_of.keys()
 
-    @property
-    def available(self) -> int:
-        """Pages that are free or only cached."""
-        return self.total - self._pinned - len(self.quarantined)
+    def is_busy(self, page: int) -> bool:
+        return self.pins[page] > 0 or page in self.quarantined
 
-    @property
-    def can_allocate(self) -> bool:
-        return bool(self.free or self._evictable)
+    def frames_needed(self, new_pages: int = 0, hits: Iterable[int] = ()) -> int:
+        """The fewest frames that would be busy, with these cached pages pinned and so many new ones."""
+        pins, per_frame = self.pins, self.per_frame
+        idle = [page for page in hits if not pins[page]]
+        scattered = len(self.busy) + len({page // per_frame for page in idle}.difference(self.busy))
+        return max(scattered, -(-(self.busy_pages + len(idle) + new_pages) // per_frame))
 
-    def use(self) -> PoolUse:
-        free = len(self.free)
-        return PoolUse(self.total, free, self.available - free, self._pinned, len(self.quarantined))
+    def take_frame(self) -> int:
+        frame = self._free_frames.pop()
+        self.frames += 1
+        self.holes[frame] = list(reversed(self.pages_of(frame)))
+        return frame
 
-    def allocate(self) -> int:
-        if not self.free:
-            self.evict(next(iter(self._evictable)))
-        self.allocations += 1
-        return self.pin(self.free.pop())
+    def pages_of(self, frame: int) -> range:
+        return range(frame * self.per_frame, (frame + 1) * self.per_frame)
+
+    def fill(self, frame: int, most: int, worth: Worth) -> list[int]:
+        """Pin up to `most` of a frame's free pages."""
+        holes = self.holes[frame]
+        pages = [holes.pop() for _ in range(min(most, len(holes)))]
+        if not holes:
+            del self.holes[frame]
+        for page in pages:
+            self.pins[page], self.worths[page] = 1, worth
+        self.busy[frame] = self.busy.get(frame, 0) + len(pages)
+        self.busy_pages += len(pages)
+        self.used += len(pages)
+        return pages
 
     def evict(self, page: int) -> None:
-        del self._evictable[page]
+        self.ranking.discard(page)
         key = self._key_of.pop(page)
         del self.page_of[key]
         self.changed.add(key)
-        self.free.append(page)
-        self._on_evict(key)
+        self._free(page)
+        self.on_evict(key)
 
     def pin(self, page: int) -> int:
-        if self.pins[page] == 0:
-            self._pinned += 1
-            self._evictable.pop(page, None)
-        self.pins[page] += 1
+        self.pin_all((page,))
         return page
 
     def unpin(self, page: int) -> None:
-        assert self.pins[page] > 0
-        self.pins[page] -= 1
-        if self.pins[page] == 0:
-            self._pinned -= 1
-            self._settle(page)
+        self.unpin_all((page,))
+
+    def pin_all(self, pages: Iterable[int]) -> None:
+        pins, busy, per_frame, discard = self.pins, self.busy, self.per_frame, self.ranking.discard
+        for page in pages:
+            pins[page] += 1
+            if pins[page] == 1:
+                busy[page // per_frame] = busy.get(page // per_frame, 0) + 1
+                self.busy_pages += 1
+                discard(page)
+
+    def unpin_all(self, pages: Iterable[int]) -> None:
+        """Give a prefix's pages in order, and each will outlive those that depend on it."""
+        pins, released = self.pins, []
+        for page in pages:
+            assert pins[page] > 0
+            pins[page] -= 1
+            if not pins[page] and page not in self.quarantined:
+                released.append(page)
+        self._release(released)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a finished page findable. If a twin got there first, that one counts as just used."""
-        if (twin := self.page_of.get(key)) is None:
+        """Make a finished page findable, unless a twin got there first."""
+        if key not in self.page_of:
             self.page_of[key], self._key_of[page] = page, key
             self.changed.add(key)
-        elif twin in self._evictable:
-            self._evictable.move_to_end(twin)
 
-    def touch(self, keys: Iterable[bytes]) -> None:
-        """Count those of these pages that are cached as just used, the last one most recently."""
-        for page in filter(self._evictable.__contains__, map(self.page_of.get, keys)):
-            self._evictable.move_to_end(page)  # type: ignore[arg-type]
+    def touch(self, keys: Iterable[bytes], worth: Worth | None = None) -> None:
+        """Count those pages of a prefix that are here as just used."""
+        pages = [page for page in map(self.page_of.get, keys) if page is not None]
+        if worth:
+            for page in pages:
+                self.worths[page] = worth
+        pages = list(filter(self.ranking.worths.__contains__, pages))
+        for page in pages:
+            self.ranking.discard(page)
+        self._rank(pages)
 
-    def keep(self, page: int) -> None:
-        self._keeps[page] += 1
-        self._evictable.pop(page, None)
+    def keep(self, pages: Iterable[int], keeper: bytes) -> None:
+        for page in pages:
+            self.keepers.setdefault(page, set()).add(keeper)
+            self.ranking.discard(page)
 
-    def unkeep(self, page: int) -> None:
-        self._keeps[page] -= 1
-        self._settle(page)
+    def unkeep(self, pages: Iterable[int], keeper: bytes) -> None:
+        unkept = []
+        for page in pages:
+            self.keepers[page].remove(keeper)
+            if not self.keepers[page]:
+                del self.keepers[page]
+                unkept.append(page)
+        self._settle([page for page in unkept if not self.is_busy(page)])
 
     def quarantine(self, page: int) -> None:
         """Withhold a pinned, unpublished page that a transfer may still be writing, even once unpinned."""
@@ -102,12 +147,37 @@ class PagePool:
         self.quarantined.remove(page)
         if key:
             self.publish(page, key)
-        self._settle(page)
+        if not self.pins[page]:
+            self._release([page])
 
-    def _settle(self, page: int) -> None:
-        if self.pins[page] or self._keeps[page] or page in self.quarantined:
-            return
-        if page in self._key_of:
-            self._evictable[page] = None
-        else:
-            self.free.append(page)
+    def _release(self, pages: Sequence[int]) -> None:
+        busy, per_frame = self.busy, self.per_frame
+        for page in pages:
+            frame = page // per_frame
+            busy[frame] -= 1
+            if not busy[frame]:
+                del busy[frame]
+        self.busy_pages -= len(pages)
+        self._settle([page for page in pages if page not in self.keepers])
+
+    def _settle(self, pages: Sequence[int]) -> None:
+        published = list(filter(self._key_of.__contains__, pages))
+        if len(published) < len(pages):
+            for page in pages:
+                if page not in self._key_of:
+                    self._free(page)
+        self._rank(published)
+
+    def _rank(self, pages: Sequence[int]) -> None:
+        for worth, alike in groupby(pages, self.worths.__getitem__):
+            self.ranking.add(list(alike), worth)
+
+    def _free(self, page: int) -> None:
+        frame = page // self.per_frame
+        holes = self.holes.setdefault(frame, [])
+        holes.append(page)
+        self.used -= 1
+        if len(holes) == self.per_frame:
+            del self.holes[frame]
+            self.frames -= 1
+            self._free_frames.append(frame)

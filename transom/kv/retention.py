@@ -1,13 +1,13 @@
 """Which windows outlive their requests. A window is useful only whole, so it is kept and dropped whole."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from transom.kv.eviction import HELD, Ranking, Worth
 from transom.kv.pool import PagePool
 
-_GUESS_AGEING = 8  # a guess ages this many times faster than a likely window
+_GUESS_AGEING = 8  # a guess is taken to be this many times less likely to be used than an end
 
 
 class Reason(IntEnum):
@@ -16,10 +16,11 @@ class Reason(IntEnum):
     BRANCH = 2  # where requests were seen to part
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     pages: Sequence[int]
     reason: Reason
-    used_at: int
+    dearness: int = 1  # its bytes for each token that it saves, where a full page's is 1
+    ageing: float = 1  # of the full pages that lead to it, which are of little use without their end
 
 
 def fixed_boundaries(window_pages: int, pages: int) -> Iterator[int]:
@@ -33,41 +34,44 @@ def fixed_boundaries(window_pages: int, pages: int) -> Iterator[int]:
 class Retention:
     """Windows are named by the key of their last page."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, clock: Callable[[], float]) -> None:
+        self.windows: dict[bytes, Window] = {}
+        self.ranking: Ranking[bytes] = Ranking(clock, self.drop)
         self._pool = pool
-        self._likely: OrderedDict[bytes, _Window] = OrderedDict()
-        self._guesses: OrderedDict[bytes, _Window] = OrderedDict()
-        self._uses = 0
 
     def reason(self, key: bytes) -> Reason | None:
-        window = self._likely.get(key) or self._guesses.get(key)
-        return window.reason if window else None
+        return self.windows[key].reason if key in self.windows else None
 
-    def retain(self, key: bytes, pages: Sequence[int], reason: Reason) -> None:
+    def retain(self, key: bytes, window: Window) -> None:
         """Keep a window, or count it as just used. Its reason never weakens."""
-        reason = max(reason, self.reason(key) or Reason.GUESS)
-        for page in pages:
-            self._pool.keep(page)
-        self.drop(key)
-        self._uses += 1
-        (self._guesses if reason is Reason.GUESS else self._likely)[key] = _Window(pages, reason, self._uses)
+        self._pool.keep(window.pages, key)
+        if known := self.windows.get(key):
+            self._pool.unkeep(set(known.pages).difference(window.pages), key)
+            dearness, ageing = min(window.dearness, known.dearness), min(window.ageing, known.ageing)
+            window = Window(window.pages, max(window.reason, known.reason), dearness, ageing)
+        self._rank(key, window)
+
+    def touch(self, key: bytes) -> None:
+        """A request is about to resume there, so it is no guess."""
+        if key in self.windows:
+            self.ranking.discard(key)
+            self.ranking.add([key], HELD)
 
     def supersede(self, keys: Sequence[bytes]) -> None:
-        """A request has gone on past these pages, and will leave newer ends behind."""
-        for key in filter(self._likely.__contains__, keys):
-            if (window := self._likely[key]).reason is Reason.END:
-                del self._likely[key]
-                self._guesses[key] = _Window(window.pages, Reason.GUESS, self._uses)
+        """A request has gone on from these pages, and will leave newer ends behind."""
+        for key in filter(self.windows.__contains__, keys):
+            if (window := self.windows[key]).reason is Reason.END:
+                self._rank(key, window._replace(reason=Reason.GUESS))
 
     def drop(self, key: bytes) -> None:
-        if window := self._likely.pop(key, None) or self._guesses.pop(key, None):
-            for page in window.pages:
-                self._pool.unkeep(page)
+        if window := self.windows.pop(key, None):
+            self.ranking.discard(key)
+            self._pool.unkeep(window.pages, key)
 
-    def drop_oldest(self) -> None:
-        candidates = [
-            ((self._uses + 1 - windows[key].used_at) * ageing, key)
-            for windows, ageing in ((self._likely, 1), (self._guesses, _GUESS_AGEING))
-            if (key := next(iter(windows), None))
-        ]
-        self.drop(max(candidates)[1])
+    def _rank(self, key: bytes, window: Window) -> None:
+        self.windows[key] = window
+        self.ranking.discard(key)
+        if window.reason is Reason.GUESS:
+            self.ranking.add([key], Worth(_GUESS_AGEING * window.dearness, guess=True))
+        else:
+            self.ranking.add([key], Worth(window.ageing) if window.reason is Reason.END else HELD)

@@ -70,7 +70,7 @@ class Scheduler(ABC):
         self.outbox: list[tuple[str, Message]] = []
         self.requests: dict[Ticket, Request] = {}
         self._meter = Meter(config.chunk_size)
-        self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes), self._meter)
+        self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes, cache.returns), self._meter)
         self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience)
         self._feed = Feed(config.domain, self.tiers, self._queue)
         self._drafts = DraftPolicy(config.drafting, cache.layout.draft_layers)
@@ -86,7 +86,7 @@ class Scheduler(ABC):
         self._loading: dict[Copy, Request] = {}
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
-        self._last_refusal: tuple[Request, int, int, int, int] | None = None
+        self._last_refusal: tuple[Request, int, tuple[int, ...]] | None = None
         self._steps = self._replayed_steps = self._computed_tokens = self._preemptions = 0
         self._step_began = self._ticked_at = clock()
         self._turnover = self._backlog_seconds = 0.0
@@ -131,15 +131,15 @@ class Scheduler(ABC):
                 self.outbox.append((sender, Failed(ticket, "lost", reason)))
 
     def tick(self) -> None:
-        now, limit, full = self.clock(), self.config.queue_seconds, self.cache.full
+        now, limit, arena = self.clock(), self.config.queue_seconds, self.cache.arena
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
         self.embeddings.tick()
         self._backlog_seconds = self._queue.backlog_seconds()
         self._meter.age(now - self._ticked_at)
         self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
-        self._turnover += full.allocations / full.total
-        self._ticked_at, full.allocations = now, 0
+        self._turnover += arena.filled
+        self._ticked_at, arena.filled = now, 0.0
 
     def take_transfers(self) -> list[Transfer]:
         """Each must be answered with its `Ended`."""
@@ -172,14 +172,17 @@ class Scheduler(ABC):
     def load(self) -> Load:
         seated = self.config.max_running - len(self._free_slots)
         contexts = [len(request.tokens) for request in self._running if request not in self._queue.prompts]
+        device, host = self.cache.arena, self.tiers.host.arena
         return Load(
             domain=self.config.domain,
             running=seated,
             waiting=max(0, len(self.requests) - seated),
-            full=self.cache.full.use(),
-            window=self.cache.window.use(),
-            host_full=self.tiers.host.full.use(),
-            host_window=self.tiers.host.window.use(),
+            full=device.use("full"),
+            window=device.use("window"),
+            host_full=host.use("full"),
+            host_window=host.use("window"),
+            frames=device.frame_use(),
+            host_frames=host.frame_use(),
             store=self._store.use() if self._store else None,
             steps=self._steps,
             replayed_steps=self._replayed_steps,
@@ -189,7 +192,7 @@ class Scheduler(ABC):
             accepted_tokens=self._drafts.accepted,
             decoding=len(contexts),
             decoding_keys=sum(contexts),
-            turnover=self._turnover + self.cache.full.allocations / self.cache.full.total,
+            turnover=self._turnover + device.filled,
             rates=self._meter.rates,
             waits=self._waits,
             backlog_seconds=self._backlog_seconds,
@@ -327,7 +330,7 @@ class Scheduler(ABC):
     def _admit(self, request: Request) -> Seat | None:
         cache = self.cache
         headroom = len(self._running) if request.sampling else 0  # a page for each to grow into
-        conditions = (request, cache.full.available, cache.window_room, cache.window.available, headroom)
+        conditions = (request, headroom, cache.arena.occupancy)
         if not self._free_slots or conditions == self._last_refusal:
             return None
         if request.pulls_kv:
@@ -365,8 +368,8 @@ class Scheduler(ABC):
         return "KV memory" if self._last_refusal else "earlier prompts to be computed"
 
     def _fits_empty_pool(self, request: Request) -> bool:
-        full = self.cache.full
-        return self.cache.layout.pages_for(request.length) <= full.total - len(full.quarantined)
+        full, lost = self.cache.full, self.cache.arena.frame_use().quarantined
+        return self.cache.layout.pages_for(request.length) <= full.total - lost * full.per_frame
 
     def _run(self, request: Request, seat: Seat) -> None:
         """Its KV is whole up to its position, or will be loaded first, so it may take part in steps."""
@@ -389,7 +392,7 @@ class Scheduler(ABC):
         if end <= seat.scheduled or request.is_compiling:
             return 0
         while (reach := self.cache.grow(seat.pages, end)) is None:
-            if self.tiers.is_saving:
+            if self.tiers.is_saving or (self.cache.lent and self._in_flight):
                 return 0  # that frees pages sooner than preempting would
             if not self._leaving:
                 self._preempt(next(reversed(self._running)))

@@ -98,7 +98,7 @@ class DecodeScheduler(Scheduler):
         for ticket, handover in self._handovers.items():
             leases[handover.peer].append(ticket)
         self.outbox += [(peer, Renew(tickets)) for peer, tickets in leases.items()]
-        self._quarantine.check(((len(p.quarantined), p.total) for p in self.cache.pools.values()), now)
+        self._quarantine.check(self.cache.arena.quarantined_frames(), now)
 
     def _place(self, request: Request, command: Generate) -> None:
         tokens = request.prefilled
@@ -190,7 +190,7 @@ class DecodeScheduler(Scheduler):
     def _found_no_room(self, request: Request) -> None:
         """Its KV can wait in host memory, which frees the prefiller's pages."""
         host, handover = self.tiers.host, self._handovers.get(request.ticket)
-        fits = self.cache.layout.pages_for(request.length) <= host.full.available
+        fits = host.has_room(self.cache.layout.pages_for(request.length))
         if handover and fits and (admission := self.tiers.open_for_handover(request, "host")):
             request.staged = admission.pages
             del self._waiting[request]

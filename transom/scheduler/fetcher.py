@@ -9,7 +9,7 @@ from operator import not_
 from transom.kv.layout import POOLS, PoolName, Tier
 from transom.kv.match import Match
 from transom.kv.resume import Resume
-from transom.kv.retention import Reason
+from transom.kv.retention import Reason, Window
 from transom.scheduler.backoff import Backoff
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
@@ -35,7 +35,7 @@ class _Fetch:
     reading: bool = False
     answers_seen: int = -1
     disappointments: int = 0
-    refused_with: tuple[int, int, int] | None = None  # the room that was too little
+    refused_with: tuple[int, ...] | None = None  # the room that was too little
     tried: set[tuple[PoolName, bytes]] = field(default_factory=set)
 
 
@@ -156,7 +156,7 @@ class Fetcher:
                 return False
             self._rank_again(request)
             fetch.deadline = fetch.deadline if fetch.reading else None
-        room = (len(ahead), tiers.device.spare("full"), tiers.device.spare("window"))
+        room = (len(ahead), *tiers.device.arena.occupancy)
         if len(ahead) == _LOOKAHEAD or (
             fetch.answers_seen == self._answers and fetch.refused_with in (None, room)
         ):
@@ -173,8 +173,9 @@ class Fetcher:
         if not fetch.reading:
             fetch.reading = True
             fetch.deadline = self._clock() + self._timeout + self._gain(request, matches, resume)
-        for other in (*ahead, request):
-            tiers.touch(other.keys)
+        for other in ahead:
+            tiers.touch(other.keys[: other.position // self._layout.page_size])
+        tiers.touch(request.keys[: resume.pages])
         self._read(request, resume, wanted, tier)
         return True
 
@@ -183,16 +184,18 @@ class Fetcher:
     ) -> Tier | None:
         """A tier that can take the pages without losing the rest of the prefix, or an earlier request's."""
         others = sum(len(other.keys) + 1 for other in ahead)
-        host = self._tiers.host
-        fits = resume.pages <= host.full.total and all(
-            len(keys) <= host.spare(p) for p, keys in wanted.items()
-        )
+        host, (full, window) = self._tiers.host, (len(wanted.get(pool, ())) for pool in POOLS)
+        fits = resume.pages <= host.full.total and host.has_room(full, window)
         tier: Tier = "host" if fits else "device"
         cache = self._tiers.caches[tier]
-        present = map(cache.full.page_of.get, request.keys[: resume.pages])
-        kept = sum(page is not None and not cache.full.pins[page] for page in present)
-        needs: dict[PoolName, int] = {"full": others + kept, "window": 0}
-        if all(needs[pool] + len(wanted.get(pool, ())) <= cache.spare(pool) for pool in POOLS):
+        full_hits, window_hits = (
+            [pool.page_of[key] for key in keys if key in pool.page_of]
+            for pool, keys in (
+                (cache.full, request.keys[: resume.pages]),
+                (cache.window, self._window_of(request, resume)),
+            )
+        )
+        if cache.has_room(others + full, window, full_hits=full_hits, window_hits=window_hits):
             return tier
         return "host" if fits and not ahead else None  # nothing that it could wait for frees host memory
 
@@ -249,8 +252,9 @@ class Fetcher:
                     return
                 if not reads:
                     self._timed_from = self._clock()
-                batch = keys[first : first + most]
-                call = StoreCall("get", pool, batch, tier, [cache.reserve(pool) for _ in batch])
+                if not (batch := keys[first : first + min(most, cache.arena.room(pool))]):
+                    return  # earlier batches lie scattered, and leave room once they have landed
+                call = StoreCall("get", pool, batch, tier, cache.reserve(pool, len(batch)))
                 if pool == "window":
                     self._windows[call] = self._window_of(request, resume)
                 self._send(call, request)
@@ -262,7 +266,7 @@ class Fetcher:
             pool.lift_quarantine(page, key if there else None)
         if (window := self._windows.pop(call, None)) and any(found):
             pages = [pool.page_of[key] for key in window if key in pool.page_of]
-            cache.retention.retain(window[-1], pages, Reason.END)
+            cache.retention.retain(window[-1], Window(pages, Reason.END))
 
     def _count_read(self, call: StoreCall, found: Sequence[bool], *, failed: bool) -> None:
         """Reads overlap, so each is charged the time since the one before it ended."""

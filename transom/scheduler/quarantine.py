@@ -14,7 +14,7 @@ class QuarantineWatch:
         self._small_at = now
 
     def check(self, pools: Iterable[tuple[int, int]], now: float) -> None:
-        """Each pool is its pages in quarantine, and its size."""
+        """Each pool is its frames in quarantine, and its size."""
         if all(lost <= _MOST_SHARE * total for lost, total in pools):
             self._small_at = now
         elif now - self._small_at > _MOST_SECONDS:

@@ -8,7 +8,7 @@ from transom.kv.cache import KVCache, PageTable
 from transom.kv.layout import POOLS, PoolName, Tier
 from transom.kv.match import Match, match_pages
 from transom.kv.resume import Resume, choose_resume
-from transom.kv.retention import Reason
+from transom.kv.retention import Window
 from transom.kv.stored import StoredKeys
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
@@ -61,10 +61,8 @@ class Tiers:
         return choose_resume(matches or self.match(request), request.length, self._layout, self._meter.rates)
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Deepest first, so that a prefix outlives the pages that depend on it."""
         for cache in self.caches.values():
-            if cache.full.total:
-                cache.full.touch(reversed(keys))
+            cache.touch(keys)
 
     def open(self, request: Request, headroom: int) -> Admission | None:
         """Take device pages for a request that computes its own prompt."""
@@ -86,13 +84,14 @@ class Tiers:
         )
         if pages is None:
             return None
+        self.device.returns.arrive(pages.visit, resume.pages)
         host_full, host_window = self.host.full.page_of, self.host.window.page_of
         loads = self._loads(
             pages,
             [host_full[keys[index]] for index in pages.unfilled_full],
             [host_window[keys[index]] for index in pages.unfilled_window],
         )
-        self.host.full.touch(reversed(keys[: resume.pages]))
+        self.host.touch(keys[: resume.pages])
         self.host.retention.supersede(keys[: resume.pages])
 
         loaded = {keys[index] for index in pages.unfilled_full}
@@ -123,6 +122,8 @@ class Tiers:
         )
         if pages is None:
             return None
+        if tier == "device":
+            cache.returns.arrive(pages.visit, pages.visit.known)  # what it lacks is read, not computed
         loads = []
         if staged := request.staged:
             pages.unfilled_full = list(range(pages.shared, self._layout.pages_for(position)))
@@ -138,9 +139,11 @@ class Tiers:
             request.staged = None
 
     def close(self, pages: PageTable) -> None:
+        keys = pages.keys[: pages.finished]
+        self.device.returns.depart(pages.visit, keys)
         self.device.close(pages)
         if self.host.full.total:
-            self.host.full.touch(reversed(pages.keys[: pages.finished]))
+            self.host.full.touch(keys)
 
     def take_copies(self) -> list[Copy]:
         copies, self._unsent_copies = self._unsent_copies, []
@@ -149,8 +152,7 @@ class Tiers:
     def end_copy(self, ended: CopyEnded) -> None:
         copy = ended.copy
         if copy.upward:
-            for page in reversed(copy.host_pages):
-                self.host.pools[copy.pool].unpin(page)
+            self.host.pools[copy.pool].unpin_all(copy.host_pages)
         else:
             self._end_save(copy)
         self._meter.count_copy(
@@ -159,13 +161,11 @@ class Tiers:
 
     def _end_save(self, save: Copy) -> None:
         device, host = self.device.pools[save.pool], self.host.pools[save.pool]
-        for key, source, target in reversed(
-            [*zip(self._saves.pop(save), save.device_pages, save.host_pages, strict=True)]
-        ):
+        for key, target in zip(self._saves.pop(save), save.host_pages, strict=True):
             del self.saving[save.pool][key]
             host.publish(target, key)
-            host.unpin(target)
-            device.unpin(source)
+        host.unpin_all(save.host_pages)
+        device.unpin_all(save.device_pages)
 
     def _loads(self, pages: PageTable, host_full: list[int], host_window: list[int]) -> list[Copy]:
         full = [pages.full[index] for index in pages.unfilled_full]
@@ -173,8 +173,7 @@ class Tiers:
         loads = [Copy("full", full, host_full, upward=True), Copy("window", window, host_window, upward=True)]
         loads = [load for load in loads if load.host_pages]
         for load in loads:
-            for page in load.host_pages:
-                self.host.pools[load.pool].pin(page)
+            self.host.pools[load.pool].pin_all(load.host_pages)
         self._unsent_copies += loads
         return loads
 
@@ -183,24 +182,26 @@ class Tiers:
         self._save("full", keys[: max(0, self.host.full.total - first)])
         self.offer_to_store("full", keys)
 
-    def _save_window(self, keys: Sequence[bytes], reason: Reason) -> None:
+    def _save_window(self, keys: Sequence[bytes], window: Window) -> None:
         host, saving = self.host.window, self.saving["window"]
-        if host.available >= len(keys):
-            present = [host.pin(host.page_of[key]) for key in keys if key in host.page_of]
+        present = [host.page_of[key] for key in keys if key in host.page_of]
+        if self.host.has_room(window=len(keys) - len(present), window_hits=present) and host.total:
+            host.pin_all(present)
             self._save("window", keys)
-            self.host.retention.retain(
-                keys[-1], [saving[key] if key in saving else host.page_of[key] for key in keys], reason
-            )
-            for page in present:
-                host.unpin(page)
+            pages = [saving[key] if key in saving else host.page_of[key] for key in keys]
+            self.host.retention.retain(keys[-1], window._replace(pages=pages))
+            host.unpin_all(present)
         self.offer_to_store("window", keys)
 
     def _save(self, pool: PoolName, keys: Sequence[bytes]) -> None:
         device, host, saving = self.device.pools[pool], self.host.pools[pool], self.saving[pool]
-        keys = [key for key in keys if key not in host.page_of and key not in saving][: host.available]
-        if keys:
-            sources = [device.pin(device.page_of[key]) for key in keys]
-            save = Copy(pool, sources, [self.host.allocate(pool) for _ in keys])
+        keys = [key for key in keys if key not in host.page_of and key not in saving]
+        if keys := keys[: self.host.arena.room(pool)]:
+            sources = [device.page_of[key] for key in keys]
+            device.pin_all(sources)
+            save = Copy(pool, sources, self.host.arena.allocate(pool, len(keys)))
+            for source, target in zip(sources, save.host_pages, strict=True):
+                host.worths[target] = device.worths[source]
             saving.update(zip(keys, save.host_pages, strict=True))
             self._saves[save] = keys
             self._unsent_copies.append(save)

@@ -1,0 +1,149 @@
+"""One tier's frames, shared by both kinds of page. Only an empty one changes kind, so no byte moves."""
+
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse
+from typing import Any
+
+from transom.kv.eviction import HELD, SPENT, Ranking, Worth, evictions
+from transom.kv.frames import ArenaSize
+from transom.kv.layout import PoolName
+from transom.kv.pool import PagePool
+from transom.kv.retention import Retention
+from transom.kv.returns import Returns
+from transom.wire.messages import PoolUse
+
+
+class Arena:
+    """Room is counted in busy frames, which hold a pinned or quarantined page. All others can be emptied."""
+
+    def __init__(self, size: ArenaSize, returns: Returns) -> None:
+        self.size, self._returns = size, returns
+        self.free_frames = list(reversed(range(size.frames)))
+        self.full = PagePool(size, "full", self.free_frames, returns.clock)
+        self.window = PagePool(size, "window", self.free_frames, returns.clock)
+        self.pools: dict[PoolName, PagePool] = {"full": self.full, "window": self.window}
+        self.retention = Retention(self.window, returns.clock)
+        self.full.on_evict = self.retention.drop
+        self.claimed = 0  # window pages that admitted requests have, or are promised
+        self.filled = 0.0  # how many times over full pages have filled it, since this was last reset
+
+    @property
+    def occupancy(self) -> tuple[int, ...]:
+        """While this stays the same, so does the room."""
+        full, window = self.full, self.window
+        return len(full.busy), full.busy_pages, len(window.busy), window.busy_pages, self._promised()
+
+    def has_room(
+        self,
+        full: int = 0,
+        window: int = 0,
+        *,
+        claim: int | None = None,
+        full_hits: Iterable[int] = (),
+        window_hits: Iterable[int] = (),
+    ) -> bool:
+        """For new pages of both kinds and for pinning hits, without holding up an admitted request.
+
+        `claim` is how many more window pages are to be promised: by default, the new ones.
+        """
+        full_frames = self.full.frames_needed(full, full_hits)
+        window_frames = self._window_frames(window, window if claim is None else claim, window_hits)
+        return (
+            full_frames <= self.full.most_frames
+            and window_frames <= self.window.most_frames
+            and full_frames + window_frames <= self.size.frames
+        )
+
+    def room(self, name: PoolName) -> int:
+        """The most new pages of one kind for which it `has_room`."""
+        pool, most = self.pools[name], self._most_busy(name)
+        taken = pool.busy_pages if name == "full" else max(pool.busy_pages, self._promised())
+        return max(0, most * pool.per_frame - taken) if len(pool.busy) <= most else 0
+
+    def claimable(self) -> int:
+        """Window pages that can be had right now against claims. Copies under way may hold up the rest."""
+        return self._most_busy("window") * self.window.per_frame - self.window.busy_pages
+
+    def idle_windows(self) -> int:
+        """Window pages that can be had without evicting anything of worth."""
+        window = self.window
+        frames = min(len(self.free_frames), window.most_frames - window.frames)
+        return frames * window.per_frame + len(window.ranking.worths)
+
+    def allocate(
+        self, name: PoolName, count: int, worth: Worth = HELD, *, after: int | None = None, leave: int = 0
+    ) -> list[int]:
+        """Pin new pages, for which there must be room. They `leave` room for so many of the other kind.
+
+        They start in the frame of the page that they come `after`, so that frames age together.
+        """
+        pool, most_busy = self.pools[name], self._most_busy(name, leave)
+        pages: list[int] = []
+        frame = None if after is None else after // pool.per_frame
+        cramped = self._clear_busy_frames(pool)
+        victims: dict[bool, Iterator[None]] = {}
+        while (missing := count - len(pages)) > 0:
+            may_grow = pool.frames < pool.most_frames
+            if frame in pool.holes:
+                pages += pool.fill(frame, missing, worth if name == "full" else SPENT)
+            elif len(pool.busy) >= most_busy:
+                frame = next(cramped)
+            elif may_grow and self.free_frames and (missing >= pool.per_frame or not pool.holes):
+                frame = pool.take_frame()
+            elif pool.holes:
+                frame = next(reversed(pool.holes))
+            else:
+                if may_grow not in victims:
+                    victims[may_grow] = self._evictions(None if may_grow else name)
+                next(victims[may_grow])
+        if name == "full" and count:
+            self.filled += count / pool.total
+        return pages
+
+    def use(self, name: PoolName) -> PoolUse:
+        """Empty frames are free for both kinds, so the total follows the traffic."""
+        pool = self.pools[name]
+        frames = min(pool.most_frames, pool.frames + len(self.free_frames))
+        total, lost = frames * pool.per_frame, len(pool.quarantined)
+        return PoolUse(total, total - pool.used, pool.used - pool.busy_pages, pool.busy_pages - lost, lost)
+
+    def frame_use(self) -> PoolUse:
+        total, free = self.size.frames, len(self.free_frames)
+        busy = len(self.full.busy) + len(self.window.busy)
+        lost = sum(lost for lost, _ in self.quarantined_frames())
+        return PoolUse(total, free, total - free - busy, busy - lost, lost)
+
+    def quarantined_frames(self) -> list[tuple[int, int]]:
+        """Of each kind, and the most that it may have."""
+        return [
+            (len({page // pool.per_frame for page in pool.quarantined}), pool.most_frames)
+            for pool in self.pools.values()
+        ]
+
+    def _promised(self) -> int:
+        return self.claimed + len(self.window.quarantined)
+
+    def _window_frames(self, new_pages: int = 0, claim: int = 0, hits: Iterable[int] = ()) -> int:
+        promised = -(-(self._promised() + claim) // self.window.per_frame)
+        return max(promised, self.window.frames_needed(new_pages, hits))
+
+    def _most_busy(self, name: PoolName, leave: int = 0) -> int:
+        other = self._window_frames(leave) if name == "full" else self.full.frames_needed(leave)
+        return min(self.pools[name].most_frames, self.size.frames - other)
+
+    def _evictions(self, only: PoolName | None) -> Iterator[None]:
+        rankings: list[Ranking[Any]] = [] if only == "window" else [self.full.ranking]
+        if only != "full":
+            rankings += [self.window.ranking, self.retention.ranking]
+        return evictions(rankings, self._returns.clock(), self._returns.horizon(self.size.frames))
+
+    def _clear_busy_frames(self, pool: PagePool) -> Iterator[int]:
+        """When no other frame may become busy, make a free page in one that is, whatever that evicts."""
+        frames = [frame for frame, busy in pool.busy.items() if busy < pool.per_frame]
+        yield from [frame for frame in frames if frame in pool.holes]
+        for frame in frames:
+            for page in filterfalse(pool.is_busy, reversed(pool.pages_of(frame))):
+                for window in list(pool.keepers.get(page, ())):
+                    self.retention.drop(window)
+                pool.evict(page)
+                yield frame

@@ -1,0 +1,110 @@
+"""Learns from page keys when conversations come back, and so how long it pays to hold one.
+
+Time is counted in the frames that requests have left behind. So nothing ages on an idle worker, and a gap
+compares directly with a tier's size.
+"""
+
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from transom.kv.frames import ArenaSize
+
+_MOST_MARKS = 1 << 17
+_GAPS = 2 ** (np.arange(128) / 4)  # the upper ends of a histogram's buckets
+_WIDTHS = np.diff(_GAPS, prepend=0)
+_HALF_LIFE_ARENAS = float(os.environ.get("X_HALF", 2))
+_GOOD_ENOUGH = float(os.environ.get("X_GOOD", 0.7))
+_MARGIN = float(os.environ.get("X_MARGIN", 1.25))
+
+
+@dataclass(slots=True)
+class _Departure:
+    at: float
+    common: int
+    awaited: bool = True
+
+
+class Visit(NamedTuple):
+    """What is known of a request's past on this worker."""
+
+    known: int  # pages that it has in common with an earlier request
+    common: int  # those of them that are no one conversation's own, such as a system prompt
+    follows: _Departure | None = None  # its conversation's last turn
+
+
+class Returns:
+    def __init__(self, size: ArenaSize, window_pages: int) -> None:
+        self.returning_pages = self.missed_pages = 0
+        self._size, self._window_frames = size, window_pages / size.window_per_frame
+        self._now = self._departed = 0.0
+        self._returned = np.zeros(len(_GAPS))
+        self._marks: OrderedDict[bytes, _Departure] = OrderedDict()
+        self._horizons: dict[int, float] = {}
+
+    def clock(self) -> float:
+        return self._now
+
+    def recognise(self, keys: Sequence[bytes], cached: int) -> Visit:
+        """Only the first request to share a departure's pages continues it. Later ones share a prefix."""
+        key = next(filter(self._marks.__contains__, reversed(keys)), None)
+        known = keys.index(key) + 1 if key else 0
+        if key and (last := self._marks[key]).awaited:
+            return Visit(known, min(known, last.common), last)
+        return Visit(max(known, cached), max(known, cached))
+
+    def arrive(self, visit: Visit, reused: int) -> None:
+        if last := visit.follows:
+            last.awaited = False
+            bucket = min(int(_GAPS.searchsorted(self._now - last.at)), len(_GAPS) - 1)
+            self._returned[bucket] += self._frames(visit.known - visit.common)
+            self.returning_pages += visit.known
+            self.missed_pages += max(0, visit.known - reused)
+            self._horizons.clear()
+
+    def depart(self, visit: Visit, keys: Sequence[bytes]) -> None:
+        """Marks thin out from the end, as the next turn may rewrite some of it."""
+        if not keys:
+            return
+        frames = self._frames(max(0, len(keys) - visit.common))
+        fading = 0.5 ** (frames / (_HALF_LIFE_ARENAS * self._size.frames))
+        self._returned *= fading
+        self._departed = self._departed * fading + frames
+        self._now += frames
+        self._horizons.clear()
+        departure, new_pages = _Departure(self._now, visit.common), max(1, len(keys) - visit.known)
+        for back in (0, *(1 << power for power in range((new_pages - 1).bit_length()))):
+            self._marks[keys[-1 - back]] = departure
+            self._marks.move_to_end(keys[-1 - back])
+        while len(self._marks) > _MOST_MARKS:
+            self._marks.popitem(last=False)
+
+    def horizon(self, frames: int) -> float:
+        """How long a tier of this size should hold a conversation, or 0 if age alone should decide."""
+        if frames not in self._horizons:
+            self._horizons[frames] = self._best_horizon(frames)
+        return self._horizons[frames]
+
+    def _best_horizon(self, frames: int) -> float:
+        """Holding each conversation up to a gap earns some hits, and occupies some memory.
+
+        Eviction by age holds them all for the gap at which that fills the tier. Holding fewer for longer
+        is better if it earns more for the same memory. The longest gap that earns nearly the most is chosen,
+        since a held conversation is also served sooner, and so returns more often.
+        """
+        if not (returned := self._returned.sum()):
+            return 0.0
+        hits = self._returned.cumsum() / max(self._departed, returned)
+        memory = ((1 - np.append(0, hits[:-1])) * _WIDTHS).cumsum()
+        yields = np.where((memory >= frames) & (self._returned > 0.01 * returned), hits / memory, 0)
+        by_age = min(int(memory.searchsorted(frames)), len(_GAPS) - 1)
+        best = max(yields.max(), hits[by_age] / memory[by_age])
+        good = np.flatnonzero(yields > _GOOD_ENOUGH * best)
+        return _MARGIN * float(_GAPS[good[-1]]) if len(good) else 0.0
+
+    def _frames(self, pages: int) -> float:
+        return pages / self._size.full_per_frame + self._window_frames
