@@ -28,7 +28,7 @@ def until_all_reads_are_open(sim):
 
 
 def pinned(worker):
-    return [pool.use().pinned for pool in worker.cache.pools.values()]
+    return [worker.cache.arena.use(pool).pinned for pool in worker.cache.pools]
 
 
 @pytest.mark.parametrize("turns", range(14))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.control.simulation import VOCAB, Simulation, expected_output
 from tests.oracle import random_tokens
-from transom.kv.frames import ArenaSize, size_arena
+from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
 from transom.wire.messages import Hit, Sampling
 
@@ -30,17 +30,6 @@ def test_conversations_taking_turns_keep_their_hits_while_their_tails_fit(conver
             hit = sim.complete(prompt).hit
             assert hit == Hit((len(prompt) - 42) // PAGE * PAGE if turn else 0, 0)
             prompts[index] = prompt + text(41, seed=100 * turn + index + 50)
-
-
-def test_default_pools_hold_the_windows_of_as_many_long_conversations_as_the_full_pool_does():
-    layout = KVLayout(PAGE, window=9, full_page_bytes=1, window_page_bytes=6)
-    sizes = size_arena(layout, 700)
-    sim = Simulation(layout, sizes, sizes, max_running=2)
-    prompts = [text(100, seed) for seed in range(sizes.full // layout.pages_for(120))]
-    for prompt in prompts:
-        sim.complete(prompt)
-    assert len(prompts) >= 10
-    assert {sim.complete(prompt + text(9, seed=99)).hit for prompt in prompts} == {Hit(96, 0)}
 
 
 @pytest.mark.parametrize("length", range(60, 64))

@@ -149,7 +149,7 @@ def test_a_decoder_with_no_room_takes_the_hand_over_in_host_memory():
     while second not in sim.started:
         sim.turn()
     assert first not in sim.ended and not sim.outputs[second] and not sim.prefill.scheduler.requests
-    assert sim.decode.caches["host"].full.use().pinned >= 26
+    assert sim.decode.caches["host"].arena.use("full").pinned >= 26
     sim.run()
     assert sim.ended[second] == "length"
 
