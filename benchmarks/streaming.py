@@ -20,6 +20,7 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from benchmarks.stack import free_port
+from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
 from transom.models.source import fetch_model
 from transom.serving import http
@@ -33,7 +34,6 @@ from transom.wire.messages import (
     Generate,
     Hit,
     Load,
-    PoolUse,
     RankMemory,
     Started,
     Ticket,
@@ -50,7 +50,8 @@ class InstantDecoder(LinkHost):
         super().__init__("decode", ServiceSettings())
         layout, ranks = KVLayout.of(spec, 64, 4), [RankMemory(0, "", b"", None)]
         engine = EngineInfo(spec.config_digest, "", layout, "", 8192, CONNECTIONS, 8192, 0, (0, 8192), ranks)
-        self.info, self._loads[0] = replace(self.info, engine=engine), Load(full=PoolUse(1 << 20))
+        engine = replace(engine, arena=ArenaSize.split(1 << 20, 1 << 20))
+        self.info, self._loads[0] = replace(self.info, engine=engine), Load()
         self.tickets: list[Ticket] = []
 
     async def run(self, port: int, stop: asyncio.Event) -> None:

@@ -261,6 +261,8 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class PoolUse:
+    """Frames, or one kind's pages. Free frames are free pages of either kind, so a kind's total moves."""
+
     total: int = 0
     free: int = 0
     cached: int = 0
@@ -335,6 +337,8 @@ class Load:
     replayed_steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    returning_tokens: int = 0  # of prompts, that it had held for a conversation which then came back
+    returning_missed_tokens: int = 0  # those of them that it had to compute again
     drafted_tokens: int = 0  # that were verified
     accepted_tokens: int = 0
     experts: ExpertUse | None = None  # the whole worker's, in its first domain's report

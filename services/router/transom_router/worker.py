@@ -46,10 +46,15 @@ class Domain:
         return load.decoding + len(jobs), load.decoding_keys + sum(job.length for job in jobs)
 
     def is_full(self, length: int) -> bool:
-        rows, keys = self.batch()
+        """Whether one more request would lack a place, or frames for its pages of both kinds."""
+        (rows, keys), layout, arena = self.batch(), self.engine.layout, self.engine.arena
+        full = layout.pages_for(keys + length)
+        window = (rows + 1) * (layout.window_pages + 1) if layout.window else 0
         return (
             rows >= self.engine.max_running
-            or keys + length > self.load.full.total * self.engine.layout.page_size
+            or full > arena.full
+            or window > arena.window
+            or arena.frames_for(full, window) > arena.frames
         )
 
     def is_failing(self, now: float) -> bool:

@@ -1,0 +1,41 @@
+"""What a router makes of a worker's account of its memory."""
+
+from dataclasses import replace
+
+import pytest
+
+from transom.kv.frames import size_arena
+from transom.kv.layout import KVLayout
+from transom.wire.messages import EngineInfo, Load, RankMemory, WorkerInfo
+from transom_router.worker import Domain, Worker
+
+# A frame holds four full pages or one window page, and a request has three window pages.
+HYBRID = KVLayout(page_size=8, window=17, full_page_bytes=100, window_page_bytes=400)
+MEMORY = 120 * 400
+
+
+def decoder(layout, *loads, window_memory=None, max_running=4096):
+    arena, ranks = size_arena(layout, MEMORY, window_memory), [RankMemory(0, "", b"", None)]
+    engine = EngineInfo("", "", layout, "", 4096, max_running, 0, 1.0, (0, 4096), ranks, arena)
+    info = WorkerInfo("d", "decode", 1, engine)
+    return Domain(Worker("decode", "url", print, info, dict(enumerate(loads))), "d", 0, engine, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "length", "most"),
+    [
+        (HYBRID, {}, 32, 30),  # four frames each, of which full pages alone would count one
+        (HYBRID, {}, 288, 10),
+        (HYBRID, {"max_running": 7}, 32, 7),
+        (HYBRID, {"window_memory": 12 * 400}, 32, 4),
+        (HYBRID, {"window_memory": 90 * 400}, 320, 3),
+        (replace(HYBRID, window=None, window_page_bytes=0), {}, 32, 120),
+    ],
+)
+def test_a_decoder_is_full_when_both_kinds_of_pages_fill_its_arena(layout, settings, length, most):
+    def is_full(running):
+        return decoder(layout, Load(decoding=running, decoding_keys=running * length), **settings).is_full(
+            length
+        )
+
+    assert [is_full(running) for running in (0, most - 1, most)] == [False, False, True]
