@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.routing import print_table
+from benchmarks.plans import print_table, sessions_of
 from transom.engine.config import SchedulingConfig
 from transom.kv.cache import KVCache, PageTable
 from transom.kv.layout import KVLayout
@@ -20,7 +20,6 @@ from transom.models.source import fetch_config
 from transom.spec import parse_spec, read_json
 from transom_cli.load.settings import LoadSettings
 from transom_cli.load.summary import Summary
-from transom_cli.load.traces import read_trace
 from transom_cli.load.workload import Workload
 from transom_cli.plan.planner import Planner
 from transom_cli.plan.settings import FleetSettings
@@ -73,7 +72,7 @@ def simulate(config: Path, trace: Path, setup: Setup) -> Summary:
         kv_memory=f"{setup.device}GiB", host_kv_memory=f"{setup.host}GiB", local_prefill_tokens=0
     )
     planner = Planner(spec, fleet, engine, KVCache if setup.retention else WithoutRetention, layout)
-    return planner.run(Workload(read_trace([trace]), LoadSettings(), seed=0), lambda *_: None)
+    return planner.run(Workload(sessions_of(trace), LoadSettings(), seed=0), lambda *_: None)
 
 
 def main() -> None:

@@ -7,18 +7,18 @@ same conversations, and 4 prefill and 4 decode workers of 4 H200s each. Only pre
 import argparse
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
 
+from benchmarks.plans import print_table, sessions_of
 from transom.engine.config import SchedulingConfig
 from transom.models.source import fetch_config
 from transom.spec import parse_spec, read_json
 from transom_cli.load.settings import LoadSettings
 from transom_cli.load.summary import Summary, measured, percentiles
-from transom_cli.load.traces import read_trace
 from transom_cli.load.workload import Workload
 from transom_cli.plan.planner import Planner
 from transom_cli.plan.settings import FleetSettings, PolicyName
@@ -44,7 +44,7 @@ def simulate(config: Path, trace: Path, run: Run) -> Summary:
     fleet = FleetSettings(gpu="h200", tp=4, prefill=4, decode=4, decode_kv_memory="180GiB", policy=policy)
     patience = 0 if in_arrival_order else SchedulingConfig().queue_patience
     engine = SchedulingConfig(kv_memory=f"{gib}GiB", queue_patience=patience)
-    workload = Workload(read_trace([trace]), LoadSettings(concurrency=sessions, duration=SECONDS), seed=0)
+    workload = Workload(sessions_of(trace), LoadSettings(concurrency=sessions, duration=SECONDS), seed=0)
     planner = Planner(parse_spec(read_json(config)), fleet, engine)
     summary = planner.run(workload, lambda *_: None)
     served = [outcome for outcome in measured(planner.outcomes, workload) if not outcome.error]
@@ -55,13 +55,6 @@ def simulate(config: Path, trace: Path, run: Run) -> Summary:
         ),
         "short_ttft": percentiles([o.ttft for o in served if o.prompt_tokens < LONG_PROMPT]),
     }
-
-
-def print_table(heads: list[str], rows: Sequence[Sequence[object]]) -> None:
-    lines: list[Sequence[object]] = [heads, ["--:"] * len(heads), *rows]
-    for cells in lines:
-        print("|", " | ".join(map(str, cells)), "|")
-    print()
 
 
 def report(results: dict[Run, Summary]) -> None:

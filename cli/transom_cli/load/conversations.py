@@ -1,5 +1,7 @@
 """Made-up chat, for when there is no trace."""
 
+import random
+
 import numpy as np
 
 from transom_cli.load.settings import ConversationSettings
@@ -20,12 +22,15 @@ water wind window wood word world year
 
 def make_conversations(settings: ConversationSettings) -> list[Session]:
     """A turn's tokens are the system message and the user's messages. The answers come from the server."""
-    sessions = []
+    sessions, rng = [], random.Random(0)
     system, message = settings.system_tokens, settings.message_tokens
     for number in range(1, settings.conversations + 1):
         blocks = np.repeat(np.array([0, number], np.uint64), [system, settings.turns * message])
         lengths = range(system + message, len(blocks) + 1, message)
-        sessions.append(Session(0, [Turn(n, settings.answer_tokens, blocks[:n], 1) for n in lengths]))
+        pauses = {n: settings.think_time * rng.expovariate(1) for n in lengths}
+        sessions.append(
+            Session(0, [Turn(n, settings.answer_tokens, blocks[:n], 1, pauses[n]) for n in lengths])
+        )
     return sessions
 
 

@@ -57,10 +57,14 @@ class ConversationSettings:
     """The length of each user message."""
     answer_tokens: int = 32
     """The length of each answer."""
+    think_time: float = 0.0
+    """The mean pause between an answer and the next message, in seconds. Pauses vary at random."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "conversations", "turns", "message_tokens", "answer_tokens")
-        require_at_least(self, 0, "system_tokens")
+        require_at_least(self, 0, "system_tokens", "think_time")
+        if not math.isfinite(self.think_time):
+            raise SetupError("--think-time must be finite")
         if self.conversations * (self.system_tokens + self.turns * self.message_tokens) > _MOST_TOKENS:
             raise SetupError(f"the conversations must have at most {_MOST_TOKENS} tokens among them")
 

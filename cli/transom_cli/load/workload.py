@@ -13,7 +13,7 @@ from transom.errors import SetupError
 from transom_cli.load.settings import LoadSettings
 from transom_cli.load.traces import Session, Turn
 
-# Ordinary tokens in any vocabulary, even one of bytes.
+# Ordinary tokens in any vocabulary, even one of bytes. The kinds are a power of two.
 FIRST_TOKEN, TOKEN_KINDS = 100, 128
 _WARM_UP_SHARE = 0.25
 
@@ -89,8 +89,8 @@ class Workload:
         blocks = np.append(turn.blocks, np.uint64((1 << 63) + next(self._tails)))
         indices = (positions * (self.settings.scale / turn.block_size)).astype(np.intp)
         salt = np.uint64(self._seed << 32 | call.copy % (1 << 32))
-        mixed = _mix(_mix(_mix(blocks) ^ salt).take(indices, mode="clip") + positions)
-        return (mixed % np.uint64(TOKEN_KINDS)).astype(np.uint32) + np.uint32(FIRST_TOKEN)
+        positions += _mix(_mix(blocks) ^ salt).take(indices, mode="clip")
+        return (_mix(positions).astype(np.uint32) & np.uint32(TOKEN_KINDS - 1)) + np.uint32(FIRST_TOKEN)
 
     def _calls(self, turns: Sequence[Turn], copy: int, start: float) -> Iterator[Call]:
         yield Call(start, turns[0], copy, True)
@@ -99,7 +99,10 @@ class Workload:
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    """SplitMix64's finaliser, in place."""
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values

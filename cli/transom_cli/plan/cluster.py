@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -11,7 +12,6 @@ from transom.kv.cache import KVCache
 from transom.kv.layout import PoolName
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
-from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
 from transom.scheduler.step import (
     Copy,
@@ -33,6 +33,7 @@ from transom.wire.messages import (
     WorkerInfo,
     peer_address,
 )
+from transom_cli.plan.coasting import ANY_TOKEN, CoastingDecoder
 from transom_cli.plan.cost import CostModel
 from transom_cli.plan.store import SimulatedStore
 from transom_router.dispatcher import Dispatcher
@@ -42,7 +43,6 @@ from transom_router.settings import RouterSettings
 from transom_router.worker import Worker
 
 _HOP_SECONDS = 1e-3  # to a worker
-_ANY_TOKEN = (0,)
 
 
 class Clock:
@@ -66,6 +66,15 @@ class Clock:
             self.now = until
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class _Run:
+    """A step on the device, with its repeats."""
+
+    began: float
+    step_seconds: float
+    repeats: int
+
+
 class SimulatedWorker:
     """Stands in for a worker's front and its step loop."""
 
@@ -80,7 +89,7 @@ class SimulatedWorker:
     ) -> None:
         self._cluster, self._clock, self._cost = cluster, cluster.clock, cost
         self.scheduler: Scheduler = (
-            DecodeScheduler(cache, config, self._clock, self._read)
+            CoastingDecoder(cache, config, self._clock, self._read)
             if role == "decode"
             else PrefillScheduler(cache, config, self._clock)
         )
@@ -91,6 +100,7 @@ class SimulatedWorker:
         self.busy_seconds = 0.0
         self.alive = True
         self._steps: deque[Step] = deque()
+        self._run: _Run | None = None
         self._free_at: defaultdict[str, float] = defaultdict(
             float
         )  # each link carries one transfer at a time
@@ -104,6 +114,7 @@ class SimulatedWorker:
             if peer := self._cluster.workers.get(sender):
                 peer.post(self.address, LinkLost("it takes no connections"))
             return
+        self._stop_coasting()
         self.scheduler.handle(sender, message)
         if not self._ticking:
             self._tick()
@@ -120,8 +131,8 @@ class SimulatedWorker:
     def _turn(self, *, ticked: bool = False) -> None:
         while len(self._steps) < STEPS_IN_FLIGHT and (step := self.scheduler.plan()):
             self._steps.append(step)
-            if len(self._steps) == 1:
-                self._begin_step()
+        if self._steps and not self._run:
+            self._begin_step()
         for transfer in self.scheduler.take_transfers():
             assert isinstance(transfer, Copy | StoreCall)  # a plan has no media and no grammars
             self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
@@ -138,17 +149,33 @@ class SimulatedWorker:
                 peer.post(self.address, message)
 
     def _begin_step(self) -> None:
-        seconds = self._cost.step_seconds(self._steps[0].rows)
+        scheduler, seconds = self.scheduler, self._cost.step_seconds(self._steps[0].rows)
         self.busy_seconds += seconds
-        self._clock.after(seconds, self._end_step)
+        repeats = scheduler.take_pages_to_coast() if isinstance(scheduler, CoastingDecoder) else 0
+        self._await(_Run(self._clock.now, seconds, repeats))
 
-    def _end_step(self) -> None:
-        if self.alive:
-            rows = self._steps.popleft().rows
-            self.scheduler.commit(StepResult([_ANY_TOKEN if row.sampling else () for row in rows]))
-            if self._steps:
-                self._begin_step()
-            self._turn()
+    def _stop_coasting(self) -> None:
+        """A message may change the next step to be planned, so the repeat under way is the last."""
+        if (run := self._run) and (
+            done := int((self._clock.now - run.began) / run.step_seconds)
+        ) < run.repeats:
+            self._await(_Run(run.began, run.step_seconds, done))
+
+    def _await(self, run: _Run) -> None:
+        self._run = run
+        ends_at = run.began + (1 + run.repeats) * run.step_seconds
+        self._clock.after(ends_at - self._clock.now, partial(self._end_step, run))
+
+    def _end_step(self, run: _Run) -> None:
+        if not self.alive or run is not self._run:
+            return
+        self._run, rows = None, self._steps.popleft().rows
+        if run.repeats and isinstance(self.scheduler, CoastingDecoder):
+            self.busy_seconds += (seconds := run.repeats * run.step_seconds)
+            self.scheduler.commit_coasted(run.repeats, seconds)
+        else:
+            self.scheduler.commit(StepResult([ANY_TOKEN if row.sampling else () for row in rows]))
+        self._turn()
 
     def _read(self, read: Read) -> None:
         assert read.pool != "embeddings"

@@ -26,6 +26,7 @@ from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, ParameterCounts
 from transom_cli.plan.policies import POLICIES
 from transom_cli.plan.settings import FleetSettings
+from transom_cli.plan.shortcuts import shortcuts
 from transom_cli.plan.store import SimulatedStore
 from transom_router.dispatcher import DISPATCH_TICK_SECONDS, Flight
 from transom_router.errors import ApiError
@@ -91,6 +92,7 @@ class Planner:
         if problem := self._router.fleet.unready():
             raise SetupError(problem)
 
+    @shortcuts()
     def run(self, workload: Workload, show_progress: Callable[[int, float], None]) -> Summary:
         workload.check_fits(self._router.fleet.max_context() or 0)
         self._workload, self._show_progress, self._ended_at = workload, show_progress, 0.0
@@ -151,7 +153,11 @@ class Planner:
             if isinstance(update, ApiError):
                 outcome.error = f"{update.status}: {update}"
             else:
-                outcome.arrivals.append(clock.now)
+                arrivals, count = outcome.arrivals, len(update.ids)
+                if count > 1:  # from steps that were taken as one
+                    last, gap = arrivals[-1], (clock.now - arrivals[-1]) / count
+                    arrivals.extend([last + gap * step for step in range(1, count)])
+                arrivals.append(clock.now)
                 if not update.finish:
                     return
                 outcome.cached_tokens, outcome.report = report.cached_tokens, asdict(report)
