@@ -56,8 +56,8 @@ SETUPS = [
 class WithoutRetention(KVCache):
     """Window pages stay on the device until they are the least recently used, and go no lower."""
 
-    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> bool:
-        return False
+    def _retain(self, table: PageTable, boundary: int, reason: Reason) -> None:
+        pass
 
 
 def simulate(config: Path, trace: Path, setup: Setup) -> Summary:

@@ -32,7 +32,7 @@ class Setup(NamedTuple):
     in_turn: bool = False
 
 
-SETUPS = {"one": Setup(1, 900), "four": Setup(4, 400), "turns": Setup(1, 600, in_turn=True)}
+SETUPS = {"one": Setup(1, 600), "four": Setup(4, 300), "turns": Setup(1, 400, in_turn=True)}
 ROOMS = (0.2, 0.3, 0.45, 0.5, 0.7, 0.9)
 AGENTS = 32  # for each prefiller
 DECODER_MEMORY = "24GiB"
@@ -74,11 +74,12 @@ def main() -> None:
     runs = [(setup, room) for setup in options.setup for room in options.room]
     summaries = run_all(partial(simulate, fetch_config(options.model), options), runs, options.processes)
     print("Simulated. Goodput counts first tokens within 5 s.\n")
-    heads = ["Setup", "Room", "GiB", "Hit rate, %", "Hit rate / room", "Goodput, /s", "Requests", "Failed"]
-    print_heads([*heads, "Longest wait, s"])
+    heads = ["Setup", "Room", "GiB", "Hit rate, %", "Hit rate / room", "Read from decoders, %"]
+    print_heads([*heads, "Goodput, /s", "Requests", "Failed", "Longest wait, s"])
     for (setup, room), summary in zip(runs, summaries, strict=True):
         hit_rate, longest = summary["hit_rate"], summary["ttft_seconds"]["max"]
         cells = [setup, room, f"{summary['gib']:.1f}", f"{100 * hit_rate:.1f}", f"{hit_rate / room:.2f}"]
+        cells.append(f"{100 * (summary['borrowed_rate'] or 0):.1f}")
         counts = [summary["requests"], summary["failed"]]
         print_row([*cells, f"{summary['goodput_per_second']:.2f}", *counts, f"{longest:.1f}"])
 

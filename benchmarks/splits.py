@@ -32,13 +32,13 @@ class Sweep(NamedTuple):
 
 
 SWEEPS = {
-    "short": Sweep((10, 20, 40), (40, 50, 60, 70)),
+    "short": Sweep((14, 20, 28), (50, 60, 70, 80)),
     "agents": Sweep((16, 32, 48), (2, 4, 8, 16)),
     "chat": Sweep((20, 60, 180), (4, 8, 16, 32)),
     "shifting": Sweep((10, 20, 40), (8, 16, 32, 50)),
 }
-CHATS, CHAT_SECONDS = 200, 80
-CHAT_TURNS, FIRST_TOKENS, TURN_TOKENS, ANSWER_TOKENS, THINK_SECONDS = 4, (512, 768), 128, 32, 10
+CHATS, CHAT_SECONDS = 200, 60
+CHAT_TURNS, FIRST_TOKENS, TURN_TOKENS, ANSWER_TOKENS, THINK_SECONDS = 4, (640, 896), 128, 32, 10
 AGENTS, AGENT_SECONDS = 16, 600
 CHAT_TRACE_REQUESTS = 2000
 _BLOCK = 64

@@ -66,7 +66,7 @@ def summarise(outcomes: Iterable[Outcome], workload: Workload, ended_at: float) 
         "hit_rate": share_of_prompts([outcome.cached_tokens for outcome in served]),
         **{
             f"{name}_rate": share_of_prompts([outcome.report.get(f"{name}_tokens") for outcome in served])
-            for name in ("device", "host", "store", "rebuilt", "window_lost")
+            for name in ("device", "host", "store", "borrowed", "rebuilt", "window_lost")
         },
         "predicted_exactly": sum(predictions) / len(predictions) if predictions else None,
         "ttft_seconds": percentiles([outcome.ttft for outcome in served]),
