@@ -54,7 +54,7 @@ SETUPS = [
 
 
 class WithoutRetention(KVCache):
-    """Window pages stay on the device until they are the least recently used, and go no lower."""
+    """Window pages stay on the device only until their room is wanted, and go no lower."""
 
     def _retain(self, table: PageTable, boundary: int, reason: Reason) -> None:
         pass

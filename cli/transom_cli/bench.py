@@ -38,8 +38,9 @@ def run_bench(
     output: OutputSettings,
 ) -> int:
     seed = secrets.randbits(32) if target.seed is None else target.seed
-    workload = Workload(read_trace(trace) if trace else make_conversations(made_up), load, seed)
     api = target.api if target.api != "auto" else "completions" if trace else "chat"
+    sessions = read_trace(trace) if trace else make_conversations(made_up)
+    workload = Workload(sessions, load, seed, feeds_back=not trace and api == "chat")
     bench = _Bench(workload, target, api, None if trace else workload.scaled(made_up.system_tokens))
     with progress_bar(workload) as show_progress:
         finished = asyncio.run(bench.run(show_progress))

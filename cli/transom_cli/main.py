@@ -50,6 +50,7 @@ Trace = Annotated[
     list[Path], Parameter(consume_multiple=True, help="Trace files, gzipped or not, or folders of them.")
 ]
 Load = Annotated[LoadSettings, Parameter(name="*", group="Load")]
+MadeUp = Annotated[ConversationSettings, Parameter(name="*", group="Without a trace")]
 Output = Annotated[OutputSettings, Parameter(name="*", group="Output")]
 _LOAD, _MADE_UP, _OUTPUT = LoadSettings(), ConversationSettings(), OutputSettings()
 _TARGET, _FLEET, _SCHEDULING = Target(), FleetSettings(), SchedulingConfig()
@@ -229,7 +230,7 @@ def bench(
     trace: Trace | None = None,
     target: Annotated[Target, Parameter(name="*", group="Server")] = _TARGET,
     load: Load = _LOAD,
-    made_up: Annotated[ConversationSettings, Parameter(name="*", group="Without a trace")] = _MADE_UP,
+    made_up: MadeUp = _MADE_UP,
     output: Output = _OUTPUT,
 ) -> int:
     """Measure any OpenAI-compatible server, with multi-turn conversations or a trace."""
@@ -242,17 +243,18 @@ def bench(
 def plan(
     model: Annotated[str, Parameter(help="A Hugging Face name, a folder or a config.json.")],
     *,
-    trace: Trace,
+    trace: Trace | None = None,
     revision: Revision = None,
     fleet: Annotated[FleetSettings, Parameter(name="*", group="Fleet")] = _FLEET,
     engine: Annotated[SchedulingConfig, Parameter(name="*", group="Engine")] = _SCHEDULING,
     load: Load = _LOAD,
+    made_up: MadeUp = _MADE_UP,
     output: Output = _OUTPUT,
 ) -> int:
     """Predict a fleet's hit rate, latency and capacity by simulation. It needs no weights and no GPU."""
     from transom_cli.plan.planner import run_plan
 
-    return run_plan(model, trace, fleet, engine, load, output, revision)
+    return run_plan(model, trace or [], fleet, engine, load, made_up, output, revision)
 
 
 @app.command

@@ -77,6 +77,8 @@ def _rows(summary: Summary) -> dict[str, str]:
         rows["Hit rate"] += ": {device_rate:.1%} device, {host_rate:.1%} host, {store_rate:.1%} store".format(
             **summary
         )
+        if summary["borrowed_rate"]:
+            rows["Hit rate"] += f"; {summary['borrowed_rate']:.1%} was read from a decoder"
         rows["Window misses"] = "{rebuilt_rate:.1%} of input rebuilt, {window_lost_rate:.1%} lost".format(
             **summary
         )

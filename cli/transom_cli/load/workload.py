@@ -28,7 +28,11 @@ class Call(NamedTuple):
 class Workload:
     """Whoever runs it takes each lane's calls in order, and asks `admit` before sending each."""
 
-    def __init__(self, sessions: Sequence[Session], settings: LoadSettings, seed: int) -> None:
+    def __init__(
+        self, sessions: Sequence[Session], settings: LoadSettings, seed: int, *, feeds_back: bool = False
+    ) -> None:
+        """With `feeds_back`, turns hold only the user's side, and whoever runs them adds the answers."""
+        self.feeds_back = feeds_back
         self.settings, self._sessions, self._seed = settings, sessions, seed % (1 << 32)
         self._steady = bool(settings.concurrency and settings.duration)
         self.measured_from = _WARM_UP_SHARE * (settings.duration or 0) if self._steady else 0.0
@@ -75,8 +79,13 @@ class Workload:
         return max(1, round(tokens / self.settings.scale))
 
     def check_fits(self, context: int) -> None:
-        turns = [turn for session in self._sessions for turn in session.turns]
-        if (needed := max(self.scaled(turn.length) + self.scaled(turn.output) for turn in turns)) > context:
+        needed = 0
+        for session in self._sessions:
+            answers = 0
+            for turn in session.turns:
+                answers = answers * self.feeds_back + self.scaled(turn.output)
+                needed = max(needed, self.scaled(turn.length) + answers)
+        if needed > context:
             scale = math.ceil(self.settings.scale * needed / max(1, context - 2))
             raise SetupError(
                 f"the longest request needs {needed} tokens and the context is {context}; try --scale {scale}"

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from transom.models.source import fetch_config
 from transom.serving.settings import ServiceSettings
 from transom.spec import ModelSpec, parse_spec, read_json
 from transom.wire.messages import Role, Sampling, Tokens
+from transom_cli.load.conversations import make_conversations
 from transom_cli.load.output import progress_bar, publish
-from transom_cli.load.settings import LoadSettings, OutputSettings
+from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings
 from transom_cli.load.summary import Outcome, Summary, measured, summarise
 from transom_cli.load.traces import read_trace
 from transom_cli.load.workload import Call, Workload
@@ -36,6 +37,13 @@ from transom_router.settings import RouterSettings
 MakeCache = Callable[[KVLayout, ArenaSize], KVCache]
 _WEIGHT_SHARE = 0.6  # of the GPUs that a worker gets by default
 _USABLE_SHARE = 0.85  # assumed for weights and KV; a real worker measures it
+
+
+@dataclass(slots=True)
+class _Lane:
+    calls: Iterator[Call]
+    history: "array[int]" = field(default_factory=lambda: array("I"))  # the last prompt and its answer
+    said: int = 0  # the user's tokens in it
 
 
 class Planner:
@@ -64,6 +72,7 @@ class Planner:
         self._cluster = Cluster(SimulatedStore(store_size, layout) if store_size else None)
         self._clock = self._cluster.clock
         buckets, self.kv_memory = deal_buckets(fleet.buckets), dict[Role, int]()
+        self.max_running: dict[Role, int] = {}
         counts: dict[Role, int] = {"prefill": fleet.prefill, "decode": fleet.decode}
         for role, workers in counts.items():
             memory = config.memory_bytes()[0]
@@ -78,6 +87,7 @@ class Planner:
             sizes, scheduling = size_scheduler(
                 spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device]
             )
+            self.max_running[role] = scheduling.max_running
             for _ in range(workers):
                 bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
                 self._cluster.add_worker(
@@ -96,8 +106,8 @@ class Planner:
     def run(self, workload: Workload, show_progress: Callable[[int, float], None]) -> Summary:
         workload.check_fits(self._router.fleet.max_context() or 0)
         self._workload, self._show_progress, self._ended_at = workload, show_progress, 0.0
-        for lane in workload.lanes():
-            self._queue_next(lane)
+        for calls in workload.lanes():
+            self._queue_next(_Lane(calls))
         self._clock.run(until=workload.measured_from)
         before = self._busy_seconds("prefill")
         self._clock.run(until=workload.ends_at if workload.measured_from else float("inf"))
@@ -124,7 +134,7 @@ class Planner:
         self._router.tick()
         loads = [(d.load, d.engine) for d in self._router.fleet.ready("decode")]
         for name, shares in {
-            "kv_memory": [load.full.pinned / load.full.total for load, _ in loads],
+            "kv_memory": [load.frames.pinned / load.frames.total for load, _ in loads],
             "max_running": [load.running / engine.max_running for load, engine in loads],
         }.items():
             self._decode_peak[name] = max(self._decode_peak[name], sum(shares) / len(shares))
@@ -135,11 +145,11 @@ class Planner:
     def _busy_seconds(self, role: Role) -> float:
         return sum(w.busy_seconds for w in self._cluster.workers.values() if w.info.role == role)
 
-    def _queue_next(self, lane: Iterator[Call]) -> None:
-        if call := next(lane, None):
+    def _queue_next(self, lane: _Lane) -> None:
+        if call := next(lane.calls, None):
             self._clock.after(call.pause, partial(self._send, lane, call))
 
-    def _send(self, lane: Iterator[Call], call: Call) -> None:
+    def _send(self, lane: _Lane, call: Call) -> None:
         workload, clock, report = self._workload, self._clock, KVReport()
         if not workload.admit(clock.now):
             return
@@ -147,6 +157,9 @@ class Planner:
         if not self._ticking:
             self._tick()
         tokens = array("I", workload.tokens(call).tobytes())
+        if workload.feeds_back:
+            lane.history = tokens[:] if call.opens else lane.history + tokens[lane.said :]
+            tokens, lane.said = lane.history, len(tokens)  # the router appends the answer
         outcome = Outcome(clock.now, len(tokens), workload.scaled(call.turn.output))
 
         def listen(update: Tokens | ApiError) -> None:
@@ -181,15 +194,21 @@ def run_plan(
     fleet: FleetSettings,
     config: SchedulingConfig,
     load: LoadSettings,
+    made_up: ConversationSettings,
     output: OutputSettings,
     revision: str | None = None,
 ) -> int:
-    workload = Workload(read_trace(trace), load, seed=0)
+    sessions = read_trace(trace) if trace else make_conversations(made_up)
+    workload = Workload(sessions, load, seed=0, feeds_back=not trace)
     planner = Planner(parse_spec(read_json(fetch_config(model, revision))), fleet, config)
     with progress_bar(workload) as show_progress:
         figures = planner.run(workload, show_progress)
     summary: Summary = {"simulated": True, "cost_model": ASSUMPTIONS, "model": model, "load": asdict(load)}
-    summary["fleet"] = asdict(fleet) | {"tp": planner.tp, "kv_memory_bytes": planner.kv_memory}
+    summary["fleet"] = asdict(fleet) | {
+        "tp": planner.tp,
+        "kv_memory_bytes": planner.kv_memory,
+        "max_running": planner.max_running,
+    }
     summary |= {"engine": asdict(config)} | figures
     rows = {}
     if (capacity := figures["prefill_capacity"])["requests_per_second"]:
@@ -200,7 +219,8 @@ def run_plan(
         )
     peak = figures["decode_peak_share"]
     rows["Decoders' peak"] = (
-        f"{peak['kv_memory']:.0%} of KV memory, {peak['max_running']:.0%} of --max-running"
+        f"{peak['kv_memory']:.0%} of KV memory, {peak['max_running']:.0%} of --max-running "
+        f"{planner.max_running['decode']}"
     )
     rows["KV memory"] = ", ".join(
         f"{role} {size / 2**30:.3g} GiB" for role, size in planner.kv_memory.items()
