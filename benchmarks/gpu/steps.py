@@ -20,6 +20,7 @@ from benchmarks.gpu.seeded import LAYERS, own_tokens, seeded_rank
 from transom.engine.build import Engine
 from transom.engine.config import STEPS_IN_FLIGHT, EngineConfig
 from transom.engine.share import rank_share
+from transom.kv.layout import POOLS
 from transom.models.load import weight_bytes
 from transom.scheduler.step import NO_PAGES, Row, Step, StepResult
 from transom.wire.messages import Role, Sampling
@@ -65,7 +66,12 @@ TOY_CASES: dict[Role, list[Case]] = {
 def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
     """One that seats the requests on pages of their own, and one to repeat at the same positions."""
     layout, drafts, rng = engine.layout, engine.spec.draft_layers, random.Random(0)
-    unused, samples = {"full": count(), "window": count()}, case.sampling is not None
+    frames, samples = count(), case.sampling is not None
+
+    def pages_of(per_frame: int) -> Iterator[int]:
+        return (frame * per_frame + place for frame in frames for place in range(per_frame))
+
+    unused = {pool: pages_of(engine.sizes.per_frame(pool)) for pool in POOLS}
     first_window_page = max(0, case.context // layout.page_size - layout.window_pages)
 
     def row(slot: int, known: int, verifies: bool, seats: bool) -> Row:
@@ -73,7 +79,7 @@ def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
         pages = layout.pages_for(end + drafts)
         full, window = (
             (first, [next(unused[pool]) for _ in range(first, pages)]) if seats else NO_PAGES
-            for pool, first in (("full", 0), ("window", first_window_page))
+            for pool, first in zip(POOLS, (0, first_window_page), strict=True)
         )
         sampling = replace(case.sampling, seed=slot) if case.sampling else None
         arrives = samples and (seats or known > 1)
@@ -91,8 +97,8 @@ def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
         return Step(rows, drafting=case.drafting)
 
     steps = step(seats=True), step(seats=False)
-    if next(unused["full"]) > engine.sizes.full or next(unused["window"]) > engine.sizes.window:
-        sys.exit(f"{engine.sizes} are too few pages for {case}")
+    if next(frames) > engine.sizes.frames:
+        sys.exit(f"{engine.sizes.frames} frames are too few for {case}")
     return steps
 
 
@@ -170,12 +176,11 @@ def main() -> None:
         "engine",
         name=choice,
         start_seconds=round(time.perf_counter() - began),
-        kv_gib=round(sum(pool.nbytes for pool in engine.runner.pools.values()) / 2**30, 2),
+        kv_gib=round(engine.runner.arena.nbytes / 2**30, 2),
         copy_gb_per_second=round(bandwidth / 1e9),
         **machine.memory(),
     )
-    for pool in engine.runner.pools.values():
-        pool.normal_()  # NaN would send every token to the same experts
+    engine.runner.arena.normal_()  # NaN would send every token to the same experts
     cases = (TOY_CASES if machine.toy else CASES)[role]
     for case in cases:
         time_case(machine, engine, case, bandwidth)

@@ -20,7 +20,7 @@ def rank(role="decode", **settings):
 
 
 def kv_bytes(engine):
-    return sum(pool.nbytes for pool in engine.runner.pools.values())
+    return engine.runner.arena.nbytes
 
 
 def press(engine, role):

@@ -244,7 +244,7 @@ def test_the_printed_curl_line_works(server):
     [line] = [line for line in server.log().splitlines() if line.startswith("curl ")]
     words = shlex.split(line)
     assert server.http.post(words[1], content=words[-1]).json()["object"] == "chat.completion"
-    assert server.log().count("full pool: ") == 2
+    assert server.log().count("KV memory: ") == 2
 
 
 def test_the_chat_command_keeps_the_conversation(server):

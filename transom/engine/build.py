@@ -1,4 +1,4 @@
-"""Assembles one rank of an engine: weights, pools, and the scheduler's view of them."""
+"""Assembles one rank of an engine: weights, KV memory, and the scheduler's view of it."""
 
 import logging
 import os
@@ -95,7 +95,7 @@ def build_engine(
             check_kernels(kernels, own, config, dtype, device)
         model = load_model(checkpoint, spec, kernels, dtype, device, mesh)
         start = partial(_start_runner, model, kernels, own, role, config)
-        sizes, limits = _size_pools(spec, role, config, value_bytes, device, least, start)
+        sizes, limits = _size_memory(spec, role, config, value_bytes, device, least, start)
         runner = start(sizes, limits)
         if device.type == "cuda":
             require_spare(device)
@@ -108,7 +108,7 @@ def build_engine(
         ) from error
     layout = KVLayout.of(spec, config.page_size, value_bytes)
     if not mesh.world.rank:
-        _log_pools(layout, sizes, limits, context)
+        _log_memory(layout, sizes, limits, context)
     limits = replace(
         limits,
         kv_format=_kv_format(folder, spec, config, dtype) if names_format else "",
@@ -149,7 +149,7 @@ def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu
         )
 
 
-def _size_pools(
+def _size_memory(
     spec: ModelSpec,
     role: Role,
     config: EngineConfig,
@@ -160,10 +160,10 @@ def _size_pools(
 ) -> tuple[ArenaSize, SchedulerConfig]:
     """The flags count all of a worker's memory."""
     ranks, chunk_size = config.ranks, DEFAULT_CHUNK_SIZES[device.type]
-    cost = fullest_layout(spec, config.tp, config.page_size, value_bytes * ranks)
+    cost = fullest_layout(spec, config.tp, config.page_size, value_bytes)
 
     def size(memory: int, host_memory: int) -> tuple[ArenaSize, SchedulerConfig]:
-        sizes, limits = size_scheduler(spec, cost, role, config, memory, chunk_size, host_memory)
+        sizes, limits = size_scheduler(spec, cost, role, config, memory, chunk_size, host_memory, ranks)
         return sizes, replace(limits, embedding_pages=WORKER_PAGES if spec.media_kinds else 0)
 
     if (memory := config.memory_bytes()[0]) is None and device.type == "cuda":
@@ -194,18 +194,23 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
     return " ".join(words)
 
 
-def _log_pools(layout: KVLayout, sizes: ArenaSize, limits: SchedulerConfig, wanted: int) -> None:
-    logger.info(
-        "full pool: %d pages (%.1f MiB, %d tokens); window pool: %d pages (%.1f MiB); context: %d tokens",
-        *(sizes.full, sizes.full * layout.full_page_bytes / 2**20, sizes.full * layout.page_size),
-        *(sizes.window, sizes.window * layout.window_page_bytes / 2**20, limits.max_context),
-    )
-    if layout.window:
-        conversations = sizes.window // (layout.window_pages + 1)
-        logger.info("the window pool holds %d conversations; --window-memory changes that", conversations)
+def _log_memory(layout: KVLayout, sizes: ArenaSize, limits: SchedulerConfig, wanted: int) -> None:
+    logger.info("KV memory: %s", _describe(layout, sizes))
+    if limits.host_sizes.frames:
+        logger.info("host memory: %s", _describe(layout, limits.host_sizes))
+    logger.info("context: %d tokens; requests at once: %d", limits.max_context, limits.max_running)
     if layout.draft_layers:
         logger.info("MTP: %d draft layers", layout.draft_layers)
     if limits.max_context < wanted:
-        logger.warning("the full pool limits the context; raise --kv-memory to reach %d tokens", wanted)
-    if host := limits.host_sizes.full:
-        logger.info("host memory: %d full and %d window pages", host, limits.host_sizes.window)
+        logger.warning("KV memory limits the context; raise --kv-memory to reach %d tokens", wanted)
+
+
+def _describe(layout: KVLayout, size: ArenaSize) -> str:
+    tokens = f"{size.full * layout.page_size} tokens"
+    if not layout.window:
+        return f"{size.full} pages, for {tokens}"
+    windows = f"{size.window // (layout.window_pages + 1)} conversations' windows"
+    frames = f"{size.frames} frames of {size.full_per_frame} full or {size.window_per_frame} window pages"
+    if size.window_frames < size.frames:
+        return f"{frames}, split by --window-memory into {tokens} and {windows}"
+    return f"{frames}, for up to {tokens} or {windows}, or any mix"

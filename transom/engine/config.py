@@ -26,14 +26,14 @@ class SchedulingConfig:
     chunk_size: int | None = None
     """Prompt tokens per step. By default, 512 on a CPU and 8192 on a GPU."""
     max_context: int | None = None
-    """Most tokens of prompt and output together. By default, what the model and the full pool allow."""
+    """Most tokens of prompt and output together. By default, what the model and --kv-memory allow."""
     max_running: int = 256
     """Most requests that hold KV at once, per worker and data-parallel group."""
     kv_memory: str | None = None
     """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU, and on a GPU what the weights
     and the largest step leave."""
     window_memory: str | None = None
-    """The window pool's part of --kv-memory. By default, worked out from the other limits."""
+    """Fixes the part of --kv-memory that holds window pages. By default, it follows the traffic."""
     host_kv_memory: str | None = None
     """Host memory per worker for KV that its device has no room for. By default, up to three times
     --kv-memory on a GPU, and 0 on a CPU and in a plan."""

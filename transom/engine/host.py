@@ -7,26 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom.engine.arena import allocate_arena
 from transom.engine.device import allocate_pinned, mark, side_stream, upload
 from transom.kernels.reference import Kernels
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import PoolName
 from transom.scheduler.step import Copy, CopyEnded
+from transom.spec import ModelSpec
 
 
 class HostMemory:
     """On a GPU, copies run on streams of their own. They touch no page that a step in flight writes, and a
     step reads their pages only once they have ended."""
 
-    def __init__(self, device_pools: Mapping[PoolName, Tensor], sizes: ArenaSize, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        device_pools: Mapping[PoolName, Tensor],
+        spec: ModelSpec,
+        page_size: int,
+        sizes: ArenaSize,
+        kernels: Kernels,
+    ) -> None:
         self._device_pools, self._kernels = device_pools, kernels
-        self._device = device_pools["full"].device
-        self.pools: dict[PoolName, Tensor] = {
-            name: allocate_pinned(
-                (sizes.numbers(name) if len(pool) else 0, *pool.shape[1:]), pool.dtype, self._device
-            )
-            for name, pool in device_pools.items()
-        }
+        self._device, dtype = device_pools["full"].device, device_pools["full"].dtype
+        self.arena, self.pools = allocate_arena(
+            spec, page_size, dtype, sizes, lambda values: allocate_pinned((values,), dtype, self._device)
+        )
 
     @torch.inference_mode()
     def copy(self, copy: Copy) -> CopyEnded:

@@ -1,6 +1,7 @@
 """Runs steps on one rank. Nothing here waits for the device, but that a grammar needs the step before."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom.engine.arena import allocate_arena
 from transom.engine.batch import Batch, Shape, pack
 from transom.engine.config import EngineConfig
 from transom.engine.device import choose_kv_dtype, download, mark, upload
@@ -18,10 +20,9 @@ from transom.engine.host import HostMemory
 from transom.engine.sampler import Sampler
 from transom.engine.scores import OutputScores, Scores, score_prompt
 from transom.engine.slots import Slots
-from transom.kernels.paged import allocate_pool
+from transom.kernels.paged import layer_views
 from transom.kernels.reference import Kernels
 from transom.kv.frames import ArenaSize
-from transom.kv.layout import PoolName
 from transom.models.layers import Decoder, StepInputs
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.step import Note, Outline, Row, Step, StepResult
@@ -54,14 +55,14 @@ class ModelRunner:
         self.model, self._domains = model, config.dp
         self.device = device = model.embedding.table.device
         dtype = choose_kv_dtype(config.kv_dtype, model.embedding.dtype)
-        full, full_layers = allocate_pool(spec.full, sizes.numbers("full"), config.page_size, dtype, device)
-        window, window_layers = allocate_pool(
-            spec.windowed, sizes.numbers("window") if sizes.window else 0, config.page_size, dtype, device
+        self.arena, self.pools = allocate_arena(
+            spec, config.page_size, dtype, sizes, partial(torch.empty, dtype=dtype, device=device)
         )
-        self.pools: dict[PoolName, Tensor] = {"full": full, "window": window}
+        full_layers = layer_views(self.pools["full"], spec.full, config.page_size)
+        window_layers = layer_views(self.pools["window"], spec.windowed, config.page_size)
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]
-        self.host = HostMemory(self.pools, limits.host_sizes, kernels)
+        self.host = HostMemory(self.pools, spec, config.page_size, limits.host_sizes, kernels)
         self._slots = Slots(
             limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device
         )

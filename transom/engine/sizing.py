@@ -1,4 +1,4 @@
-"""From settings to pool sizes and a scheduler's limits. Real and simulated workers share it."""
+"""From settings to arena sizes and a scheduler's limits. Real and simulated workers share it."""
 
 from transom.engine.config import SchedulingConfig
 from transom.errors import SetupError
@@ -25,11 +25,12 @@ def size_scheduler(
     memory: int,
     default_chunk_size: int,
     default_host_memory: int = 0,
+    ranks: int = 1,
 ) -> tuple[ArenaSize, SchedulerConfig]:
-    """The KV format is left for the caller, who knows the weights."""
+    """`layout` is the share of one of `ranks`. The KV format is for the caller, who knows the weights."""
     chunk_size, context = config.chunk_size or default_chunk_size, wanted_context(spec, config)
     host_memory = config.host_bytes()
-    sizes = size_arena(layout, memory, config.memory_bytes()[1])
+    sizes = size_arena(layout, memory, config.memory_bytes()[1], ranks)
     return sizes, SchedulerConfig(
         kv_format="",
         vocab_size=spec.vocab_size,
@@ -38,15 +39,14 @@ def size_scheduler(
         chunk_size=chunk_size,
         local_prefill_tokens=config.local_prefill_tokens,
         queue_patience=config.queue_patience,
-        host_sizes=_size_host(layout, default_host_memory if host_memory is None else host_memory, context),
+        host_sizes=_size_host(layout, default_host_memory if host_memory is None else host_memory, ranks),
     )
 
 
-def _size_host(layout: KVLayout, memory: int, context: int) -> ArenaSize:
-    """Nothing runs there, so its windows are only the retained ones."""
+def _size_host(layout: KVLayout, memory: int, ranks: int) -> ArenaSize:
     if not memory:
         return NO_ARENA
     try:
-        return size_arena(layout, memory)
+        return size_arena(layout, memory, ranks=ranks)
     except SetupError as error:
         raise SetupError(str(error).replace("--kv-memory", "--host-kv-memory")) from error

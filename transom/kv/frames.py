@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import count
+from math import gcd, lcm
 
 from transom.errors import SetupError
 from transom.kv.layout import KVLayout, PoolName
+
+_PAGE_ALIGNMENT = 128  # a GPU's cache line
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,19 +64,28 @@ def pages_per_frame(layout: KVLayout) -> tuple[int, int]:
     return full, window
 
 
-def size_arena(layout: KVLayout, memory: int, window_memory: int | None = None) -> ArenaSize:
-    """Full pages leave a frame for each window page of one request, so a lone request can always advance."""
+def frame_bytes(layout: KVLayout, full_per_frame: int, window_per_frame: int) -> int:
+    """On a rank whose share of a page is `layout`. Each kind cuts a frame into equal, aligned places."""
+    full, window = layout.full_page_bytes, layout.window_page_bytes
+    unit = lcm(full_per_frame, window_per_frame) * gcd(full, window, _PAGE_ALIGNMENT)
+    return -(-max(full_per_frame * full, window_per_frame * window) // unit) * unit
+
+
+def size_arena(layout: KVLayout, memory: int, window_memory: int | None = None, ranks: int = 1) -> ArenaSize:
+    """Full pages leave a frame for each window page of one request, so a lone request can always advance.
+
+    The memory figures count `ranks` ranks, each of which has at most `layout` of a page.
+    """
     layout.require_full_layer()
     full_per_frame, window_per_frame = pages_per_frame(layout)
-    frame_bytes = full_per_frame * layout.full_page_bytes
-    frames, reserved = memory // frame_bytes, layout.window_pages + 1 if layout.window else 0
+    frame = ranks * frame_bytes(layout, full_per_frame, window_per_frame)
+    frames, reserved = memory // frame, layout.window_pages + 1 if layout.window else 0
     window_frames = frames if layout.window else 0
     if layout.window and window_memory is not None:
-        if (pages := window_memory // layout.window_page_bytes) < reserved:
-            least = reserved * layout.window_page_bytes
+        if window_memory < (least := ranks * reserved * layout.window_page_bytes):
             raise SetupError(f"--window-memory is too small: one request needs {least} bytes")
-        window_frames = reserved = -(-pages // window_per_frame)
+        window_frames = reserved = max(window_memory // frame, -(-reserved // window_per_frame))
     if frames <= reserved:
-        least = (reserved + 1) * frame_bytes
+        least = (reserved + 1) * frame
         raise SetupError(f"--kv-memory of {memory} bytes is too small: the pages need at least {least}")
     return ArenaSize(frames, full_per_frame, window_per_frame, frames - reserved, window_frames)

@@ -13,6 +13,7 @@ from transom.engine.memory import estimate_room
 from transom.engine.share import apply_options, fullest_layout
 from transom.engine.sizing import wanted_context
 from transom.errors import SetupError
+from transom.kv.frames import size_arena
 from transom.models.load import weight_bytes
 from transom.scheduler.drafting import MOST_DRAFTS
 from transom.spec import ModelSpec
@@ -52,14 +53,15 @@ class _Sizer:
         weights = weight_bytes(spec, held_as, tp, dp, on_gpu=on_gpu)
         room = self.budget - weights
         # The flags count all of a worker's ranks.
-        kv, window = (None if size is None else size // (tp * dp) for size in engine.memory_bytes())
-        if kv is not None:
-            room = kv if kv <= room else 0
+        ranks, (kv, window) = tp * dp, engine.memory_bytes()
         value_bytes = choose_kv_dtype(engine.kv_dtype, dtype).itemsize
         layout = fullest_layout(spec, tp, engine.page_size, value_bytes)
         layout.require_full_layer()
-        window = window or (layout.window_pages + 1) * layout.window_page_bytes
-        return _Fit(weights, max(0, (room - window) // layout.full_page_bytes) * layout.page_size)
+        if kv is None or kv // ranks <= room:
+            with suppress(SetupError):  # too little for one request
+                arena = size_arena(layout, ranks * room if kv is None else kv, window, ranks)
+                return _Fit(weights, arena.full * layout.page_size)
+        return _Fit(weights, 0)
 
     def layouts(self) -> Iterator[tuple[int, int]]:
         """Fewest ranks first, and then the most --tp that holds no KV head twice."""
