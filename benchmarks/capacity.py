@@ -4,13 +4,15 @@ Only pages are counted, so this needs no weights and no GPU: python -m benchmark
 """
 
 from dataclasses import replace
-from itertools import count
+from itertools import product
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.share import fullest_layout
+from transom.engine.sizing import size_scheduler
 from transom.kv.cache import KVCache
-from transom.kv.frames import size_arena
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
+from transom.scheduler.drafting import MOST_DRAFTS
 from transom.spec import parse_spec
 
 MEMORY = 400 << 30
@@ -32,35 +34,36 @@ MIMO_V25_PRO = parse_spec(
     }
 )
 HYBRID = KVLayout.of(MIMO_V25_PRO, EngineConfig.page_size, value_bytes=2)
-ALL_FULL = replace(
-    HYBRID,
-    window=None,
-    full_page_bytes=HYBRID.full_page_bytes + HYBRID.window_page_bytes,
-    window_page_bytes=0,
-)
+RANKS = 8
 
 
-def admitted(layout: KVLayout, context: int, max_running: int = EngineConfig.max_running) -> int:
-    """Hand over distinct requests of `context` tokens until one is refused."""
-    sizes = size_arena(layout, MEMORY)
-    cache = KVCache(layout, sizes)
-    return next(
-        running
-        for running in count()
-        if running == max_running
-        or not cache.open(
-            [], Match(0, 0), position=context - 1, tokens=context, limit=context, headroom=running
-        )
+def admitted(context: int, *, drafts: int = 0, all_full: bool = False) -> tuple[int, int]:
+    """Hand over distinct requests of `context` tokens until one is refused. Return how many, and the default
+    of --max-running, which is the same rule for both ways of storing."""
+    spec, config = MIMO_V25_PRO.with_drafts(drafts), EngineConfig()
+    layout = fullest_layout(spec, RANKS, config.page_size, value_bytes=2)
+    if all_full:
+        every_layer = layout.full_page_bytes + layout.window_page_bytes
+        layout = replace(layout, window=None, full_page_bytes=every_layer, window_page_bytes=0)
+    sizes, limits = size_scheduler(
+        spec, layout, "decode", config, MEMORY, DEFAULT_CHUNK_SIZES["cuda"], ranks=RANKS
     )
+    cache, position = KVCache(layout, sizes), layout.prefilled(context)
+    for running in range(limits.max_running):
+        if not cache.open(
+            [], Match(0, 0), position=position, tokens=context, limit=context, headroom=running
+        ):
+            return running, limits.max_running
+    return limits.max_running, limits.max_running
 
 
 def main() -> None:
-    print("MiMo-V2.5-Pro, bfloat16, 400 GiB of KV memory")
-    print(f"{'context':>8} {'--max-running':>14} {'two pools':>10} {'all full':>9} {'ratio':>6}")
-    default = EngineConfig.max_running
-    for context, max_running in [(2048, default), (2048, 2560), (32_768, default), (262_144, default)]:
-        ours, theirs = admitted(HYBRID, context, max_running), admitted(ALL_FULL, context, max_running)
-        print(f"{context:>8} {max_running:>14} {ours:>10} {theirs:>9} {ours / theirs:>6.2f}")
+    print(f"MiMo-V2.5-Pro, bfloat16, --tp {RANKS}, 400 GiB of KV memory")
+    print(f"{'context':>8} {'MTP':>4} {'--max-running':>14} {'admitted':>9} {'all full':>9} {'ratio':>6}")
+    for drafts, context in product((0, MOST_DRAFTS), (2048, 32_768, 262_144)):
+        ours, max_running = admitted(context, drafts=drafts)
+        theirs, _ = admitted(context, drafts=drafts, all_full=True)
+        print(f"{context:>8} {drafts:>4} {max_running:>14} {ours:>9} {theirs:>9} {ours / theirs:>6.2f}")
 
 
 if __name__ == "__main__":

@@ -59,12 +59,13 @@ def main() -> None:
         layout = KVLayout.of(read_spec(model), 64, 4)
         replay = layout.replay_pages * layout.page_size
 
-        def serve(*flags: str, window_pages: int = 24) -> Stack:
+        def serve(*flags: str) -> Stack:
             """The device holds one prompt."""
-            window = window_pages * layout.window_page_bytes
-            memory = window + (layout.pages_for(PROMPT_TOKENS) + 16) * layout.full_page_bytes
-            sizes = f"--kv-memory={memory}", f"--window-memory={window}"
-            return Stack(model, *sizes, "--local-prefill-tokens=0", *flags)
+            memory = (
+                24 * layout.window_page_bytes
+                + (layout.pages_for(PROMPT_TOKENS) + 16) * layout.full_page_bytes
+            )
+            return Stack(model, f"--kv-memory={memory}", "--local-prefill-tokens=0", *flags)
 
         def measure(name: str, stack: Stack, prompt: list[int], **expected: int) -> None:
             taken, report = ask(stack, prompt)

@@ -35,8 +35,6 @@ class Server(NamedTuple):
 @contextmanager
 def transom(folder: Path, work: Workload, flags: Sequence[str]) -> Iterator[Server]:
     """Its defaults, with the memory split between the prefiller and the decoder, and none on disk."""
-    if work.unit == "turns/s":  # by default windows get at most half, which holds 14 conversations
-        flags = ["--window-memory=736MiB", *flags]
     with Stack(folder, "--device=cpu", f"--kv-memory={_KV_MIB // 2}MiB", "--store=none", *flags) as stack:
         yield Server(stack.url, {"ignore_eos": True})
 

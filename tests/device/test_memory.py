@@ -43,17 +43,18 @@ def test_default_settings_fill_the_gpu_and_no_step_needs_more(role):
         held = cuda.reserved
         press(engine, role)
     assert cuda.reserved - held < 0.02 * GIB and GIB < cuda.free < 1.5 * GIB
-    config = EngineConfig(tp=8)
+    config, running = EngineConfig(tp=8), engine.scheduler_config.max_running
+    assert running == {"prefill": 256, "decode": 4096}[role]
     weights = weight_bytes(engine.spec, torch.bfloat16, 8, 1, on_gpu=True)
-    foreseen = memory.estimate_room(engine.spec, config, cuda.total) - weights  # by the doctor
-    assert 68 * GIB < foreseen < kv_bytes(engine) < foreseen + 5 * GIB
+    foreseen = memory.estimate_room(engine.spec, config, cuda.total, running) - weights  # by the doctor
+    assert {"prefill": 68, "decode": 62}[role] * GIB < foreseen < kv_bytes(engine) < foreseen + 5 * GIB
 
 
 def test_it_catches_a_warm_up_that_is_not_the_worst(monkeypatch):
     monkeypatch.setattr(readiness, "_largest_step", lambda *_: [1])
     monkeypatch.setattr(memory, "spare_bytes", lambda _: GIB // 3)
     with FakeCuda():
-        engine = rank()
+        engine = rank(max_running=256)
         with pytest.raises(torch.OutOfMemoryError):
             press(engine, "decode")
 
@@ -89,3 +90,10 @@ def test_a_given_kv_memory_must_leave_a_little_for_nixl():
         rank("prefill", kv_memory="8GiB")
     with FakeCuda(total=cuda.total - cuda.free + GIB // 10), pytest.raises(SetupError, match="would be left"):
         rank("prefill", kv_memory="8GiB")
+
+
+def test_max_running_yields_to_a_given_kv_memory_that_nearly_fills_the_gpu():
+    with FakeCuda(total=16 * GIB) as cuda:
+        roomy = rank(kv_memory="32GiB").scheduler_config.max_running
+    with FakeCuda(total=cuda.total - cuda.free):
+        assert 256 <= rank(kv_memory="32GiB").scheduler_config.max_running < roomy

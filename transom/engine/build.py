@@ -20,12 +20,18 @@ from transom.engine.device import (
     use_in_this_thread,
 )
 from transom.engine.graph_plan import plan_graphs
-from transom.engine.memory import is_out_of_memory, measure_room, require_spare
+from transom.engine.memory import (
+    affordable_running,
+    is_out_of_memory,
+    measure_room,
+    require_spare,
+    taken_of_gpu,
+)
 from transom.engine.numa import bind_to_gpu
 from transom.engine.readiness import check_kernels, warm_up
 from transom.engine.runner import ModelRunner
 from transom.engine.share import apply_options, fullest_layout, rank_share
-from transom.engine.sizing import size_scheduler, wanted_context
+from transom.engine.sizing import choose_max_running, size_scheduler, wanted_context
 from transom.errors import SetupError
 from transom.flags import parse_bucket
 from transom.kernels.reference import Kernels
@@ -161,6 +167,10 @@ def _size_memory(
     """The flags count all of a worker's memory."""
     ranks, chunk_size = config.ranks, DEFAULT_CHUNK_SIZES[device.type]
     cost = fullest_layout(spec, config.tp, config.page_size, value_bytes)
+    if device.type == "cuda" and not config.max_running:
+        wanted = partial(choose_max_running, spec, cost, role, config)
+        running = affordable_running(spec, config, *taken_of_gpu(device, config), wanted)
+        config = replace(config, max_running=least(running))
 
     def size(memory: int, host_memory: int) -> tuple[ArenaSize, SchedulerConfig]:
         sizes, limits = size_scheduler(spec, cost, role, config, memory, chunk_size, host_memory, ranks)

@@ -11,6 +11,8 @@ from transom.flags import parse_bucket, parse_size, require_at_least
 from transom.scheduler.drafting import MOST_DRAFTS, Drafting
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 8192}
+# The least default of --max-running. No more rows have logits at once, and graphs for more are apart.
+USUAL_ROWS = 256
 STEPS_IN_FLIGHT = 2  # one runs while the next is planned and queued
 TICK_SECONDS = 0.5
 
@@ -27,8 +29,9 @@ class SchedulingConfig:
     """Prompt tokens per step. By default, 512 on a CPU and 8192 on a GPU."""
     max_context: int | None = None
     """Most tokens of prompt and output together. By default, what the model and --kv-memory allow."""
-    max_running: int = 256
-    """Most requests that hold KV at once, per worker and data-parallel group."""
+    max_running: int | None = None
+    """Most requests that hold KV at once, per worker and data-parallel group. By default, 256 on a prefill
+    worker, and on a decoder as many of 2K tokens as fit in --kv-memory, from 256 to 4096."""
     kv_memory: str | None = None
     """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU, and on a GPU what the weights
     and the largest step leave."""

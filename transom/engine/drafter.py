@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from transom.engine.batch import Batch
-from transom.engine.config import EngineConfig
+from transom.engine.config import USUAL_ROWS, EngineConfig
 from transom.engine.slots import WINDOW, Slots
 from transom.kernels.operands import Draws
 from transom.kernels.paged import LayerKV, PagedBatch
@@ -85,9 +85,17 @@ class Drafter:
             writing = replace(asking, write_slots=write_slots.masked_fill(~live | (joined < 1), -1))
             queries = layer.block.write(x, kv, StepInputs(tokens, positions, writing, writing))
             if drafting:
-                logits = model.head(layer.norm(layer.block.finish(x[last], queries[last], kv, asking, None)))
+                final = layer.norm(layer.block.finish(x[last], queries[last], kv, asking, None))
                 # The real draw will use this very noise, so the two agree if their distributions are close.
-                drafts = self._kernels.sample(logits, Draws(batch.temperatures, batch.seeds, lengths + k))
+                drafts = self._guess(final, batch.temperatures, batch.seeds, lengths + k)
                 upcoming[:, k + 1] = torch.where(batch.samples > 0, drafts, upcoming[:, k + 1])
         if drafting:
             slots.upcoming[batch.slots] = model.head.group.agree(upcoming)
+
+    def _guess(self, *by_row: Tensor) -> Tensor:
+        """Some rows at a time, as the logits of thousands would take gigabytes."""
+        if len(by_row[0]) > USUAL_ROWS:
+            pieces = zip(*(tensor.split(USUAL_ROWS) for tensor in by_row), strict=True)
+            return torch.cat([self._guess(*piece) for piece in pieces])
+        states, temperatures, seeds, positions = by_row
+        return self._kernels.sample(self._model.head(states), Draws(temperatures, seeds, positions))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from transom.engine.batch import Shape
-from transom.engine.config import EngineConfig
+from transom.engine.config import USUAL_ROWS, EngineConfig
 from transom.engine.device import Recorder, cuda_recorder
 from transom.engine.strict import StrictRecorder
 from transom.kernels.cpu.tape import Tape
@@ -48,7 +48,12 @@ def plan_graphs(
             if can_tape and samples
             else None
         )
-    shapes = _mixed_shapes(limits, verify_len, config.dp, samples)
+    # Padding rows cost time, so a step of the usual few does not pay for all of --max-running.
+    shapes = [
+        shape
+        for slots in {min(USUAL_ROWS, limits.max_running), limits.max_running}
+        for shape in _mixed_shapes(limits, slots, verify_len, config.dp, samples)
+    ]
     shapes += _decode_shapes(_ROW_BUCKETS, limits.max_running, verify_len, config.dp) if samples else []
     if device.type == "cuda":
         return GraphPlan(cuda_recorder(device), _by_cost(shapes), samples, False)
@@ -64,13 +69,15 @@ def _decode_shapes(buckets: Iterable[int], slots: int, verify_len: int, domains:
     ]
 
 
-def _mixed_shapes(limits: SchedulerConfig, verify_len: int, domains: int, decodes: bool) -> list[Shape]:
-    """The largest holds any step. Without `decodes`, short rows count as prompts."""
-    most, shapes, tokens = limits.chunk_size + limits.max_running * verify_len, [], 0
+def _mixed_shapes(
+    limits: SchedulerConfig, slots: int, verify_len: int, domains: int, decodes: bool
+) -> list[Shape]:
+    """The largest holds any step of `slots` rows. Without `decodes`, short rows count as prompts."""
+    most, shapes, tokens = limits.chunk_size + slots * verify_len, [], 0
     while tokens < most:
         # Small steps wait on the weights, so their padding is free. Large ones grow by a quarter at most.
         tokens = min(most, max(8, 2 * tokens) if tokens < 128 else tokens + (1 << tokens.bit_length() - 3))
-        rows = min(tokens, limits.max_running)
+        rows = min(tokens, slots)
         prompts = rows if tokens == most else min(rows, max(_FEWEST_PROMPTS, tokens // _TOKENS_PER_PROMPT))
         places = (rows, rows, verify_len, prompts) if decodes else (prompts, 0, 1, prompts)
         shapes.append(Shape(tokens, *places, limits.embedding_pages > 0, domains, tokens))
@@ -78,4 +85,4 @@ def _mixed_shapes(limits: SchedulerConfig, verify_len: int, domains: int, decode
 
 
 def _by_cost(shapes: list[Shape]) -> list[Shape]:
-    return sorted(shapes, key=lambda shape: (shape.tokens, shape.prompt_rows, shape.rows))
+    return sorted(set(shapes), key=lambda shape: (shape.tokens, shape.prompt_rows, shape.rows, shape))

@@ -63,7 +63,8 @@ class Guides:
         """Call it once the step has drafted. `upcoming` has each slot's next token and its drafts."""
         if not any(row.slot in self._guides for row in rows):
             return
-        tokens, drafts = cache(sampled), cache(download(upcoming[:, 1:].clone()))
+        used = upcoming[: max(row.slot for row in rows) + 1]
+        tokens, drafts = cache(sampled), cache(download(used[:, 1:].clone()))
 
         def outcome(line: int, slot: int) -> tuple[list[int], list[int]]:
             return tokens()[line], drafts()[slot]

@@ -2,11 +2,13 @@
 
 import gc
 import logging
+from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.engine.config import DEFAULT_CHUNK_SIZES, USUAL_ROWS, EngineConfig
+from transom.engine.sizing import slot_bytes
 from transom.errors import SetupError
 from transom.spec import ModelSpec
 
@@ -28,15 +30,42 @@ def driver_bytes(gpu_bytes: int) -> int:
     return max(_GIB, gpu_bytes // 25)
 
 
-def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int) -> int:
+def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int, max_running: int) -> int:
     """What a decoder's rank will find for its weights and KV together, or a little less."""
-    lines = config.max_running * (1 + spec.draft_layers)
-    tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + lines
-    work = tokens * spec.hidden_size * _BYTES_PER_STATE_VALUE + lines * spec.vocab_size * _BYTES_PER_LOGIT
+    verify_len = 1 + spec.draft_layers
+    tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + max_running * verify_len
+    work = tokens * spec.hidden_size * _BYTES_PER_STATE_VALUE
+    work += min(max_running, USUAL_ROWS) * verify_len * spec.vocab_size * _BYTES_PER_LOGIT
+    work += max(0, max_running - USUAL_ROWS) * slot_bytes(spec, config)  # the fit has the first ones
     if config.kv_memory:
         return max(0, gpu_bytes - driver_bytes(gpu_bytes) - work - _LEAST_SPARE_BYTES)
     allowance = config.gpu_share * gpu_bytes - driver_bytes(gpu_bytes)
     return max(0, int(allowance) - work - spare_bytes(allowance))
+
+
+def taken_of_gpu(device: torch.device, config: EngineConfig) -> tuple[int, int]:
+    """What the weights and other programs have taken of `estimate_room`, and the GPU's size."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowance = total if config.kv_memory else int(config.gpu_share * total)
+    return max(torch.cuda.memory_reserved(device), allowance - driver_bytes(total) - free), total
+
+
+def affordable_running(
+    spec: ModelSpec, config: EngineConfig, taken: int, gpu_bytes: int, wanted: Callable[[int], int]
+) -> int:
+    """The default of --max-running on a GPU, which is needed before KV's room can be measured.
+
+    `wanted` gives it for a rank's KV memory. It is lowered until the work of that many leaves that memory.
+    """
+    given = (config.memory_bytes()[0] or 0) // config.ranks
+
+    def fits(running: int) -> bool:
+        room = estimate_room(spec, config, gpu_bytes, running) - taken
+        return given <= room and running <= wanted(given or room)
+
+    more = range(USUAL_ROWS + 1, wanted(gpu_bytes) + 1)
+    return USUAL_ROWS + bisect_left(more, True, key=lambda running: not fits(running))
 
 
 def measure_room(device: torch.device, share: float, rehearse: Callable[[], object]) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from transom.engine.arena import allocate_arena
 from transom.engine.batch import Batch, Shape, pack
-from transom.engine.config import EngineConfig
+from transom.engine.config import USUAL_ROWS, EngineConfig
 from transom.engine.device import choose_kv_dtype, download, mark, upload
 from transom.engine.drafter import Drafter
 from transom.engine.graph_plan import GraphPlan
@@ -168,7 +168,7 @@ class ModelRunner:
             return _Sampled(list, dict, {})
         if len(sampling) == len(states):  # each row is one token, so its lines need no picking out
             slots, firsts = batch.slots[: len(rows)], batch.positions[: len(rows)]
-            logits, positions = self._logits(states), firsts
+            positions = firsts
         else:
             ends = accumulate(len(row.tokens) + row.drafts for row in rows)
             spans = [
@@ -178,12 +178,25 @@ class ModelRunner:
             lines, first_lines, slots = upload([*chain(*parts)], np.int64, self.device).split(
                 [*map(len, parts)]
             )
-            logits, positions, firsts = (
-                self._logits(states[lines]),
-                batch.positions[lines],
-                batch.positions[first_lines],
-            )
-        rows = sampling
+            states, positions, firsts = states[lines], batch.positions[lines], batch.positions[first_lines]
+        if len(sampling) <= USUAL_ROWS:
+            return self._draw(sampling, slots, firsts, states, positions)
+        starts, pieces = [*accumulate((1 + row.drafts for row in sampling), initial=0)], []
+        for first in range(0, len(sampling), USUAL_ROWS):  # as all their logits would take gigabytes
+            some = slice(first, min(first + USUAL_ROWS, len(sampling)))
+            own = slice(starts[some.start], starts[some.stop])
+            pieces.append(self._draw(sampling[some], slots[some], firsts[some], states[own], positions[own]))
+        return _Sampled(
+            lambda: [line for piece in pieces for line in piece.tokens()],
+            lambda: {slot: scores for piece in pieces for slot, scores in piece.scores().items()},
+            {slot: error for piece in pieces for slot, error in piece.errors.items()},
+        )
+
+    def _draw(
+        self, rows: Sequence[Row], slots: Tensor, firsts: Tensor, states: Tensor, positions: Tensor
+    ) -> _Sampled:
+        """`slots` and `firsts` go by row, and the others by line of logits."""
+        logits = self._logits(states)
         asks = [row for row in rows if row.sampling and row.sampling.logprobs is not None]
         scores = OutputScores(rows, logits) if asks else None
         masks, errors = self.guides.masks(rows) if self.guides else ({}, {})

@@ -1,12 +1,15 @@
 """From settings to arena sizes and a scheduler's limits. Real and simulated workers share it."""
 
-from transom.engine.config import SchedulingConfig
+from transom.engine.config import USUAL_ROWS, SchedulingConfig
 from transom.errors import SetupError
-from transom.kv.frames import NO_ARENA, ArenaSize, size_arena
+from transom.kv.frames import NO_ARENA, ArenaSize, frame_bytes, pages_per_frame, size_arena
 from transom.kv.layout import KVLayout
 from transom.scheduler.config import SchedulerConfig
 from transom.spec import ModelSpec
 from transom.wire.messages import Role
+
+_SHORT_CONTEXT, _MOST_RUNNING = 2048, 4096
+_KV_OVER_SLOT_STATE = 16
 
 
 def wanted_context(spec: ModelSpec, config: SchedulingConfig) -> int:
@@ -15,6 +18,25 @@ def wanted_context(spec: ModelSpec, config: SchedulingConfig) -> int:
             f"--max-context {config.max_context} is over the model's {spec.max_positions} positions"
         )
     return config.max_context or spec.max_positions
+
+
+def slot_bytes(spec: ModelSpec, config: SchedulingConfig) -> int:
+    """What each rank keeps for each of --max-running: two page tables, and a count of each token."""
+    return 4 * (2 * wanted_context(spec, config) // config.page_size + spec.vocab_size)
+
+
+def choose_max_running(
+    spec: ModelSpec, layout: KVLayout, role: Role, config: SchedulingConfig, rank_memory: int
+) -> int:
+    """Enough that memory is a decoder's limit, down to short contexts. A prefiller's requests soon leave."""
+    if config.max_running or role != "decode":
+        return config.max_running or USUAL_ROWS
+    full_per_frame, window_per_frame = pages_per_frame(layout)
+    frame = frame_bytes(layout, full_per_frame, window_per_frame)
+    request = layout.pages_for(min(_SHORT_CONTEXT, wanted_context(spec, config))) * frame // full_per_frame
+    request += (layout.window_pages + 1) * frame // window_per_frame if layout.window else 0
+    fitting = rank_memory // max(request, _KV_OVER_SLOT_STATE * slot_bytes(spec, config))
+    return min(max(fitting, USUAL_ROWS), _MOST_RUNNING)
 
 
 def size_scheduler(
@@ -35,7 +57,7 @@ def size_scheduler(
         kv_format="",
         vocab_size=spec.vocab_size,
         max_context=min(context, sizes.full * layout.page_size),
-        max_running=config.max_running,
+        max_running=choose_max_running(spec, layout, role, config, memory // ranks),
         chunk_size=chunk_size,
         local_prefill_tokens=config.local_prefill_tokens,
         queue_patience=config.queue_patience,

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from transom.engine.config import EngineConfig
+from transom.engine.config import USUAL_ROWS, EngineConfig
 from transom.engine.device import choose_dtype, choose_kv_dtype
-from transom.engine.memory import estimate_room
+from transom.engine.memory import affordable_running, estimate_room
 from transom.engine.share import apply_options, fullest_layout
-from transom.engine.sizing import wanted_context
+from transom.engine.sizing import choose_max_running, wanted_context
 from transom.errors import SetupError
 from transom.kv.frames import size_arena
 from transom.models.load import weight_bytes
@@ -44,7 +45,7 @@ class _Sizer:
         """What one rank has for its weights and KV."""
         if not self.memory.gpus:
             return self.memory.size // self.engine.local_ranks
-        return estimate_room(self.spec, self.engine, self.memory.size)
+        return estimate_room(self.spec, self.engine, self.memory.size, self.engine.max_running or USUAL_ROWS)
 
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
@@ -57,6 +58,10 @@ class _Sizer:
         value_bytes = choose_kv_dtype(engine.kv_dtype, dtype).itemsize
         layout = fullest_layout(spec, tp, engine.page_size, value_bytes)
         layout.require_full_layer()
+        if on_gpu and kv is None and not engine.max_running:
+            wanted = partial(choose_max_running, spec, layout, "decode", engine)
+            running = affordable_running(spec, engine, weights, self.memory.size, wanted)
+            room = estimate_room(spec, engine, self.memory.size, running) - weights
         if kv is None or kv // ranks <= room:
             with suppress(SetupError):  # too little for one request
                 arena = size_arena(layout, ranks * room if kv is None else kv, window, ranks)
