@@ -8,6 +8,7 @@ from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
 WINDOW = 17
 PATTERN = [0, 1, 1, 0, 1]
+PADDED_PATTERN = [0, 1, 1, 1, 0, 1, 1, 1, 1, 0]  # as in V2.5, a window page fills 14/15 of five full ones
 VOCAB_SIZE = 258
 END_OF_TURN = 257
 TEMPLATE = (
@@ -49,12 +50,12 @@ PUBLISHED_CONFIG = SHARED_KEYS | {
 }
 
 
-def build_model(window=WINDOW, seed=0):
+def build_model(window=WINDOW, seed=0, pattern=PATTERN, **settings):
     rope = {"rope_type": "default", "partial_rotary_factor": 0.5}
     config = MiMoV2FlashConfig(
-        **SHARED_KEYS,
-        layer_types=["sliding_attention" if windowed else "full_attention" for windowed in PATTERN],
-        mlp_layer_types=["dense", "sparse", "sparse", "dense", "sparse"],
+        **SHARED_KEYS | {"num_hidden_layers": len(pattern)} | settings,
+        layer_types=["sliding_attention" if windowed else "full_attention" for windowed in pattern],
+        mlp_layer_types=["sparse" if windowed else "dense" for windowed in pattern],
         sliding_window=window,
         rms_norm_eps=1e-2,
         rope_parameters={

@@ -1,6 +1,7 @@
 """Steps and copies on their streams, judged by PyTorch's race detector. The work runs on the CPU.
 
-The detector has a key for each layer of each page, in either tier.
+The detector has a key for each head of each layer of each page, in either tier. Keys are addresses, so
+pages of both kinds that share a frame share them.
 """
 
 import random
@@ -58,7 +59,7 @@ class Streams:
 
 
 class Accesses(TorchFunctionMode):
-    """Tells the detector what the kernels and the copy engine touch. A key is the address of a layer's KV."""
+    """Tells the detector what the kernels and the copy engine touch."""
 
     def __init__(self, streams, pools):
         super().__init__()
@@ -74,7 +75,7 @@ class Accesses(TorchFunctionMode):
 
     def rope_and_write(self, qkv, rotation, kv, batch):
         pages = batch.write_slots[batch.write_slots >= 0] // kv.keys.shape[2]
-        self._streams.access("write", writes=[kv.keys[page].data_ptr() for page in pages.unique()])
+        self._streams.access("write", writes=self._heads(kv, pages.unique()))
 
     def attention(self, queries, kv, batch, scale, window, sinks):
         size, pages = kv.keys.shape[2], []
@@ -82,11 +83,14 @@ class Accesses(TorchFunctionMode):
         for queries, length, first, row in torch.stack(rows, 1).tolist():
             first = max(first, length - queries - (window or length) + 1)
             pages += batch.page_table[row, first // size : -(-length // size)].tolist() if queries else []
-        self._streams.access("read", [kv.keys[page].data_ptr() for page in pages])
+        self._streams.access("read", self._heads(kv, pages))
+
+    def _heads(self, kv, pages):
+        return [head.data_ptr() for page in pages for head in kv.keys[page]]
 
     def _layers(self, view, pages):
         pool = self._pools[view.untyped_storage().data_ptr()]
-        offsets = [layer * pool.stride(2) * pool.element_size() for layer in range(pool.shape[2])]
+        offsets = range(0, view[0].nbytes, pool.stride(2) * pool.element_size())  # alike for both kinds
         return [view[page].data_ptr() + offset for page, offset in product(pages, offsets)]
 
 
@@ -94,7 +98,7 @@ class LateEngine(LocalEngine):
     """Copies end some steps after they began."""
 
     def __init__(self, folder, streams):
-        sizes = {"kv_memory": "1500KiB", "window_memory": "1200KiB", "host_kv_memory": "16MiB"}
+        sizes = {"kv_memory": "1500KiB", "host_kv_memory": "16MiB"}
         super().__init__(folder, device="cpu", graphs="off", drafting="always", **sizes)
         self._streams, self._copying, self._rng = streams, [], random.Random(0)
 

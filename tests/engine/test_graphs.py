@@ -51,6 +51,29 @@ def test_output_is_exact_as_steps_pass_through_the_shapes(drafter, drafter_folde
     assert load.replayed_steps == load.steps
 
 
+@pytest.mark.parametrize("graphs", ["on", "off"])
+def test_a_batch_whose_logits_come_in_pieces_gives_the_same_tokens_and_scores(
+    drafter_folder, monkeypatch, graphs
+):
+    prompts = [random_tokens(1 + 5 * seed % 23, seed) for seed in range(11)]
+    samplings = [
+        Sampling(6 + seed, 0.7 * (seed % 2), seed=seed, frequency_penalty=0.5, logprobs=seed % 3 or None)
+        for seed in range(11)
+    ]
+
+    def run():
+        engine = LocalEngine(drafter_folder, graphs=graphs, drafting="always", kv_memory="16MiB")
+        outputs, load = engine.generate(prompts, samplings), engine.scheduler.load()
+        assert load.replayed_steps == load.steps * (graphs == "on")
+        scores = [score.logprob for update in engine.updates for score in update.scores]
+        return outputs, load.accepted_tokens, scores
+
+    *whole, scores = run()
+    for module in ("runner", "drafter", "graph_plan"):
+        monkeypatch.setattr(f"transom.engine.{module}.USUAL_ROWS", 4)
+    assert run() == (*whole, pytest.approx(scores, abs=1e-4)) and whole[1] and scores
+
+
 def test_a_load_from_host_memory_makes_no_step_eager(mimo, mimo_folder, recorder):
     engine = LocalEngine(mimo_folder, graphs="on", host_kv_memory="16MiB")
     prompts = [random_tokens(length, seed=length) for length in (9, 200)]
@@ -64,7 +87,9 @@ def test_a_load_from_host_memory_makes_no_step_eager(mimo, mimo_folder, recorder
 
 
 @pytest.mark.parametrize("samples", [False, True])
-@pytest.mark.parametrize(("slots", "chunk", "drafts"), [(256, 8192, 3), (2560, 100, 0), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("slots", "chunk", "drafts"), [(256, 8192, 3), (4096, 8192, 3), (2560, 100, 0), (1, 1, 1)]
+)
 def test_every_step_that_can_be_planned_has_a_shape_with_bounded_padding(slots, chunk, drafts, samples):
     limits, rng = SchedulerConfig("", 1, 1 << 20, slots, chunk, embedding_pages=1), random.Random(0)
     config, cpu = EngineConfig(graphs="on"), torch.device("cpu")
@@ -78,6 +103,7 @@ def test_every_step_that_can_be_planned_has_a_shape_with_bounded_padding(slots, 
         shape = next(shape for shape in shapes if shape.holds(outline))
         prompts = sum(count > 1 + drafts for count in counts) if samples else rows
         assert shape.tokens <= max(128, 1.34 * outline.tokens, 40 * prompts)
+        assert shape.rows <= 256 or rows > 256 or prompts > shape.tokens // 64
 
 
 def test_a_cpu_runs_the_layers_python_once_for_each_size_of_step(drafter, drafter_folder):
