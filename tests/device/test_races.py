@@ -98,7 +98,7 @@ class LateEngine(LocalEngine):
     """Copies end some steps after they began."""
 
     def __init__(self, folder, streams):
-        sizes = {"kv_memory": "1500KiB", "host_kv_memory": "16MiB"}
+        sizes = {"kv_memory": "1200KiB", "host_kv_memory": "16MiB"}
         super().__init__(folder, device="cpu", graphs="off", drafting="always", **sizes)
         self._streams, self._copying, self._rng = streams, [], random.Random(0)
 
@@ -107,7 +107,7 @@ class LateEngine(LocalEngine):
             device._thread.stream = self._streams.new_stream(GPU)  # as if each had a thread
             self._copying.append((self.runner.host.copy(copy), self._streams.unheard[:]))
             self._streams.unheard.clear()
-        while self._copying and (not self.scheduler.requests or self._rng.random() < 0.5):
+        while self._copying and (not self.scheduler.requests or self._rng.random() < 0.3):
             ended, events = self._copying.pop(0)
             for event in events:
                 self._streams.handler._handle_event_synchronization(event)

@@ -99,4 +99,5 @@ class LocalEngine:
 
     def _poison_free_pages(self):
         for name, pool in self.runner.pools.items():
-            pool[free_pages(self.cache.arena, name)] = torch.nan
+            if len(pool):
+                pool[free_pages(self.cache.arena, name)] = torch.nan
