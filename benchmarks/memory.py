@@ -67,7 +67,10 @@ def simulate(config: Path, trace: Path, setup: Setup) -> Summary:
         layout = KVLayout(layout.page_size, None, layout.full_page_bytes + layout.window_page_bytes, 0)
     elif not setup.rebuild:
         layout = replace(layout, window_layers=0)
-    fleet = FleetSettings(tp=8, decode_kv_memory="600GiB", store_size=f"{setup.store}GiB")
+    # With one prefiller, this policy differs only in that it never reads from the decoder, which has it all.
+    fleet = FleetSettings(
+        tp=8, decode_kv_memory="600GiB", store_size=f"{setup.store}GiB", policy="round-robin"
+    )
     engine = SchedulingConfig(
         kv_memory=f"{setup.device}GiB", host_kv_memory=f"{setup.host}GiB", local_prefill_tokens=0
     )

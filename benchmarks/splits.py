@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
 
 SWEEPS = {
     "short": Sweep((14, 20, 28), (50, 60, 70, 80)),
-    "agents": Sweep((16, 32, 48), (2, 4, 8, 16)),
+    "agents": Sweep((16, 32, 48), (1, 2, 4, 8, 16)),
     "chat": Sweep((20, 60, 180), (4, 8, 16, 32)),
     "shifting": Sweep((10, 20, 40), (8, 16, 32, 50)),
 }

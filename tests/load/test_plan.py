@@ -89,3 +89,12 @@ def test_remembered_keys_are_the_real_ones():
         text = text[: 4 * rng.randrange(1 + len(text) // 2)] + rng.randbytes(4 * rng.randrange(300))
         parent = rng.choice([b"one", b"other"])
         assert remembered(parent, text, 2, {}) == page_keys(parent, text, 2)
+
+
+def test_a_decoders_default_max_running_follows_its_memory(plan):
+    def max_running(memory):
+        fleet = FleetSettings(decode_kv_memory=memory)
+        return plan(ConversationSettings(conversations=1, turns=1), fleet)["fleet"]["max_running"]
+
+    assert max_running("64MiB") == {"prefill": 256, "decode": 256}
+    assert max_running("3008MiB")["decode"] == 1024  # 2K tokens and three window pages take 3008 KiB

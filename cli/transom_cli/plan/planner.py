@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from transom.engine.config import DEFAULT_CHUNK_SIZES, SchedulingConfig
-from transom.engine.sizing import size_scheduler
+from transom.engine.sizing import choose_max_running, size_scheduler
 from transom.errors import SetupError
 from transom.flags import deal_buckets, parse_bucket, parse_size
 from transom.kv.cache import KVCache
@@ -68,6 +68,11 @@ class Planner:
         room = int(_USABLE_SHARE * self.tp * gpu.memory) - weight_bytes
         cost = CostModel(spec, value_bytes, gpu, self.tp)
         layout = layout or KVLayout.of(spec, config.page_size, value_bytes)
+        rank_layout = replace(
+            layout,
+            full_page_bytes=layout.full_page_bytes // self.tp,
+            window_page_bytes=layout.window_page_bytes // self.tp,
+        )
         store_size = parse_size("--store-size", fleet.store_size)
         self._cluster = Cluster(SimulatedStore(store_size, layout) if store_size else None)
         self._clock = self._cluster.clock
@@ -87,7 +92,8 @@ class Planner:
             sizes, scheduling = size_scheduler(
                 spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device]
             )
-            self.max_running[role] = scheduling.max_running
+            self.max_running[role] = choose_max_running(spec, rank_layout, role, config, memory // self.tp)
+            scheduling = replace(scheduling, max_running=self.max_running[role])
             for _ in range(workers):
                 bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
                 self._cluster.add_worker(
