@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -16,7 +17,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def server(agent_folder):
-    flags = (*SMALL, "--kv-memory=32MiB", f"--served-model-name={HTML}")
+    flags = (*SMALL, "--kv-memory=32MiB", "--host-kv-memory=32MiB", f"--served-model-name={HTML}")
     with Server(agent_folder, *flags, TRANSOM_API_KEY="tenant", TRANSOM_ADMIN_KEY="sesame") as server:
         yield server
 
@@ -60,7 +61,7 @@ def reported(page, field):
     return page.locator(".report").last.locator(f"dt:text-is('{field}') + dd")
 
 
-def test_it_shows_workers_pools_reports_and_the_hit_rate(page):
+def test_it_shows_workers_memory_reports_and_the_hit_rate(page):
     expect(page.locator("#workers .ready")).to_have_count(2)
     say(page, "Tell me about windows and pages. " * 4, max_tokens=8)
     expect(reported(page, "device_tokens")).to_have_text("0")
@@ -76,6 +77,7 @@ def test_it_shows_workers_pools_reports_and_the_hit_rate(page):
         f"{100 * hit / sum(map(int, prompts.all_inner_texts())):.1f}%"
     )
     expect(page.locator("#workers .cached").first).not_to_have_css("width", "0px")
+    expect(page.locator("#workers small").first).to_have_text(re.compile(r"full \d+%, window [1-9]\d*%"))
 
 
 def test_html_from_the_model_the_user_and_the_server_stays_text(page):

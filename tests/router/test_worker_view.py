@@ -6,7 +6,7 @@ import pytest
 
 from transom.kv.frames import size_arena
 from transom.kv.layout import KVLayout
-from transom.wire.messages import EngineInfo, Load, RankMemory, WorkerInfo
+from transom.wire.messages import EngineInfo, Load, PoolUse, RankMemory, WorkerInfo
 from transom_router.worker import Domain, Worker
 
 # A frame holds four full pages or one window page, and a request has three window pages.
@@ -39,3 +39,11 @@ def test_a_decoder_is_full_when_both_kinds_of_pages_fill_its_arena(layout, setti
         )
 
     assert [is_full(running) for running in (0, most - 1, most)] == [False, False, True]
+
+
+def test_the_status_sums_frames_over_domains_and_says_what_fills_one():
+    load = Load(frames=PoolUse(120, 100, 15, 4, 1), host_frames=PoolUse(9, 9))
+    status = decoder(HYBRID, load, load).worker.status()
+    assert status["frames"] == {"total": 240, "free": 200, "cached": 30, "pinned": 8, "quarantined": 2}
+    assert status["host_frames"]["free"] == 18 and status["pages_per_frame"] == {"full": 4, "window": 1}
+    assert Worker("decode", "url", print).status()["pages_per_frame"] is None

@@ -78,10 +78,7 @@ class Server(Stack):
         """Every worker is ready, and no page is pinned, in quarantine or on its way to the store."""
 
         def idle(worker):
-            held = sum(
-                pool["pinned"] + pool["quarantined"]
-                for pool in [*worker.get("pools", {}).values(), *worker.get("host_pools", {}).values()]
-            )
+            held = sum(use["pinned"] + use["quarantined"] for use in uses_of(worker, "", "host_"))
             held += (worker.get("store") or {}).get("unwritten_pages", 0)
             return worker["ready"] and not (worker["running"] or worker["waiting"] or held)
 
@@ -96,6 +93,12 @@ def is_ready(http):
     with suppress(httpx.TransportError):
         return http.get("/ready").is_success
     return False
+
+
+def uses_of(worker, *prefixes):
+    """Its status's counts of frames and of each kind's pages: "" for the device's, and "host_"."""
+    prefixes = () if worker["role"] == "encoder" else prefixes
+    return [use for at in prefixes for use in (worker[f"{at}frames"], *worker[f"{at}pools"].values())]
 
 
 def engine_of(worker):

@@ -57,7 +57,9 @@ def test_the_choice_is_that_of_large_reads(source, lanes, expected):
 )
 def test_only_gpu_memory_over_tcp_is_warned_of(memory, name, slow):
     transport = Transport(memory, name)
-    metrics = generate_latest(worker_registry("decode", [Load(transports=(transport,))])).decode()
+    metrics = generate_latest(
+        worker_registry("decode", [Load(transports=(transport,))], lambda: None)
+    ).decode()
     assert f'transom_gpu_kv_over_tcp{{role="decode"}} {slow}.0' in metrics
     finding = judge_transport(transport, "UCX")
     assert finding.status == ("warning" if slow else "ok") and name in finding.detail

@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.stack import wait_for
-from tests.services.server import frozen
+from tests.services.server import frozen, uses_of
 from tests.soak.fleet import LINK_TIMEOUT, WORKER_ROLES, Fleet
 from tests.soak.traffic import Traffic
 from transom_cli.checkpoint.settings import CheckpointSettings
@@ -45,10 +45,9 @@ def memory(fleet):
 
 
 def is_idle(worker):
-    pools = [*worker.get("pools", {}).values(), *worker.get("host_pools", {}).values()]
-    held = [pool["pinned"] for pool in pools]
+    held = [use["pinned"] for use in uses_of(worker, "", "host_")]
     # Mooncake may keep host pages in quarantine for good.
-    held += [pool["quarantined"] for pool in worker.get("pools", {}).values()]
+    held += [use["quarantined"] for use in uses_of(worker, "")]
     return not (worker["running"] or worker["waiting"] or any(held))
 
 

@@ -49,6 +49,11 @@ class ArenaSize:
         """For so many pages, packed tight."""
         return -(-full // self.full_per_frame) + -(-window // self.window_per_frame)
 
+    def share(self, full: int, window: int) -> float:
+        """What so many pages take of it; over 1 if they do not fit. A fixed split fills one kind first."""
+        limits = (self.frames_for(full, window), self.frames), (full, self.full), (window, self.window)
+        return max(taken / max(1, most) for taken, most in limits)
+
 
 NO_ARENA = ArenaSize.split(0, 0)
 

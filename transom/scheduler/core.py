@@ -183,6 +183,7 @@ class Scheduler(ABC):
             host_window=host.use("window"),
             frames=device.frame_use(),
             host_frames=host.frame_use(),
+            claimed_window_pages=self.cache.arena.claimed,
             store=self._store.use() if self._store else None,
             steps=self._steps,
             replayed_steps=self._replayed_steps,

@@ -46,7 +46,9 @@ class Front(LinkHost):
             others = [
                 group.create_task(work) for work in (self._relay(ranks[0].reader), self._beat_while_loading())
             ]
-            app = self._create_app(worker_registry(self.info.role, self._loads.values()))
+            app = self._create_app(
+                worker_registry(self.info.role, self._loads.values(), lambda: self.info.engine)
+            )
             share_commit(app, model, self.settings)
             await http.serve(app, bound, stop, self._end_streams)
             status = death.result() if death.done() else 0

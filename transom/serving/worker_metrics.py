@@ -1,14 +1,16 @@
 """A worker's metrics, summed over its cache domains' latest load reports when they are scraped."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import accumulate
+from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from transom.kv.frames import ArenaSize
 from transom.kv.layout import POOLS
-from transom.wire.messages import WAIT_BOUNDS, ExpertUse, Load, Role, StoreUse, Transport, Waits
+from transom.wire.messages import WAIT_BOUNDS, EngineInfo, ExpertUse, Load, Role, StoreUse, Transport, Waits
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 # Each metric's kind, name and meaning, and the fields that it reads.
@@ -19,10 +21,13 @@ _TOTALS = (
     (_Counter, "steps", "Engine steps", "steps"),
     (_Counter, "replayed_steps", "Engine steps that ran as a recorded graph", "replayed_steps"),
     (_Counter, "computed_tokens", "Tokens run through the model", "computed_tokens"),
-    (_Counter, "preemptions", "Requests paused for want of full pages", "preemptions"),
+    (_Counter, "preemptions", "Requests paused for want of KV memory", "preemptions"),
+    (_Counter, "returning_tokens", "Prompt tokens that it had held before", "returning_tokens"),
+    (_Counter, "returning_missed_tokens", "Returning tokens computed again", "returning_missed_tokens"),
     (_Counter, "drafted_tokens", "MTP drafts that were verified", "drafted_tokens"),
     (_Counter, "accepted_tokens", "MTP drafts that were right", "accepted_tokens"),
 )
+_STATES = ("free", "cached", "pinned", "quarantined")
 _STORE = (
     (_Counter, "bytes", "KV moved", ("read_bytes", "written_bytes")),
     (_Counter, "failures", "Calls that failed or ran late", ("failed_reads", "failed_writes")),
@@ -32,8 +37,8 @@ _STORE = (
 
 
 class _LoadCollector(Collector):
-    def __init__(self, role: Role, loads: Collection[Load]) -> None:
-        self._role, self._loads = role, loads
+    def __init__(self, role: Role, loads: Collection[Load], engine: Callable[[], EngineInfo | None]) -> None:
+        self._role, self._loads, self._engine = role, loads, engine
 
     def collect(self) -> Iterator[Metric]:
         loads = list(self._loads)
@@ -41,19 +46,36 @@ class _LoadCollector(Collector):
             metric = kind(f"transom_{name}", meaning, labels=["role"])
             metric.add_metric([self._role], sum(getattr(load, field) for load in loads))
             yield metric
-        for prefix, meaning in (("", "KV pages on the device"), ("host_", "KV pages in host memory")):
-            pages = _Gauge(f"transom_{prefix}kv_pages", meaning, labels=["role", "pool", "state"])
-            for pool in POOLS:
-                uses = [getattr(load, prefix + pool) for load in loads]
-                for state in ("free", "cached", "pinned", "quarantined"):
-                    pages.add_metric([self._role, pool, state], sum(getattr(use, state) for use in uses))
-            yield pages
+        yield from self._collect_arena(loads, "", "on the device")
+        yield from self._collect_arena(loads, "host_", "in host memory")
+        if engine := self._engine():
+            yield from self._collect_room(loads, engine)
         yield self._collect_waits([load.waits for load in loads])
         yield from self._collect_transports(loads[0].transports)
         if stores := [load.store for load in loads if load.store]:
             yield from self._collect_store(stores)
         if experts := loads[0].experts:
             yield from self._collect_experts(experts)
+
+    def _collect_arena(self, loads: list[Load], prefix: str, where: str) -> Iterator[Metric]:
+        frames = _Gauge(f"transom_{prefix}kv_frames", f"KV frames {where}", labels=["role", "state"])
+        pages = _Gauge(f"transom_{prefix}kv_pages", f"KV pages {where}", labels=["role", "pool", "state"])
+        for metric, name, labels in [(frames, "frames", []), *((pages, pool, [pool]) for pool in POOLS)]:
+            uses = [getattr(load, prefix + name) for load in loads]
+            for state in _STATES:
+                metric.add_metric([self._role, *labels, state], sum(getattr(use, state) for use in uses))
+        yield from (frames, pages)
+
+    def _collect_room(self, loads: list[Load], engine: EngineInfo) -> Iterator[Metric]:
+        per_frame = _Gauge("transom_kv_pages_per_frame", "Pages that fill a frame", labels=["role", "pool"])
+        for pool in POOLS:
+            per_frame.add_metric([self._role, pool], engine.arena.per_frame(pool))
+        taken = _Gauge("transom_occupancy", "The share that running requests take", labels=["role", "limit"])
+        memory = fmean(_memory_taken(load, engine.arena) for load in loads)
+        taken.add_metric([self._role, "memory"], memory)
+        places = fmean(load.running / engine.max_running for load in loads)
+        taken.add_metric([self._role, "max_running"], places)
+        yield from (per_frame, taken)
 
     def _collect_waits(self, waits: list[Waits]) -> Metric:
         metric = HistogramMetricFamily(
@@ -103,8 +125,15 @@ class _LoadCollector(Collector):
         yield from (tokens, balance)
 
 
-def worker_registry(role: Role, loads: Collection[Load]) -> CollectorRegistry:
-    """`loads` is a live view."""
+def _memory_taken(load: Load, arena: ArenaSize) -> float:
+    """Scattered pages pin more frames than they fill, and a claim takes room before its pages exist."""
+    return max(load.frames.pinned / arena.frames, arena.share(load.full.pinned, load.claimed_window_pages))
+
+
+def worker_registry(
+    role: Role, loads: Collection[Load], engine: Callable[[], EngineInfo | None]
+) -> CollectorRegistry:
+    """`loads` is a live view, and there is no `engine` until the model is loaded."""
     registry = CollectorRegistry()
-    registry.register(_LoadCollector(role, loads))
+    registry.register(_LoadCollector(role, loads, engine))
     return registry

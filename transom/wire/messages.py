@@ -332,6 +332,7 @@ class Load:
     host_window: PoolUse = PoolUse()
     frames: PoolUse = PoolUse()  # a frame is in the state of its most firmly held page
     host_frames: PoolUse = PoolUse()
+    claimed_window_pages: int = 0  # that running requests have, or are promised
     store: StoreUse | None = None
     steps: int = 0
     replayed_steps: int = 0

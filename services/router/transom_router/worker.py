@@ -47,15 +47,9 @@ class Domain:
 
     def is_full(self, length: int) -> bool:
         """Whether one more request would lack a place, or frames for its pages of both kinds."""
-        (rows, keys), layout, arena = self.batch(), self.engine.layout, self.engine.arena
-        full = layout.pages_for(keys + length)
+        (rows, keys), engine, layout = self.batch(), self.engine, self.engine.layout
         window = (rows + 1) * (layout.window_pages + 1) if layout.window else 0
-        return (
-            rows >= self.engine.max_running
-            or full > arena.full
-            or window > arena.window
-            or arena.frames_for(full, window) > arena.frames
-        )
+        return rows >= engine.max_running or engine.arena.share(layout.pages_for(keys + length), window) > 1
 
     def is_failing(self, now: float) -> bool:
         failures = self.failed_handovers
@@ -91,11 +85,9 @@ class Worker:
         loads = self.loads.values() or [Load()]
         model = (self.info.engine or self.info.encoder) if self.info else None
 
-        def pools(prefix: str) -> dict[str, dict[str, int]]:
-            uses = {pool: [asdict(getattr(load, prefix + pool)) for load in loads] for pool in POOLS}
-            return {
-                pool: {state: sum(u[state] for u in use) for state in use[0]} for pool, use in uses.items()
-            }
+        def summed(name: str) -> dict[str, int]:
+            uses = [asdict(getattr(load, name)) for load in loads]
+            return {state: sum(use[state] for use in uses) for state in uses[0]}
 
         status: dict[str, Any] = {
             "id": self.info.id if self.info else None,
@@ -113,7 +105,12 @@ class Worker:
             return status
         store = _sum_stores([asdict(load.store) for load in loads if load.store])
         status["transports"] = [transport._asdict() for load in loads for transport in load.transports]
-        return status | {"pools": pools(""), "host_pools": pools("host_"), "store": store}
+        for prefix in ("", "host_"):
+            status[f"{prefix}frames"] = summed(f"{prefix}frames")
+            status[f"{prefix}pools"] = {pool: summed(prefix + pool) for pool in POOLS}
+        arena = model.arena if isinstance(model, EngineInfo) else None
+        status["pages_per_frame"] = {pool: arena.per_frame(pool) for pool in POOLS} if arena else None
+        return status | {"store": store}
 
 
 def _sum_stores(uses: list[dict[str, Any]]) -> dict[str, Any] | None:

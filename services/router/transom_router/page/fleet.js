@@ -1,4 +1,4 @@
-// The workers and their pools, from /status.
+// The workers and their KV memory, from /status.
 
 import { byId, call, element } from "./api.js";
 
@@ -8,15 +8,20 @@ const TIMEOUT_MS = 5000;
 const count = (number) => number.toLocaleString("en");
 const get = async (path) => (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
 
-function poolCell(pool) {
-  if (!pool?.total) return element("td", "", "–");
+function memoryCell(frames, pools, perFrame) {
+  if (!frames?.total || !perFrame) return element("td", "", "–");
+  const percent = (part) => (100 * part) / frames.total;
   const parts = ["pinned", "cached", "quarantined"].map((state) => {
     const part = element("span", state);
-    part.style.width = `${(100 * pool[state]) / pool.total}%`;
+    part.style.width = `${percent(frames[state])}%`;
     return part;
   });
-  const label = `${count(pool.total - pool.free)} of ${count(pool.total)}`;
-  return element("td", "", element("div", "bar", ...parts), element("small", "", label));
+  const kinds = Object.entries(pools).map(
+    ([kind, pages]) => `${kind} ${percent((pages.total - pages.free) / perFrame[kind]).toFixed(0)}%`,
+  );
+  const cell = element("td", "", element("div", "bar", ...parts), element("small", "", kinds.join(", ")));
+  cell.title = `${count(frames.total - frames.free)} of ${count(frames.total)} frames hold pages`;
+  return cell;
 }
 
 function row(worker) {
@@ -26,8 +31,8 @@ function row(worker) {
     element("td", worker.ready ? "ready" : "error", worker.ready ? "ready" : worker.problem),
     element("td", "", count(worker.running)),
     element("td", "", count(worker.waiting)),
-    poolCell(worker.pools?.full),
-    poolCell(worker.pools?.window),
+    memoryCell(worker.frames, worker.pools, worker.pages_per_frame),
+    memoryCell(worker.host_frames, worker.host_pools, worker.pages_per_frame),
   );
 }
 
