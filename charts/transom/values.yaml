@@ -111,7 +111,8 @@ prefill:
 
 decode:
   autoscaling:
-    target: 0.7 # of the full pool in use
+    target: 0.7 # of KV memory or of max-running that running requests take, whichever is more
+    tokenSeconds: 0.1 # also add decoders while the median time between tokens is over this; 0 for never
 
 encoder:
   enabled: false # for models that take images, video or audio

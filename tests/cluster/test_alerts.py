@@ -6,8 +6,7 @@ import pytest
 
 from tests.cluster.tools import ROOT, of_kind, render, run
 
-_SCOPE = 'namespace="serving", app_kubernetes_io_instance="demo", pod="p"'
-_POOL = 'role="decode", pool="full", state='
+_SCOPE = 'namespace="serving", app_kubernetes_io_instance="demo", transom_group="g", pod="p"'
 # For each alert: its own labels, and each series' healthy and sick values, one a minute.
 CASES = {
     "TransomNoRouter": ({"app_kubernetes_io_instance": "demo"}, {"requests_in_progress{}": ("0x60", "0x5")}),
@@ -38,8 +37,16 @@ CASES = {
     "TransomDecodeMemoryFull": (
         {},
         {
-            f'kv_pages{{{_POOL}"pinned"}}': ("50x60", "95x60"),
-            f'kv_pages{{{_POOL}"cached"}}': ("50x60", "5x60"),
+            'occupancy{role="decode", limit="memory"}': ("0.85x60", "0.95x60"),
+            'occupancy{role="decode", limit="max_running"}': ("1x60", "0.1x60"),
+            'occupancy{role="prefill", limit="memory"}': ("1x60", "0x60"),
+        },
+    ),
+    "TransomCacheOverloaded": (
+        {"transom_group": "g"},
+        {
+            "returning_tokens_total{}": ("0+1000x60", "0+1000x60"),
+            "returning_missed_tokens_total{}": ("0+50x45 9000+50x14", "0+150x60"),  # one burst is healthy
         },
     ),
     "TransomWindowMisses": (
@@ -58,7 +65,7 @@ CASES = {
         },
     ),
     "TransomKVOverTCP": ({"pod": "p"}, {"gpu_kv_over_tcp{}": ("0x60", "0x40 1x20")}),
-    "TransomPagesInQuarantine": ({"pod": "p"}, {f'kv_pages{{{_POOL}"quarantined"}}': ("0x56 3x3", "3x60")}),
+    "TransomPagesInQuarantine": ({"pod": "p"}, {'kv_pages{state="quarantined"}': ("0x56 3x3", "3x60")}),
     "TransomStoreSick": ({"direction": "read"}, {'store_sick{direction="read"}': ("0x56 1x3", "1x60")}),
     "TransomDiscoverySick": ({"pod": "p"}, {"discovery_sick{}": ("0x57 1x2", "1x60")}),
 }
@@ -91,3 +98,15 @@ def test_alerts_fire_when_they_should_and_are_explained(rules, tmp_path):
     (tmp_path / "tests.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
     run("promtool", "check", "rules", tmp_path / "rules.json")
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "tests.json")
+
+
+def test_every_dashboard_query_parses(tmp_path):
+    boards = [
+        json.loads(text) for config in of_kind(render(), "ConfigMap") for text in config["data"].values()
+    ]
+    queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
+    rules = [{"record": "panel", "expr": query.replace("$__rate_interval", "1m")} for query in queries]
+    (tmp_path / "rules.json").write_text(json.dumps({"groups": [{"name": "panels", "rules": rules}]}))
+    assert f"SUCCESS: {len(rules)} rules" in run(
+        "promtool", "check", "rules", "--lint=none", tmp_path / "rules.json"
+    )

@@ -157,6 +157,8 @@ def test_network_policies_leave_only_workers_a_way_to_nixl():
         ("prefill.groups.long.bucket=64K", "bucket"),
         ("decode.nodes=2", "must divide"),
         ("pods.autoscaling.target=3", "target"),
+        ("prefill.autoscaling.tokenSeconds=1", "tokenSeconds"),
+        ("decode.autoscaling.tokenSeconds=fast", "tokenSeconds"),
         ("auth=null", "auth"),
         ("decode.autoscaling.enabled=true", "keda.prometheusUrl"),
         ("monitoring.alerts.enabled=true,monitoring.alerts.disabled={Nope}", "Nope is not one of"),

@@ -68,9 +68,10 @@ def test_every_dashboard_query_returns_data(release, query):
 
 def test_scalers_and_alerts_read_series_that_exist(query):
     manifests = render(*EVERYTHING, name=NAME, namespace=NAMESPACE)
-    scalers = [scaler["spec"]["triggers"][0]["metadata"] for scaler in of_kind(manifests, "ScaledObject")]
-    assert [len(query(scaler["query"])) for scaler in scalers] == [1] * 4
+    triggers = [each for scaler in of_kind(manifests, "ScaledObject") for each in scaler["spec"]["triggers"]]
+    queries = [trigger["metadata"]["query"] for trigger in triggers]
+    assert [len(query(expression)) for expression in queries] == [1] * 5
 
     [rules] = of_kind(manifests, "PrometheusRule")
-    for rule in rules["spec"]["groups"][0]["rules"]:
-        assert all(map(query, re.findall(r"transom_\w+\{[^}]*\}", rule["expr"]))), rule["alert"]
+    for expression in [*queries, *(rule["expr"] for rule in rules["spec"]["groups"][0]["rules"])]:
+        assert all(map(query, re.findall(r"transom_\w+\{[^}]*\}", expression))), expression

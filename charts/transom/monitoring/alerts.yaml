@@ -38,10 +38,16 @@ TransomSlowFirstToken:
 TransomDecodeMemoryFull:
   severity: warning
   for: 10m
-  summary: Running requests hold over 90% of the decoders' full pools.
+  summary: Running requests take over 90% of the decoders' KV memory.
+  expr: avg(transom_occupancy{$scope, role="decode", limit="memory"}) > 0.9
+
+TransomCacheOverloaded:
+  severity: warning
+  for: 30m
+  summary: "{{ $labels.transom_group }} workers compute over 10% of returning conversations' tokens again."
   expr: >-
-    sum(transom_kv_pages{$scope, role="decode", pool="full", state="pinned"})
-    / sum(transom_kv_pages{$scope, role="decode", pool="full"}) > 0.9
+    sum by (transom_group) (rate(transom_returning_missed_tokens_total{$scope}[15m]))
+    / sum by (transom_group) (rate(transom_returning_tokens_total{$scope}[15m])) > 0.1
 
 TransomWindowMisses:
   severity: warning

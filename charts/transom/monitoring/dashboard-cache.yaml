@@ -18,26 +18,40 @@ panels:
       again: sum(rate(transom_window_lost_tokens_total{$scope}[$rate]))
       in rebuilds: sum(rate(transom_rebuilt_tokens_total{$scope}[$rate]))
 
-  - title: Device pools in use
-    about: Pages that running requests hold. Decoders scale on the full pool's.
+  - title: Taken by running requests
+    about: The share of KV memory, and of --max-running. Decoders scale on the greater.
     unit: percentunit
     queries:
-      "{{transom_group}} {{pool}}": >-
-        sum by (transom_group, pool) (transom_kv_pages{$scope, state="pinned"})
-        / (sum by (transom_group, pool) (transom_kv_pages{$scope}) > 0)
-  - title: Device pools filled
+      "{{transom_group}} {{limit}}": avg by (transom_group, limit) (transom_occupancy{$scope})
+  - title: Device memory filled
+    about: Frames that hold a page, and the share of all frames that each kind's pages fill. A warm cache is full.
     unit: percentunit
     queries:
-      "{{transom_group}} {{pool}}": >-
-        sum by (transom_group, pool) (transom_kv_pages{$scope, state!="free"})
-        / (sum by (transom_group, pool) (transom_kv_pages{$scope}) > 0)
-  - title: Host pools filled
+      "{{transom_group}}": >-
+        sum by (transom_group) (transom_kv_frames{$scope, state!="free"})
+        / (sum by (transom_group) (transom_kv_frames{$scope}) > 0)
+      "{{transom_group}}, {{pool}} pages": >-
+        sum by (transom_group, pool) (
+        transom_kv_pages{$scope, state!="free"} / ignoring (state) group_left transom_kv_pages_per_frame{$scope})
+        / on (transom_group) group_left () (sum by (transom_group) (transom_kv_frames{$scope}) > 0)
+  - title: Host memory filled
     unit: percentunit
     queries:
-      "{{transom_group}} {{pool}}": >-
-        sum by (transom_group, pool) (transom_host_kv_pages{$scope, state!="free"})
-        / (sum by (transom_group, pool) (transom_host_kv_pages{$scope}) > 0)
+      "{{transom_group}}": >-
+        sum by (transom_group) (transom_host_kv_frames{$scope, state!="free"})
+        / (sum by (transom_group) (transom_host_kv_frames{$scope}) > 0)
+      "{{transom_group}}, {{pool}} pages": >-
+        sum by (transom_group, pool) (
+        transom_host_kv_pages{$scope, state!="free"} / ignoring (state) group_left transom_kv_pages_per_frame{$scope})
+        / on (transom_group) group_left () (sum by (transom_group) (transom_host_kv_frames{$scope}) > 0)
 
+  - title: Returning tokens missed
+    about: Of the prompt tokens that a worker had held before, those that it computed again. It rises under overload.
+    unit: percentunit
+    queries:
+      "{{transom_group}}": >-
+        sum by (transom_group) (rate(transom_returning_missed_tokens_total{$scope}[$rate]))
+        / clamp_min(sum by (transom_group) (rate(transom_returning_tokens_total{$scope}[$rate])), 1e-9)
   - title: KV moved
     unit: Bps
     queries:

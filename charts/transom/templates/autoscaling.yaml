@@ -19,12 +19,17 @@ spec:
         scaleDown:
           stabilizationWindowSeconds: {{ int $.Values.keda.scaleDownSeconds }}
   triggers:
+    {{- $release := include "transom.scope" $ }}
+    {{- $targets := dict $w.role $w.autoscaling.target }}
+    {{- if eq $w.role "decode" }}{{ with float64 $w.autoscaling.tokenSeconds }}{{ $_ := set $targets "tokenSeconds" . }}{{ end }}{{ end }}
+    {{- range $signal, $target := $targets }}
     - type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: {{ required "autoscaling needs keda.prometheusUrl" $.Values.keda.prometheusUrl | quote }}
-        query: {{ get $queries $w.role | replace "$scope" (printf "%s, transom_group=%q" (include "transom.scope" $) $w.group) | quote }}
-        threshold: {{ quote $w.autoscaling.target }}
+        query: {{ get $queries $signal | replace "$scope" (printf "%s, transom_group=%q" $release $w.group) | replace "$release" $release | quote }}
+        threshold: {{ quote $target }}
         ignoreNullValues: "false" # missing series must not read as an idle fleet
+    {{- end }}
 {{- end }}
 {{- end }}
