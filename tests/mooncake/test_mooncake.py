@@ -1,15 +1,11 @@
 """A real Mooncake master and real holders, over TCP. It needs the system's libibverbs."""
 
-import subprocess
-import sys
-from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
 
-import psutil
 import pytest
 
-from benchmarks.stack import free_port, wait_for
+from benchmarks.master import Master
+from benchmarks.stack import wait_for
 from tests.oracle import random_tokens
 from tests.services.server import engine_of, frozen, run
 from tests.services.sockets import listening_beyond_loopback
@@ -18,25 +14,6 @@ from transom.engine.store_config import StoreConfig
 from transom.transport.store.loopback import stays_on_loopback
 
 SEEDS = count()
-
-
-class Master:
-    def __init__(self, *flags):
-        self._port, self._flags = free_port(), flags
-        self.flag = f"--store=mooncake://127.0.0.1:{self._port}"
-
-    @contextmanager
-    def running(self):
-        addresses = [f"--rpc_port={self._port}", f"--metrics_port={free_port()}"]
-        addresses += ["--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"]
-        program = Path(sys.executable).with_name("mooncake_master")
-        with subprocess.Popen([program, *addresses, *self._flags], stderr=subprocess.DEVNULL) as process:
-            try:
-                master = psutil.Process(process.pid)
-                wait_for(lambda: any(c.laddr.port == self._port for c in master.net_connections()))
-                yield master
-            finally:
-                process.kill()
 
 
 def store_of(server):

@@ -88,7 +88,7 @@ def only_in_the_store(running):
     before = set(objects(store, "full"))
     assert model.ask(server) == {}
     server.wait_until_idle()
-    full = sorted(set(objects(store, "full")) - before, key=lambda path: path.stat().st_mtime_ns)
+    full = sorted(set(objects(store, "full")) - before, key=lambda path: -path.stat().st_mtime_ns)
     model.flush(server, next(SEEDS))
     yield full
     wait_for(

@@ -65,9 +65,11 @@ class Model:
         return {tier: tokens for tier in TIERS if (tokens := report[f"{tier}_tokens"])}
 
     def flush(self, server, seed, *, windows_only=False):
-        """Push the prompt off the prefiller's device, with two others."""
-        pages = self.layout.window_pages + 1 if windows_only else self.pool_pages // 2 + 1
-        for half in range(2):
+        """Push the prompt off the prefiller's device with one that fills it, or its windows with two."""
+        lengths = [(self.layout.window_pages + 1) * self.page_size + 1] * 2
+        if not windows_only:
+            lengths = [server.client.models.list().data[0].max_model_len - 1]
+        for number, length in enumerate(lengths):
             server.wait_until_idle()
-            server.complete(random_tokens(pages * self.page_size + 1, f"flush {seed} {half}"), 1)
+            server.complete(random_tokens(length, f"flush {seed} {number}"), 1)
         server.wait_until_idle()

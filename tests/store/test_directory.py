@@ -12,8 +12,9 @@ import torch
 from transom.engine.store_config import MooncakeAddress, StoreConfig
 from transom.errors import SetupError
 from transom.models.parallel import Heads
-from transom.scheduler.step import StoreCall
+from transom.scheduler.step import Span, StoreCall
 from transom.transport.store import client, directory
+from transom.transport.store.backend import Standing
 from transom.transport.store.directory import DirectoryStore
 
 KEYS = [bytes([number]) * 16 for number in range(4)]
@@ -30,6 +31,14 @@ RELEASED = {
 }
 
 
+def now():
+    return time.time_ns() // 1000
+
+
+def put(store, names, contents):
+    return store.put(names, [[content] for content in contents], [Standing(now())] * len(names))
+
+
 class Pool:
     def __init__(self, folder, timeout=30, heads=range(2)):
         self.pages, self.ended = torch.arange(64, dtype=torch.int16).view(8, 2, 4), queue.Queue()
@@ -40,7 +49,8 @@ class Pool:
         self._client = client.StoreClient(DirectoryStore(folder, 1 << 20), pools, held, timeout)
 
     def call(self, op, keys, pages=(), pool="full", tier="host"):
-        self._client.submit(StoreCall(op, pool, keys, tier, pages), self.ended.put)
+        spans = [Span(len(keys), 0, now(), b"", 0)] if op == "put" else []
+        self._client.submit(StoreCall(op, pool, keys, tier, pages, spans), self.ended.put)
         return self.ended.get(timeout=60)
 
 
@@ -70,13 +80,22 @@ def test_what_two_ranks_store_is_one_page_for_a_single_rank(tmp_path):
     assert whole.call("get", KEYS[:1], [5]).found == [True] and torch.equal(whole.pages[5], whole.pages[3])
 
 
-def test_a_released_object_opens(tmp_path):
-    pool = Pool(tmp_path)
-    (tmp_path / "transom-kv/01").mkdir()
+def test_a_released_directory_opens_whole_and_takes_more(tmp_path):
+    (root := tmp_path / "transom-kv").joinpath("01").mkdir(parents=True)
+    (root / "identity").symlink_to("ab" * 16)
+    (root / "usage").write_bytes(b"%32d" % 8192)
     for name, content in RELEASED.items():
-        (tmp_path / "transom-kv/01" / name).write_bytes(bytes.fromhex(content))
+        (root / "01" / name).write_bytes(bytes.fromhex(content))
+    pool = Pool(tmp_path)
+    assert pool.call("put", KEYS[:3], [0, 1, 2]).found == [False, True, False]
     assert pool.call("get", [KEYS[1]], [5]).found == [True]
     assert pool.pages[5].flatten().tolist() == list(range(8))
+    assert int((root / "usage").read_bytes()[:32]) == 6 * 4096
+
+
+def test_what_is_written_now_is_the_released_format(tmp_path):
+    Pool(tmp_path).call("put", KEYS[1:2], [1])
+    assert {path.name: path.read_bytes().hex() for path in tmp_path.rglob("*.v2")} == RELEASED
 
 
 def test_any_damage_is_a_miss_and_makes_way_for_a_good_copy(tmp_path):
@@ -113,7 +132,7 @@ def write_for_ever(folder, seed):
     store, rng = DirectoryStore(folder, 400_000), random.Random(seed)
     while True:
         numbers = rng.sample(range(256), 5)
-        store.put([f"{n:02x}" for n in numbers], [[np.full(8192, n, np.uint8)] for n in numbers])
+        put(store, [f"{n:02x}" for n in numbers], [np.full(8192, n, np.uint8) for n in numbers])
 
 
 @pytest.mark.parametrize("swept_at_once", [10, 1000])
@@ -140,9 +159,8 @@ def test_the_least_recently_used_go_first_and_nothing_else_is_touched(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     store, names = DirectoryStore(tmp_path, 10 * 4096), [f"{number:02x}" for number in range(30)]
     for name in names:
-        store.put([name], [[np.zeros(4096, np.uint8)]])
-        time.sleep(0.005)  # a file's own time is coarse
-        store.touch(names[:1])
+        put(store, [name], [np.zeros(4096, np.uint8)])
+        store.touch(names[:1], [now()])
     present = [name for name, there in zip(names, store.touch(names), strict=True) if there]
     assert present == names[:1] + names[1 - len(present) :] and 8 <= len(present) <= 10
     assert (tmp_path / "notes.txt").read_text() == "mine"
@@ -150,7 +168,7 @@ def test_the_least_recently_used_go_first_and_nothing_else_is_touched(tmp_path):
         store.identity == DirectoryStore(tmp_path, 1).identity != DirectoryStore(tmp_path / "b", 1).identity
     )
     shutil.rmtree(tmp_path / "transom-kv")
-    store.put(names[:1], [[np.zeros(1, np.uint8)]])
+    put(store, names[:1], [np.zeros(1, np.uint8)])
     assert store.touch(names[:2]) == [True, False]
 
 

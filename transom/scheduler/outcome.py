@@ -24,6 +24,7 @@ class Outcome:
     error: str | None = None
     stopped: bool = True  # otherwise bytes may still move, and another outcome follows if they stop
     tainted: bool = False
+    refused: Sequence[int] = ()
 
     def of(self, work: Transfer) -> Ended:
         if isinstance(work, Compile):
@@ -32,7 +33,7 @@ class Outcome:
             return CopyEnded(work, self.seconds)
         if isinstance(work, Read):
             return ReadEnded(work.id, self.error, self.stopped)
-        return StoreEnded(work, self.found, self.error, self.stopped, self.tainted)
+        return StoreEnded(work, self.found, self.error, self.stopped, self.tainted, self.refused)
 
 
 class Join:
@@ -60,4 +61,5 @@ class Join:
             error=self._error,
             stopped=stopped,
             tainted=any(each.tainted for each in outcomes),
+            refused=sorted({place for each in outcomes for place in each.refused}),
         )

@@ -134,18 +134,38 @@ class ReadEnded:
     stopped: bool = True  # no more bytes can arrive
 
 
+class Span(NamedTuple):
+    """Consecutive pages of one prefix, in a store call."""
+
+    pages: int
+    depth: int  # of the first
+    used_at: int  # microseconds since the epoch, when all that precedes them was touched
+    anchor: bytes  # a stored full page that they should lie with, if there is one
+    family: int  # where they go otherwise: successive families go to successive holders
+
+    def stamps(self) -> range:
+        """The lowest is evicted first."""
+        return range(self.used_at - self.depth, self.used_at - self.depth - self.pages, -1)
+
+
 @dataclass(eq=False, slots=True)
 class StoreCall:
-    """Every operation also counts as a use of the objects, which keeps them from eviction.
+    """A touch with no spans only asks. An overdue get may still write to host pages, never to device pages.
 
-    An overdue get may still write to host pages, but never to device pages.
+    A store that keeps no stamps needs a `reorder` of each prefix. `vacate` moves what this worker holds for
+    the store to other workers, within `seconds`.
     """
 
-    op: Literal["touch", "get", "put"]
+    op: Literal["touch", "get", "put", "reorder", "vacate"]
     pool: PoolName
     keys: list[bytes]
     tier: Tier = "host"
     pages: Sequence[int] = ()
+    spans: Sequence[Span] = ()
+    seconds: float = 0.0
+
+    def stamps(self) -> list[int]:
+        return [stamp for span in self.spans for stamp in span.stamps()]
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +175,7 @@ class StoreEnded:
     error: str | None = None
     stopped: bool = True  # otherwise the call is overdue, and reports again when it stops
     tainted: bool = False  # it was given up, not stopped: its host pages can never be trusted again
+    refused: Sequence[int] = ()  # places of the keys that a full store would have had to evict first
 
 
 @dataclass(frozen=True, slots=True)

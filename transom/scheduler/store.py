@@ -18,7 +18,7 @@ class StoreTraffic:
     ) -> None:
         self.fetcher = Fetcher(tiers, meter, clock, timeout, queue.rank)
         self._publisher, self._queue = Publisher(tiers, clock), queue
-        tiers.offer_to_store = self._publisher.offer
+        tiers.publisher = self._publisher
 
     def advance(self, waiting: Collection[Request]) -> None:
         if self.fetcher.fetches:

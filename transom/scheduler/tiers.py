@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from transom.kv.cache import KVCache, PageTable
 from transom.kv.layout import POOLS, PoolName, Tier
@@ -23,6 +23,13 @@ class Admission(NamedTuple):
     loads: list[Copy]  # they must run before the request's first row
 
 
+class StoreWriter(Protocol):
+    def follow(self, table: PageTable) -> None: ...
+    def offer_full(self, keys: Sequence[bytes], first: int) -> None: ...
+    def offer_window(self, keys: Sequence[bytes]) -> None: ...
+    def close(self, table: PageTable) -> None: ...
+
+
 class Tiers:
     """Every finished full page and every retained window is written through, so evicting costs nothing."""
 
@@ -31,7 +38,7 @@ class Tiers:
         self.caches: dict[Tier, KVCache] = {"device": device, "host": host}
         self.stored: dict[PoolName, StoredKeys] = {pool: StoredKeys() for pool in POOLS}
         self.saving: dict[PoolName, dict[bytes, int]] = {pool: {} for pool in POOLS}  # to these host pages
-        self.offer_to_store: Callable[[PoolName, Sequence[bytes]], None] = lambda pool, keys: None
+        self.publisher: StoreWriter | None = None
         self._layout, self._meter = device.layout, meter
         self._saves: dict[Copy, Sequence[bytes]] = {}
         self._unsent_copies: list[Copy] = []
@@ -104,6 +111,8 @@ class Tiers:
             store_tokens=len(from_store) * size,
             rebuilt_tokens=resume.replayed * size,
         )
+        if self.publisher:
+            self.publisher.follow(pages)
         return Admission(pages, position, hit, loads)
 
     def open_for_handover(self, request: Request, tier: Tier, headroom: int = 0) -> Admission | None:
@@ -131,6 +140,8 @@ class Tiers:
             window = [staged.window[index - staged.window_start] for index in pages.unfilled_window]
             loads = self._loads(pages, full, window)
             self.unstage(request)
+        if self.publisher and tier == "device":
+            self.publisher.follow(pages)
         return Admission(pages, position, Hit(0, 0), loads)
 
     def unstage(self, request: Request) -> None:
@@ -141,6 +152,8 @@ class Tiers:
     def close(self, pages: PageTable) -> None:
         keys = pages.keys[: pages.finished]
         self.device.returns.depart(pages.visit, keys)
+        if self.publisher:
+            self.publisher.close(pages)
         self.device.close(pages)
         if self.host.full.total:
             self.host.full.touch(keys)
@@ -180,7 +193,8 @@ class Tiers:
     def _save_full(self, keys: Sequence[bytes], first: int) -> None:
         """Pages that host memory is too small for would only push out their own prefix."""
         self._save("full", keys[: max(0, self.host.full.total - first)])
-        self.offer_to_store("full", keys)
+        if self.publisher:
+            self.publisher.offer_full(keys, first)
 
     def _save_window(self, keys: Sequence[bytes], window: Window) -> None:
         host, saving = self.host.window, self.saving["window"]
@@ -191,7 +205,8 @@ class Tiers:
             pages = [saving[key] if key in saving else host.page_of[key] for key in keys]
             self.host.retention.retain(keys[-1], window._replace(pages=pages))
             host.unpin_all(present)
-        self.offer_to_store("window", keys)
+        if self.publisher:
+            self.publisher.offer_window(keys)
 
     def _save(self, pool: PoolName, keys: Sequence[bytes]) -> None:
         device, host, saving = self.device.pools[pool], self.host.pools[pool], self.saving[pool]

@@ -25,9 +25,10 @@ from transom.models.source import fetch_model, origin_of
 from transom.paths import cache_folder
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
-from transom.scheduler.step import Introduce, Work
+from transom.scheduler.outcome import Outcome
+from transom.scheduler.step import Introduce, StoreCall, Work
 from transom.serving.logs import configure_logging
-from transom.serving.pipe import FRONT, EngineStart, pack, unpack
+from transom.serving.pipe import FRONT, STORE, EngineStart, pack, unpack
 from transom.serving.ranks.crew import Crew, follow
 from transom.serving.ranks.line import Ready
 from transom.serving.ranks.meeting import meet
@@ -44,6 +45,7 @@ class EngineProcess:
     def __init__(self, role: Role) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the front decides when to stop
         self._pipe = socket.socket(fileno=int(sys.argv[1]))
+        self._sending = threading.Lock()
         self._payloads = self._read_payloads()
         start = msgspec.msgpack.decode(next(self._payloads), type=EngineStart)
         self._service, name = start.service, f"{role} rank {start.rank}" if start.rank else role
@@ -115,7 +117,8 @@ class EngineProcess:
             for domain in range(config.dp)
         ]
         loop = EngineLoop(schedulers, submit, self._send, self._rank.measure_experts, service.step_timeout)
-        self._crew = crew = Crew(self._rank, self._meeting.lines, config.tp, loop.end)
+        self._staying = set(range(config.dp))
+        self._crew = crew = Crew(self._rank, self._meeting.lines, config.tp, partial(self._end, loop))
         start_vital_thread(partial(self._receive, loop, crew))
         info = schedulers[0].describe(engine.spec.config_digest, [rank.memory for rank in ranks])
         self._send(
@@ -124,9 +127,22 @@ class EngineProcess:
         while True:
             loop.turn()
 
+    def _end(self, loop: EngineLoop, domain: int, work: Work, outcome: Outcome) -> None:
+        if not (isinstance(work, StoreCall) and work.op == "vacate"):
+            loop.end(domain, work, outcome)
+            return
+        self._staying.remove(domain)
+        if not self._staying:
+            with self._sending:
+                self._pipe.sendall(pack([(STORE, b"")]))
+
     def _receive(self, loop: EngineLoop, crew: Crew) -> None:
         for payload in self._payloads:
             for sender, messages in unpack(payload):
+                if sender == STORE:
+                    for domain in list(self._staying):
+                        crew.submit(domain, StoreCall("vacate", "full", [], seconds=float(messages)))
+                    continue
                 for message in decode(messages):
                     if isinstance(message, WorkerInfo):
                         crew.introduce(Introduce(sender, message.memories))
@@ -142,9 +158,9 @@ class EngineProcess:
         ]
         for address, message in outbox:
             by_address[address].append(message)
-        self._pipe.sendall(
-            pack([(address, encode(messages)) for address, messages in by_address.items() if messages])
-        )
+        packet = pack([(address, encode(messages)) for address, messages in by_address.items() if messages])
+        with self._sending:
+            self._pipe.sendall(packet)
 
     def _read_payloads(self) -> Iterator[bytes]:
         splitter = FrameSplitter()

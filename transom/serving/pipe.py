@@ -9,6 +9,7 @@ from transom.serving.settings import ServiceSettings
 from transom.wire.codec import frame
 
 FRONT = ""  # the address of messages about the engine itself
+STORE = "the store"  # the front sends it the seconds that it has to vacate, and hears from it when it has
 
 # An address and encoded messages: the sender's address going in, and the recipient's coming out. The front
 # passes most of them on without decoding.

@@ -1,9 +1,9 @@
 """The decode worker's front. Routers are its clients."""
 
 from transom.engine.config import EngineConfig
-from transom.serving.front import Front
+from transom.serving.holder import HolderFront
 from transom.serving.settings import ServiceSettings
 
 
 async def run(model: str, settings: ServiceSettings, config: EngineConfig) -> int:
-    return await Front("decode", settings).run("transom_decode.engine", model, config)
+    return await HolderFront("decode", settings).run("transom_decode.engine", model, config)

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from transom.errors import SetupError
-from transom.transport.store.backend import Bytes
+from transom.transport.store.backend import Bytes, Standing
 from transom.transport.store.directory import DirectoryStore
 from transom_encoder.settings import MediaSettings
 
@@ -56,6 +57,7 @@ class EmbeddingCache:
         with suppress(OSError):
             [found] = self._store.get([name], [[checksum, content := _as_bytes(embeddings)]])
             if found and np.array_equal(checksum, _checksum(name, content)):
+                self._store.mark_used(name)
                 return embeddings
         return None
 
@@ -67,7 +69,7 @@ class EmbeddingCache:
             parts = [_checksum(name, content), content]
             with self._writing:  # or it could land after `close` has emptied the folder
                 if self._store:
-                    self._store.put([name], [parts])
+                    self._store.put([name], [parts], [Standing(time.time_ns() // 1000)])
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True

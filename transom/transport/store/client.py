@@ -19,7 +19,7 @@ from transom.models.parallel import Heads
 from transom.scheduler.fetcher import MOST_LOOKUPS, MOST_READS
 from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES, StoreCall
-from transom.transport.store.backend import Backend, Bytes, TransferAbandoned
+from transom.transport.store.backend import Backend, Bytes, Standing, TransferAbandoned
 from transom.transport.store.objects import HEADER_BYTES, object_header, object_name
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class _Job:
     overdue: bool = False
     reporting: threading.Lock = field(default_factory=threading.Lock)
     reported: bool = False
+    refused: Sequence[int] = ()
 
 
 class StoreClient:
@@ -66,6 +67,9 @@ class StoreClient:
 
     def submit(self, call: StoreCall, report: Callable[[Outcome], None]) -> None:
         job = _Job(call, report, time.monotonic() + self._timeout)
+        if call.op == "vacate":  # whoever asked keeps the time
+            threading.Thread(target=self._run, args=(job,), daemon=True).start()
+            return
         self._watched.put((job, self._threads.submit(self._run, job)))
 
     def _watch(self) -> None:
@@ -83,7 +87,12 @@ class StoreClient:
         objects = [(call.pool, key, head) for key in call.keys for head in heads.kv]
         try:
             if call.op == "touch":
-                found = self._backend.touch([object_name(*each) for each in objects])
+                stamps = [stamp for stamp in call.stamps() for _ in heads.kv]
+                found = self._backend.touch([object_name(*each) for each in objects], stamps)
+            elif call.op == "reorder":
+                self._backend.reorder([object_name(*each) for each in objects])
+            elif call.op == "vacate":
+                self._backend.vacate(call.seconds)
             elif call.op == "get":
                 found = self._get(job, objects)
             else:
@@ -97,7 +106,8 @@ class StoreClient:
             if problem:
                 self._fail(job, Outcome(error=problem, tainted=tainted))
             else:
-                job.report(Outcome(found=[all(page) for page in np.reshape(found, (-1, len(heads.kv)))]))
+                whole = [all(page) for page in np.reshape(found, (-1, len(heads.kv)))]
+                job.report(Outcome(found=whole, refused=job.refused))
 
     def _fail(self, job: _Job, outcome: Outcome) -> None:
         if time.monotonic() - self._logged_at > _LOG_SECONDS:
@@ -128,7 +138,8 @@ class StoreClient:
     def _put(self, job: _Job, objects: list[_Object]) -> list[bool]:
         call, names = job.call, [object_name(*each) for each in objects]
         pool, pages = self._pages[call.tier, call.pool], self._staging(call, buffered=False)
-        found, parts = self._backend.touch(names), self._parts(pages)
+        standings = self._standings(call)
+        found, parts = self._backend.touch(names, [each.stamp for each in standings]), self._parts(pages)
         missing = [index for index, there in enumerate(found) if not there]
         with side_stream(pool.device):
             for index in () if _is_addressable(pool) else {index // pool.shape[1] for index in missing}:
@@ -138,8 +149,22 @@ class StoreClient:
             header[:] = np.frombuffer(object_header(*objects[index], content), np.uint8)
         # Once overdue, the pages may hold other KV, which must not get a valid checksum.
         if missing and not job.overdue:
-            self._backend.put([names[index] for index in missing], [parts[index] for index in missing])
+            taken = self._backend.put(
+                [names[index] for index in missing],
+                [parts[index] for index in missing],
+                [standings[index] for index in missing],
+            )
+            refused = (index for index, took in zip(missing, taken, strict=True) if not took)
+            job.refused = sorted({index // pool.shape[1] for index in refused})
         return found
+
+    def _standings(self, call: StoreCall) -> list[Standing]:
+        standings = []
+        for span in call.spans:
+            anchor = object_name("full", span.anchor, self._heads["full"].kv[0]) if span.anchor else ""
+            for depth, stamp in enumerate(span.stamps(), span.depth):
+                standings += [Standing(stamp, depth, anchor, span.family)] * len(self._heads[call.pool].kv)
+        return standings
 
     def _staging(self, call: StoreCall, *, buffered: bool) -> list[Bytes]:
         """Where the store reads or writes each page, as [heads, bytes]."""

@@ -4,18 +4,37 @@ import errno
 import fcntl
 import hashlib
 import os
-import random
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Self
 
-from transom.transport.store.backend import Bytes, Parts
+from transom.transport.store.backend import Bytes, Parts, Standing
 
 _BLOCK_BYTES = 4096
 _SWEPT_SHARE, _MOST_SWEPT_OBJECTS = 0.1, 1 << 15
+_SHARDS = 256
+_MOST_CLOCK_SKEW_SECONDS = 60
+
+
+@dataclass
+class _Ledger:
+    """The usage file, in fields of 32 characters. A field that is missing is -1."""
+
+    used: int
+    next_shard: int  # to sweep
+    horizon: int  # the highest stamp that has had to go: below it, a page may have lost its parent
+
+    @classmethod
+    def read(cls, file: int) -> Self:
+        fields = (os.pread(file, 32, 32 * place).strip() for place in range(3))
+        return cls(*(int(field) if field.isdigit() else -1 for field in fields))
+
+    def write(self, file: int) -> None:
+        os.pwrite(file, b"%32d%32d%32d" % astuple(self), 0)
 
 
 class DirectoryStore:
@@ -23,7 +42,7 @@ class DirectoryStore:
 
     Writers take turns under a lock on the usage file, which they raise before writing, so one that is killed
     can only overstate it. Each process counts again before its first write, in case of a power cut. A file's
-    modification time is its last use.
+    modification time is its stamp, which changes only under the same lock.
     """
 
     def __init__(self, folder: Path, size_limit: int, name: str = "transom-kv") -> None:
@@ -35,29 +54,45 @@ class DirectoryStore:
     def register(self, memory: Bytes) -> None:
         pass
 
-    def touch(self, names: Sequence[str]) -> list[bool]:
-        """Earlier names count as used later, so that a prefix outlives the pages that depend on it."""
-        now = time.time_ns()
-        return [self._touch(name, now - order) for order, name in enumerate(names)]
+    def touch(self, names: Sequence[str], stamps: Sequence[int] = ()) -> list[bool]:
+        if not stamps:
+            return [os.access(self._path(name), os.R_OK) for name in names]
+        with self._locked():
+            return [self._raise_stamp(name, stamp) for name, stamp in zip(names, stamps, strict=True)]
+
+    def mark_used(self, name: str) -> None:
+        """For an object that is part of no prefix, and so needs no lock."""
+        self._raise_stamp(name, time.time_ns() // 1000)
+
+    def reorder(self, names: Sequence[str]) -> None:
+        pass
 
     def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
-        found = [self._read(name, parts) for name, parts in zip(names, targets, strict=True)]
-        with suppress(OSError):  # the directory may be read-only
-            self.touch(names)
-        return found
+        return [self._read(name, parts) for name, parts in zip(names, targets, strict=True)]
 
-    def put(self, names: Sequence[str], sources: Sequence[Parts]) -> None:
-        sizes = [_size_on_disk(sum(part.nbytes for part in parts)) for parts in sources]
-        while sum(sizes) > self._size_limit:
-            sizes.pop()
+    def put(
+        self, names: Sequence[str], sources: Sequence[Parts], standings: Sequence[Standing]
+    ) -> list[bool]:
         with self._locked() as usage:
-            recorded = os.pread(usage, 32, 0).strip()
-            used = int(recorded) if recorded.isdigit() and self._has_counted else self._count()
-            while used + sum(sizes) > self._size_limit:
-                used = self._sweep(used, used + sum(sizes) - self._size_limit)
-            os.pwrite(usage, b"%32d" % (used + sum(sizes)), 0)
-            for name, parts in zip(names[: len(sizes)], sources, strict=False):
-                self._write(name, parts)
+            ledger = _Ledger.read(usage)
+            coming = {
+                self._path(name): (standing.stamp, _size_on_disk(sum(part.nbytes for part in parts)))
+                for name, parts, standing in zip(names, sources, standings, strict=True)
+                if standing.stamp > _believable(ledger.horizon)
+            }
+            if ledger.used < 0 or not self._has_counted:
+                ledger.used = self._count()
+            ledger.used += sum(size for _, size in coming.values())
+            while coming and ledger.used > self._size_limit:
+                self._sweep(ledger, coming)
+            ledger.write(usage)
+            for name, parts, standing in zip(names, sources, standings, strict=True):
+                if self._path(name) in coming and not self._raise_stamp(name, standing.stamp):
+                    self._write(name, parts, standing.stamp)
+        return [self._path(name) in coming for name in names]
+
+    def vacate(self, seconds: float) -> None:
+        pass
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
@@ -87,9 +122,10 @@ class DirectoryStore:
         finally:
             os.close(usage)
 
-    def _touch(self, name: str, now: int) -> bool:
+    def _raise_stamp(self, name: str, stamp: int) -> bool:
         try:
-            os.utime(self._path(name), ns=(now, now))
+            if _believable(os.stat(path := self._path(name)).st_mtime_ns // 1000) < stamp:
+                os.utime(path, ns=(1000 * stamp, 1000 * stamp))
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError:  # not ours to change
@@ -112,11 +148,12 @@ class DirectoryStore:
                 raise
             return False
 
-    def _write(self, name: str, parts: Parts) -> None:
+    def _write(self, name: str, parts: Parts, stamp: int) -> None:
         incoming, path = self._root / "incoming", self._path(name)
         try:
             with incoming.open("wb") as file:
                 file.writelines(part.data for part in parts)
+            os.utime(incoming, ns=(1000 * stamp, 1000 * stamp))
             os.makedirs(os.path.dirname(path), exist_ok=True)
             incoming.replace(path)
         except OSError:
@@ -125,33 +162,44 @@ class DirectoryStore:
 
     def _count(self) -> int:
         self._has_counted = True
-        return sum(size for _, size, _ in self._objects())
+        return sum(size for shard in range(_SHARDS) for _, size, _ in self._objects(shard))
 
-    def _sweep(self, used: int, excess: int) -> int:
-        """Delete `excess` bytes and a bit more, least recently used first, and return what is then used.
+    def _sweep(self, ledger: _Ledger, coming: dict[str, tuple[int, int]]) -> None:
+        """Delete objects, or strike them from `coming`, lowest stamp first.
 
-        A large store is swept a sample of its folders at a time, so that no sweep takes long.
+        It frees a bit more than it must, of what is older than all that is coming. A large store is swept a
+        few shards at a time, in turn, so that no sweep takes long.
         """
-        objects = sorted(islice(self._objects(), _MOST_SWEPT_OBJECTS))
-        seen = sum(size for _, size, _ in objects)
-        if len(objects) < _MOST_SWEPT_OBJECTS:
-            used, excess = seen, excess - (used - seen)
-        target = used - excess - _SWEPT_SHARE * seen
-        for _, size, path in objects:
-            if used <= target:
+        shard = first = max(0, ledger.next_shard)
+        objects: list[tuple[int, int, str]] = []
+        while shard < first + _SHARDS and len(objects) < _MOST_SWEPT_OBJECTS:
+            objects += (each for each in self._objects(shard % _SHARDS) if each[2] not in coming)
+            shard += 1
+        ledger.next_shard, seen = shard % _SHARDS, sum(size for _, size, _ in objects)
+        if shard == first + _SHARDS:
+            ledger.used = seen + sum(size for _, size in coming.values())
+        slack = _SWEPT_SHARE * seen
+        for stamp, size, path in sorted([*objects, *((*each, path) for path, each in coming.items())]):
+            slack = 0 if path in coming else slack
+            if ledger.used <= self._size_limit - slack:
                 break
-            Path(path).unlink(missing_ok=True)
-            used -= size
-        return used
+            if not coming.pop(path, None):
+                Path(path).unlink(missing_ok=True)
+            ledger.used -= size
+            ledger.horizon = max(_believable(ledger.horizon), stamp)
 
-    def _objects(self) -> Iterator[tuple[int, int, str]]:
-        """The last use, size and path of each."""
-        shards = list(self._root.glob("[0-9a-f][0-9a-f]"))
-        for shard in random.sample(shards, len(shards)):
-            for entry in list(os.scandir(shard)):
+    def _objects(self, shard: int) -> Iterator[tuple[int, int, str]]:
+        """The stamp, size and path of each."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for entry in list(os.scandir(f"{self._root}/{shard:02x}")):
                 with suppress(FileNotFoundError):
                     stat = entry.stat()
-                    yield stat.st_mtime_ns, _size_on_disk(stat.st_size), entry.path
+                    yield _believable(stat.st_mtime_ns // 1000), _size_on_disk(stat.st_size), entry.path
+
+
+def _believable(stamp: int) -> int:
+    """One from before the clock was set back would keep every new object out."""
+    return 0 if stamp > 1e6 * (time.time() + _MOST_CLOCK_SKEW_SECONDS) else stamp
 
 
 def _size_on_disk(size: int) -> int:

@@ -6,14 +6,23 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from transom.engine.store_config import MooncakeAddress
 from transom.errors import SetupError
-from transom.transport.store.backend import Bytes, Parts, TransferAbandoned
+from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES
+from transom.transport.store.backend import Bytes, Parts, Standing, TransferAbandoned
+from transom.transport.store.lent import NOTE, Held, LentMemory
+from transom.transport.store.objects import SPARE
+from transom.transport.store.roster import CARD_BYTES, Roster, locate, preferring
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +31,15 @@ _STORE_IS_FULL, _DOES_NOT_FIT, _ALREADY_EXISTS = -200, -600, -705
 _CLEAN_FAILURE_SECONDS = 55
 _MASTER_ERRORS = (-900, -901)
 _MOST_WORKERS_ON_A_DISK = 256
+_ROSTER_SECONDS, _EVICTION_POLL_SECONDS = 2, 0.02
+_LEASE_SECONDS = 10  # by default. What has been asked about within them cannot be evicted.
+_REORDER_SLICES = 8
+_MOST_MOVED_OBJECTS = 1024  # at once
 
 
 class MooncakeStore:
+    """A conversation lies whole with one worker, in one copy, and moves to another when that one leaves."""
+
     def __init__(self, address: MooncakeAddress, lent_bytes: int, timeout: float) -> None:
         milliseconds = str(round(1000 * timeout))
         defaults = {"MC_RPC_TIMEOUT_MS": milliseconds, "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds}
@@ -40,8 +55,13 @@ class MooncakeStore:
         self._address, self._lent_bytes, self._timeout = address, lent_bytes, timeout
         self._new_client, self._client = MooncakeDistributedStore, None
         self._offload = str(_claim_folder(Path(address.offload))) if address.offload else ""
-        self._memories: list[Bytes] = []
-        self._joining = threading.RLock()
+        self._lent = LentMemory(lent_bytes) if lent_bytes else None
+        self._card, self._notes = (
+            np.empty(CARD_BYTES, np.uint8),
+            np.empty((MOST_BATCH_PAGES, NOTE.size), np.uint8),
+        )
+        self._memories: list[Bytes] = [self._card, self._notes]
+        self._joining, self._enrolling, self._placing = threading.RLock(), threading.Lock(), threading.Lock()
         try:
             self._joined()
         except OSError as error:
@@ -53,29 +73,141 @@ class MooncakeStore:
             if self._client:
                 _register(self._client, memory)
 
-    def touch(self, names: Sequence[str]) -> list[bool]:
+    def touch(self, names: Sequence[str], stamps: Sequence[int] = ()) -> list[bool]:
         """Asking about an object renews its lease, and the master evicts the oldest leases first."""
         return [status == 1 for status in _checked(self._joined().batch_is_exist(list(names)))]
+
+    def reorder(self, names: Sequence[str]) -> None:
+        """The master takes one call's names in no order."""
+        size = -(-len(names) // _REORDER_SLICES)
+        for first in reversed(range(0, len(names), size or 1)):
+            self.touch(names[first : first + size])
 
     def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
         (pointers, sizes), began = _describe(targets), time.monotonic()
         results = self._joined().batch_get_into_multi_buffers(list(names), pointers, sizes)
         if min(results) < 0 and time.monotonic() - began > _CLEAN_FAILURE_SECONDS:
             raise TransferAbandoned("Mooncake gave up on a transfer")
+        for header, *_ in targets:
+            header[SPARE] = 0
         return [
             result == sum(size) if result >= 0 or result == _DOES_NOT_FIT else None
             for result, size in zip(_checked(results), sizes, strict=True)
         ]
 
-    def put(self, names: Sequence[str], sources: Sequence[Parts]) -> None:
-        results = _checked(self._joined().batch_put_from_multi_buffers(list(names), *_describe(sources)))
-        if _STORE_IS_FULL in results:
+    def put(
+        self, names: Sequence[str], sources: Sequence[Parts], standings: Sequence[Standing]
+    ) -> list[bool]:
+        homes, groups = self._homes(standings), defaultdict[tuple[str, ...], list[int]](list)
+        for index, ((header, *_), standing) in enumerate(zip(sources, standings, strict=True)):
+            family, segments = homes[standing.anchor, standing.family]
+            header[SPARE] = np.frombuffer(NOTE.pack(family, standing.depth, int(time.time())), np.uint8)
+            groups[segments].append(index)
+        deadline, refused = time.monotonic() + self._timeout / 4, set()
+        for segments, places in groups.items():
+            refused |= self._write({names[place]: sources[place] for place in places}, segments, deadline)
+        if refused and (self._offload or not self._roster.cards):
             raise OSError("Mooncake has no room until it has evicted something")
-        if failures := set(results) - {0, _ALREADY_EXISTS}:
-            raise OSError(f"Mooncake refused a write, with error {min(failures)}")
+        return [name not in refused for name in names]
 
     def remove(self, names: Sequence[str]) -> None:
         self._joined().batch_remove(list(names), True)
+
+    def vacate(self, seconds: float) -> None:
+        if not (self._client and self._lent):
+            return
+        began = time.monotonic()
+        with self._enrolling:
+            self._roster.refresh()
+            self._roster.resign()
+        if not self._roster.others:
+            return
+        self._lent.close_to_writers(self._client, seconds)
+        families = self._lent.families(began + seconds / 2)
+        sizes = [each.size for held in families.values() for each in held if each.size <= self._lent_bytes]
+        self.register(buffer := np.empty(max([STORE_BATCH_BYTES, *sizes]), np.uint8))
+        # With more, its own oldest conversations would evict its newest.
+        most, moved = sum(card.size for card in self._roster.others) // 2, 0
+        for family, held in families.items():
+            for batch in _batches(held, buffer.nbytes):
+                if moved > most or not self._roster.others:
+                    logger.info("the other workers have no room for the rest of this one's stored pages")
+                    return
+                moved += self._move(batch, buffer, family)
+            self.reorder([each.name for each in held])
+        logger.info("gave %.3g GiB of stored pages to other workers", moved / 2**30)
+
+    def _move(self, batch: list[Held], buffer: Bytes, family: int) -> int:
+        """Return the bytes moved. Mooncake's own move tasks take only 16 objects a second."""
+        sizes, endpoint = {each.name: each.size for each in batch}, self._roster.own_endpoint
+        places = locate(self._client, [*compress(sizes, self.touch([*sizes]))])
+        if not (names := [name for name in sizes if places.get(name) == endpoint]):
+            return 0
+        parts = [[part] for part in np.split(buffer, np.cumsum([sizes[name] for name in names]))[:-1]]
+        results = _checked(self._joined().batch_get_into_multi_buffers(names, *_describe(parts)))
+        read = {n: part for n, part, size in zip(names, parts, results, strict=True) if size == sizes[n]}
+        self.remove([*read])
+        moved, deadline = sum(map(sizes.__getitem__, read)), time.monotonic() + 1.5 * _LEASE_SECONDS
+        while read and self._roster.others:
+            if time.monotonic() > deadline:
+                raise OSError("the other workers take none of this one's stored pages")
+            with suppress(OSError):  # that holder is shunned from now on
+                left = self._write(read, self._roster.choose(family, endpoint), time.monotonic() + 0.2)
+                read = {name: part for name, part in read.items() if name in left}
+            if read:  # they may be leaving too
+                time.sleep(_EVICTION_POLL_SECONDS)
+                with self._enrolling:
+                    self._roster.refresh()
+        return moved
+
+    def _homes(self, standings: Sequence[Standing]) -> dict[tuple[str, int], tuple[int, tuple[str, ...]]]:
+        """For each anchor and family of last resort, the family to join and the segments to prefer."""
+        client, wishes = self._joined(), {(each.anchor, each.family) for each in standings}
+        anchors = [*{anchor for anchor, _ in wishes if anchor}]
+        places = locate(client, [*compress(anchors, self.touch(anchors))]) if anchors else {}
+        families = self._read_families([*places]) if places else {}
+        homes = {}
+        for anchor, fallback in wishes:
+            family, place = (families[anchor], places[anchor]) if anchor in families else (fallback, "")
+            homes[anchor, fallback] = family, self._roster.choose(family, place)
+        return homes
+
+    def _read_families(self, names: list[str]) -> dict[str, int]:
+        with self._placing:
+            [results] = self._joined().get_into_ranges(
+                [self._notes.ctypes.data],
+                [names],
+                [[[place * NOTE.size] for place in range(len(names))]],
+                [[[SPARE.start]] * len(names)],
+                [[[NOTE.size]] * len(names)],
+            )
+            notes = zip(names, results, NOTE.iter_unpack(self._notes.tobytes()), strict=False)
+        return {name: note[0] for name, result, note in notes if result == [NOTE.size]}
+
+    def _write(self, objects: Mapping[str, Parts], segments: Sequence[str], deadline: float) -> set[str]:
+        """Return those for which the master has evicted nothing by the deadline."""
+        while True:
+            where = *_describe([*objects.values()]), preferring(segments)
+            results = _checked(self._joined().batch_put_from_multi_buffers([*objects], *where))
+            if failures := set(results) - {0, _ALREADY_EXISTS, _STORE_IS_FULL}:
+                if len(segments) > 1:
+                    self._roster.shun(segments[0])
+                raise OSError(f"Mooncake refused a write, with error {min(failures)}")
+            present = self.touch([*objects])  # without a lease, they would make room for the rest
+            if _STORE_IS_FULL not in results:
+                return set()
+            objects = dict(compress(objects.items(), map(not_, present)))
+            if not objects or time.monotonic() > deadline:
+                return set(objects)
+            time.sleep(_EVICTION_POLL_SECONDS)
+
+    def _follow_roster(self, has_read: threading.Event) -> None:
+        """On a thread of its own, since reading a frozen holder's card hangs."""
+        while True:
+            with self._enrolling:
+                self._roster.refresh()
+            has_read.set()
+            time.sleep(_ROSTER_SECONDS)
 
     def _joined(self) -> Any:
         """A client that has joined once finds a restarted master by itself."""
@@ -84,15 +216,18 @@ class MooncakeStore:
                 address, client = self._address, self._new_client()
                 own_host = self._probe_master()
                 status = client.setup(
-                    *(address.host or own_host, "P2PHANDSHAKE", self._lent_bytes, 0),
+                    *(address.host or own_host, "P2PHANDSHAKE", 0, 0),
                     *(address.protocol, address.devices, address.master, None),
                     *(bool(address.offload), self._offload),
                 )
-                if status:
+                if status := status or (self._lent and self._lent.mount(client, address.protocol)):
                     raise OSError(f"cannot join the Mooncake master at {address.master} (error {status})")
                 for memory in self._memories:
                     _register(client, memory)
-                self._client = client
+                self._roster = Roster(client, self._lent_bytes, self._card)
+                self._client, has_read = client, threading.Event()
+                threading.Thread(target=self._follow_roster, args=(has_read,), daemon=True).start()
+                has_read.wait(self._timeout / 4)
             return self._client
 
     def _probe_master(self) -> str:
@@ -121,6 +256,18 @@ def _claim_folder(parent: Path) -> Path:
     except OSError as error:
         raise SetupError(f"--store: cannot offload to {parent}: {error.strerror}") from error
     raise SetupError(f"--store: {_MOST_WORKERS_ON_A_DISK} workers offload to {parent} already")
+
+
+def _batches(held: list[Held], most_bytes: int) -> Iterator[list[Held]]:
+    batch: list[Held] = []
+    room = most_bytes
+    for each in (each for each in held if each.size <= most_bytes):
+        if each.size > room or len(batch) == _MOST_MOVED_OBJECTS:
+            yield batch
+            batch, room = [], most_bytes
+        batch.append(each)
+        room -= each.size
+    yield batch
 
 
 def _register(client: Any, memory: Bytes) -> None:
