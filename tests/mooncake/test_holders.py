@@ -1,0 +1,90 @@
+"""Conversations lie whole with one holder, and outlive it."""
+
+import multiprocessing
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from benchmarks.holders import Holders
+from benchmarks.master import Master
+from benchmarks.stack import wait_for
+from tests.mooncake.rank import OBJECT_BYTES, serve
+from transom.transport.store.loopback import confining_variables
+
+LENT_OBJECTS = 256
+
+
+def test_conversations_outlive_a_rolling_restart_and_most_outlive_a_kill(tmp_path):
+    with Holders(tmp_path) as holders:
+        histories = holders.converse(24)
+        holders.restart_in_turn()
+        print(after_restarts := holders.share_that_hits(histories))
+        assert after_restarts > 0.9
+        histories = holders.converse(96)
+        holders.kill(0)
+        print(after_a_kill := holders.share_that_hits(histories))
+        assert 2 / 3 <= after_a_kill < 1
+    assert "Traceback" not in holders.log.read_text()
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Starts ranks, each in a process of its own, and returns functions that call them."""
+    monkeypatch.setenv("LD_PRELOAD", confining_variables()["LD_PRELOAD"])
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        stack.enter_context((master := Master("--default_kv_lease_ttl=1000")).running())
+
+        def start(worker, head=0, lent=LENT_OBJECTS * OBJECT_BYTES):
+            ours, theirs = context.Pipe()
+            (process := context.Process(target=serve, args=(theirs, master.port, worker, head, lent))).start()
+            theirs.close()
+            stack.callback(process.kill)
+            return lambda *call: ours.send(call) or ours.recv()
+
+        yield start
+
+
+def test_what_several_ranks_and_workers_write_stays_with_one_worker_even_when_it_moves(cluster):
+    workers = [[cluster(worker, head) for head in range(2)] for worker in range(3)]
+    wait_for(lambda: {rank("holders") for ranks in workers for rank in ranks} == {6})
+    for conversation in range(18):
+        for head in range(2):
+            workers[0][head]("write", conversation, range(8), conversation)
+            workers[1][head]("write", conversation, range(8, 12), 7)
+
+    def homes():
+        found = [set.union(*(rank("workers_with", c, range(12)) for rank in workers[2])) for c in range(18)]
+        assert all(len(each) == 1 for each in found)
+        assert all(rank("is_whole", c, range(12)) for rank in workers[2] for c in range(18))
+        return Counter(each.pop() for each in found)
+
+    assert list(homes().values()) == [6, 6, 6]
+    for rank in workers[0]:
+        rank("vacate")
+    assert workers[2][0]("holders") == workers[2][1]("holders") == 4
+    assert len(homes()) == 2 and min(homes().values()) > 6
+
+
+def test_a_full_store_gives_up_its_oldest_conversations_for_those_of_a_holder_that_leaves(cluster):
+    ranks = [cluster(worker) for worker in range(3)]
+    wait_for(lambda: {rank("holders") for rank in ranks} == {3})
+    for conversation in range(54):  # 85% of the room
+        assert all(ranks[0]("write", conversation, range(12), conversation))
+    ranks[0]("vacate")
+    whole = [ranks[1]("is_whole", conversation, range(12)) for conversation in range(54)]
+    assert all(whole[-9:]) and sum(whole) >= 0.7 * 2 * LENT_OBJECTS / 12
+
+
+def test_a_lone_holder_keeps_the_start_of_a_prompt_that_is_too_large_and_leaves_at_once(cluster):
+    rank, pages = cluster(0), range(2 * LENT_OBJECTS)
+    for first in pages[::16]:
+        taken = rank("write", 0, pages[first : first + 16], 0)
+        if not all(taken):
+            break
+        rank("reorder", 0, pages[: first + 16])
+    reach = [*rank("present", 0, pages), False].index(False)
+    assert 0.7 * LENT_OBJECTS <= reach < LENT_OBJECTS
+    rank("vacate")
+    assert rank("is_whole", 0, range(16))
