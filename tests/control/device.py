@@ -52,6 +52,7 @@ class Worker:
         self.planned, self.executed = deque(), deque()
         self.transfers, self.overdue = [], set()
         self.embedding_reads, self.embedding_rows = [], {}
+        self.loan_reads = []
         self._layers = self.cache.layout.window_layers or 1
 
     def plan(self):
@@ -113,7 +114,10 @@ class Worker:
     def check(self):
         """Each page has exactly one state, each pin has an owner, and no inexact window is published."""
         for transfer in self.scheduler.take_transfers():
-            (self.embedding_reads if isinstance(transfer, Read) else self.transfers).append(transfer)
+            if isinstance(transfer, Read):
+                (self.loan_reads if transfer.pool in POOLS else self.embedding_reads).append(transfer)
+            else:
+                self.transfers.append(transfer)
         for page in self.scheduler.embeddings.free:
             self.embedding_rows.pop(page, None)
         layout, seats = self.cache.layout, [request.seat for request in self.seated()]
@@ -134,6 +138,11 @@ class Worker:
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
     def _pinned_by_transfers(self, tier, pool):
+        if tier == "device":
+            for loan in self.scheduler.borrower.loans.values():
+                yield from loan.pages[pool] + (loan.prefix if pool == "full" else [])
+            for loan in self.scheduler.lender.pinning if hasattr(self.scheduler, "lender") else ():
+                yield from loan.pages[pool]
         for transfer in self.transfers:
             if transfer.pool == pool and isinstance(transfer, Copy):
                 is_seats = transfer.upward and tier == "device"

@@ -8,6 +8,8 @@ from itertools import accumulate, count, permutations
 from tests.control.device import VOCAB, Worker, as_seen, extend
 from tests.control.encoder import Encoder
 from transom.kv.cache import KVCache
+from transom.kv.keys import media_marks, page_keys, root_key
+from transom.kv.match import match_pages
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.decode import DecodeScheduler
 from transom.scheduler.prefill import PrefillScheduler
@@ -16,6 +18,7 @@ from transom.wire.messages import (
     Abort,
     Failed,
     Generate,
+    Holder,
     LinkLost,
     Sampling,
     Started,
@@ -58,7 +61,7 @@ class Simulation:
         self.prompts = {}
         self._names = count()
 
-    def submit(self, prompt, sampling=None, *, salt="", prefiller="prefill", media=()):
+    def submit(self, prompt, sampling=None, *, salt="", prefiller="prefill", media=(), holder=None):
         command = Generate(
             Ticket(str(next(self._names)), 0),
             pack_tokens(prompt),
@@ -66,11 +69,27 @@ class Simulation:
             salt,
             prefiller=prefiller,
             media=media,
+            prefiller_holder=holder,
         )
         self.encoder.items |= {item.key: item for item in media}
         self.submitted[command.ticket], self.prompts[command.ticket] = command, list(prompt)
         self.links["router", "decode"].append(command)
         return command.ticket
+
+    def holder_of(self, prompt, salt="", media=(), *, rebuilds=False):
+        """What a router would say of the decoder just now."""
+        size, holds = self.layout.page_size, self.decode.scheduler.tiers.holds
+        keys = page_keys(root_key("test", salt), pack_tokens(prompt), size, media_marks(media, size))
+        present = (
+            holds("full", key) or self.prefill.scheduler.tiers.holds("full", key)
+            for key in keys[: self.layout.reusable_pages(len(prompt))]
+        )
+        [(full, usable)] = match_pages(
+            present, lambda at: holds("window", keys[at]), self.layout.window_pages
+        )
+        if rebuilds and 0 < self.layout.replay_pages < full:
+            return Holder("decode", 0, full, full - self.layout.replay_pages)
+        return Holder("decode", 0, usable, usable)
 
     def abort(self, ticket):
         self.ended.setdefault(ticket, "aborted")
@@ -89,14 +108,17 @@ class Simulation:
 
     def land(self, read, error=None):
         """Bytes are copied now, from whatever the source holds by now. A failed read leaves rubbish."""
-        self.reads.remove(read)
+        reader, source = (
+            (self.decode, self.prefill) if read.peer == "prefill" else (self.prefill, self.decode)
+        )
+        (self.reads if reader is self.decode else reader.loan_reads).remove(read)
         for remote, local in zip(read.remote_pages, read.local_pages, strict=True):
-            pool = self.decode.caches[read.tier].pools[read.pool]
+            pool = reader.caches[read.tier].pools[read.pool]
             assert pool.pins[local] or local in pool.quarantined, "a read landed on a released page"
-            self.decode.memory[read.tier, read.pool][local] = (
-                {} if error else dict(self.prefill.memory["device", read.pool][remote])
+            reader.memory[read.tier, read.pool][local] = (
+                {} if error else dict(source.memory["device", read.pool][remote])
             )
-        self.decode.scheduler.handle("", ReadEnded(read.id, error))
+        reader.scheduler.handle("", ReadEnded(read.id, error))
 
     def land_embeddings(self, worker, read, error=None):
         worker.embedding_reads.remove(read)
@@ -133,7 +155,7 @@ class Simulation:
                 worker.finish(transfer)
             for read in list(worker.embedding_reads) if land else ():
                 self.land_embeddings(worker, read)
-        for read in list(self.reads) if land else ():
+        for read in self.reads + self.prefill.loan_reads if land else ():
             self.land(read)
         self.settle()
 
@@ -142,7 +164,7 @@ class Simulation:
         for _ in range(20_000):
             self.turn()
             if not any(self.links.values()) and not any(
-                w.scheduler.requests or w.seated() or w.transfers or w.embedding_reads
+                w.scheduler.requests or w.seated() or w.transfers or w.embedding_reads or w.loan_reads
                 for w in self.workers.values()
             ):
                 assert self.ended.keys() == self.submitted.keys()

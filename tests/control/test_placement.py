@@ -21,8 +21,13 @@ def on_only(world, prefiller, prompt):
         view.unlisted = False
 
 
+class WithoutLoans(Placer):
+    borrows = False
+
+
 @pytest.mark.parametrize(
-    ("placer", "chosen", "predicted", "hit"), [(Placer, 1, 4096, 4096), (FullKVAffinity, 0, 8192, 0)]
+    ("placer", "chosen", "predicted", "hit"),
+    [(WithoutLoans, 1, 4096, 4096), (FullKVAffinity, 0, 8192, 0), (Placer, 1, 8192, 8192)],
 )
 def test_a_shorter_prefix_with_its_window_beats_a_longer_one_without(placer, chosen, predicted, hit):
     world, prompt = World(placer=placer), random_tokens(8200, seed=0)

@@ -21,6 +21,7 @@ FAULTS = [
     "store error",
     "late store",
     "lost object",
+    "failed loan read",
     "lost encoder",
     "failed embedding read",
     "ended lease",
@@ -69,7 +70,13 @@ def simulate(seed):
         start = max([0, *(sum(item.runs[-1]) for item in media)])
         if settings["embedding_pages"] and start < len(prompt) and rng.random() < 0.5:
             media.append(random_media(rng, range(start, len(prompt))))
-        world.submit(prompt, sampling, salt=rng.choice(["", "", "other"]), media=media)
+        salt = rng.choice(["", "", "other"])
+        holder = world.holder_of(prompt, salt, media, rebuilds=rng.random() < 0.2)
+        world.submit(prompt, sampling, salt=salt, media=media, holder=rng.choice([None, holder, holder]))
+
+    def land_loan(error=None):
+        if world.prefill.loan_reads:
+            world.land(rng.choice(world.prefill.loan_reads), error)
 
     def land_embeddings(error=None):
         worker = rng.choice([world.prefill, world.decode])
@@ -99,6 +106,8 @@ def simulate(seed):
         "execute": (20, lambda: rng.choice([world.prefill, world.decode]).execute()),
         "commit": (20, lambda: rng.choice([world.prefill, world.decode]).commit()),
         "land": (rng.choice([1, 10]), lambda: world.reads and world.land(rng.choice(world.reads))),
+        "land loan": (rng.choice([1, 10]), land_loan),
+        "failed loan read": (1, lambda: land_loan("cut")),
         "tick": (1, lambda: world.tick(0.3)),
         "abort": (2, lambda: world.submitted and world.abort(rng.choice(list(world.submitted)[-5:]))),
         "evict": (6, lambda: rng.choice([world.prefill, world.decode]).evict(rng)),
@@ -116,6 +125,7 @@ def simulate(seed):
         seen["quarantine"] += bool(
             world.decode.cache.full.quarantined or world.decode.cache.window.quarantined
         )
+        seen["late loan"] += bool(world.prefill.loan_reads and not world.prefill.scheduler.borrower.loans)
     world.run()
 
     failures = [end for end in world.ended.values() if isinstance(end, Failed)]
@@ -150,6 +160,7 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
             raise
     assert seen.keys() == {
         "quarantine",
+        "late loan",
         "staged",
         "changed kind",
         "preemption",

@@ -228,7 +228,7 @@ def test_models_tokens_probes_and_status(server):
 def test_workers_want_the_secret_and_everything_listens_on_loopback(server):
     for worker in server.workers():
         for method in ("GET", "POST"):
-            assert server.http.request(method, f"{worker['url']}/internal/v1/links/a").status_code == 401
+            assert server.http.request(method, f"{worker['url']}/internal/v2/links/a").status_code == 401
     sockets = [s for process in server.processes() for s in process.net_connections() if s.status == "LISTEN"]
     assert len(sockets) >= 5  # three HTTP ports and two NIXL agents
     assert all(ipaddress.ip_address(s.laddr.ip).is_loopback for s in sockets)

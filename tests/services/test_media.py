@@ -201,7 +201,7 @@ def test_private_addresses_too_many_items_and_strangers_are_refused(server):
     assert not inner.seen
     with pytest.raises(openai.BadRequestError, match="9 media items, over the limit of 8"):
         server.chat([part("image", b"x")] * 9)
-    url = server.workers("encoder")[0]["url"] + "/internal/v1"
+    url = server.workers("encoder")[0]["url"] + "/internal/v2"
     answers = [httpx.post(f"{url}/inspect", trust_env=False), httpx.get(f"{url}/sources/00", trust_env=False)]
     assert [answer.status_code for answer in answers] == [401, 401]
 

@@ -11,7 +11,7 @@ from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.scheduler.core import Scheduler
 from transom.scheduler.outcome import Outcome
 from transom.scheduler.step import Launch, Step, Work
-from transom.wire.messages import Generate, Load, Message, Prefill, Release, Watch
+from transom.wire.messages import Borrow, Generate, Load, Message, Prefill, Release, Return, Watch
 
 _DEFAULT_STEP_SECONDS = 600
 
@@ -69,7 +69,7 @@ class EngineLoop:
     def _handle(self, sender: str, message: Message) -> None:
         """Most messages name only a ticket, and a domain ignores tickets that are not its own."""
         addressed = self._schedulers
-        if isinstance(message, Generate | Prefill | Watch):
+        if isinstance(message, Generate | Prefill | Borrow | Return | Watch):
             addressed = [s for s in addressed if s.config.domain == message.domain] or addressed[:1]
         elif isinstance(message, Release):
             addressed = [s for s in addressed if message.ticket in s.requests] or addressed[:1]

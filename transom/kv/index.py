@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import count, product, repeat
+from itertools import chain, count, product, repeat
 
 from transom.kv.layout import POOLS, TIERS, PoolName, Tier
 from transom.kv.match import Match, match_pages
@@ -48,14 +48,18 @@ class FleetIndex:
                 if others := holders.pop(key) ^ mask:
                     holders[key] = others
 
-    def match(self, keys: Sequence[bytes], window_pages: int) -> list[list[Match]]:
-        """For each domain, its match with the device alone, with host memory too, and with the store too."""
+    def match(self, keys: Sequence[bytes], window_pages: int, given: int = 0) -> list[list[Match]]:
+        """For each domain, its match with the device alone, with host memory too, and with the store too.
+
+        The full KV of the first `given` pages counts as present everywhere.
+        """
         full, window, reach, tiers = self._holders["full"], self._holders["window"], self._reach, len(TIERS)
+        domains = tiers * (max(self._held, default=0) + 1)
         matches = match_pages(
-            map(reach, map(full.get, keys, repeat(0))),
+            chain(repeat((1 << domains) - 1, given), map(reach, map(full.get, keys[given:], repeat(0)))),
             lambda page: reach(window.get(keys[page], 0)),
             window_pages,
-            domains=tiers * (max(self._held, default=0) + 1),
+            domains,
         )
         return [matches[first : first + tiers] for first in range(0, len(matches), tiers)]
 

@@ -10,11 +10,13 @@ import numpy as np
 
 from transom.kv.cache import KVCache
 from transom.kv.keys import media_marks, root_key
+from transom.scheduler.borrower import Borrower
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.embeddings import Embeddings
 from transom.scheduler.feed import Feed
 from transom.scheduler.meter import Meter
+from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.step import (
@@ -37,13 +39,16 @@ from transom.wire.messages import (
     FailureKind,
     Generate,
     Hit,
+    Holder,
     Leased,
+    Lent,
     LinkLost,
     Load,
     Message,
     Prefill,
     RankMemory,
     Released,
+    Returned,
     Ticket,
     Waits,
     Watch,
@@ -79,6 +84,10 @@ class Scheduler(ABC):
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
         self._read_ids = count()
         self.embeddings = Embeddings(config, self._read_ids, clock, self._send, self._report_failure)
+        self.borrower = Borrower(
+            config, self.tiers, self._queue, self._meter, self._read_ids, clock, self._send
+        )
+        self._quarantine = QuarantineWatch(clock())
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step or a load still uses their pages
@@ -111,18 +120,22 @@ class Scheduler(ABC):
                     self._end(request)
             case CopyEnded(copy):
                 self.tiers.end_copy(message)
-                if copy.upward:
-                    self._loaded(self._loading.pop(copy), copy)
+                if request := self._loading.pop(copy, None):
+                    self._loaded(request, copy)
             case StoreEnded() if self._store:
                 self._store.end(message)
             case ReadEnded():
                 self.embeddings.end_read(message)
+                self.borrower.end_read(message)
+            case Lent() | Returned():
+                self.borrower.hear(sender, message)
             case Leased() | Released() | Failed():
                 self.embeddings.hear(sender, message)
             case Watch():
                 self._feed.watch(sender)
             case LinkLost():
                 self.embeddings.hear(sender, message)
+                self.borrower.lose(sender)
                 self._feed.forget(sender)
                 for request in [r for r in self.requests.values() if r.client == sender]:
                     self._end(request)
@@ -135,6 +148,8 @@ class Scheduler(ABC):
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
         self.embeddings.tick()
+        self.borrower.tick()
+        self._quarantine.check(self.cache.arena.quarantined_frames(), now)
         self._backlog_seconds = self._queue.backlog_seconds()
         self._meter.age(now - self._ticked_at)
         self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
@@ -146,7 +161,7 @@ class Scheduler(ABC):
         if self._store:
             self._store.advance(self._waiting)
         calls = self._store.take_calls() if self._store else []
-        return [*self.tiers.take_copies(), *self.embeddings.take_reads(), *calls]
+        return [*self.tiers.take_copies(), *self.embeddings.take_reads(), *self.borrower.take_reads(), *calls]
 
     def take_outbox(self) -> list[tuple[str, Message]]:
         """Changes go first, so that a router which sees a request end already knows what it cached."""
@@ -282,6 +297,8 @@ class Scheduler(ABC):
             if request in self._waiting and (budget > 0 or request.pulls_kv):
                 if self._store and self._store.fetcher.holds_back(request):
                     admitting = admitting and not self._store.fetcher.lacks_room(request)
+                elif self.borrower.holds_back(request):
+                    continue
                 elif not (admitting and self._admit(request)):
                     # Smaller ones would take its pages for ever, so they wait too, unless that cannot help.
                     admitting = admitting and not self._fits_empty_pool(request)
@@ -321,12 +338,14 @@ class Scheduler(ABC):
             return request
         return None
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: Request, holder: Holder | None = None) -> None:
         request.queued_at = self.clock()
         self._waiting[request] = None
         if self._store and not request.pulls_kv:
             self._store.fetcher.add(request)
         self._queue.add(request)
+        if holder:
+            self.borrower.add(request, holder)
 
     def _admit(self, request: Request) -> Seat | None:
         cache = self.cache
@@ -360,7 +379,7 @@ class Scheduler(ABC):
             loads=loads,
         )
         self._loading |= dict.fromkeys(loads, request)
-        self._admitted(request, seat, hit)
+        self._admitted(request, seat, self.borrower.credit(request, hit))
         return seat
 
     def _bottleneck(self) -> str:
@@ -392,7 +411,7 @@ class Scheduler(ABC):
         end = self.embeddings.reach(request, min(request.goal, seat.scheduled + tokens))
         if end <= seat.scheduled or request.is_compiling:
             return 0
-        while (reach := self.cache.grow(seat.pages, end)) is None:
+        while (reach := self._grow(request, seat, end)) is None:
             if self.tiers.is_saving or (self.cache.lent and self._in_flight):
                 return 0  # that frees pages sooner than preempting would
             if not self._leaving:
@@ -405,6 +424,9 @@ class Scheduler(ABC):
         self.embeddings.place(request, row)
         planned.append((request, row))
         return 0 if decodes else len(row.tokens)
+
+    def _grow(self, request: Request, seat: Seat, end: int) -> int | None:
+        return self.cache.grow(seat.pages, end)
 
     def _preempt(self, request: Request) -> None:
         """Its pages stay cached until they are needed, so it often resumes with little to recompute."""
@@ -432,6 +454,7 @@ class Scheduler(ABC):
             self._store.fetcher.remove(request)
         self.tiers.unstage(request)
         self._queue.remove(request)
+        self.borrower.remove(request)
         self._running.pop(request, None)
         self._vacate(request)
 

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from transom.kv.cache import KVCache
+from transom.kv.eviction import Worth
 from transom.kv.layout import Tier
 from transom.kv.pool import PagePool
 from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
-from transom.scheduler.handover import Handover, prefills_locally
-from transom.scheduler.quarantine import QuarantineWatch
+from transom.scheduler.handover import Handover, prefills_locally, read_seconds
+from transom.scheduler.lender import Lender
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import Compile, Ended, Read, ReadEnded, Transfer
+from transom.scheduler.step import Compile, CopyEnded, Ended, Read, ReadEnded, Transfer
 from transom.wire.messages import (
     Abort,
+    Borrow,
     Failed,
     Generate,
     Hit,
@@ -26,13 +28,15 @@ from transom.wire.messages import (
     Release,
     Released,
     Renew,
+    Return,
     Started,
     Ticket,
     Tokens,
 )
 
-# A read may take three leases, plus its size at this rate.
-_SLOWEST_BYTES_PER_SECOND = 10e6
+# The next turn may part from an answer anywhere, as when its text is tokenised differently. That is too
+# unlikely to hold much memory for, so the window pages that slid out only outlast what has long been idle.
+_ANSWER_WINDOW, _MOST_ANSWER_SHARE = Worth(64, guess=True), 1 / 8
 
 
 class _OpenRead(NamedTuple):
@@ -56,7 +60,7 @@ class DecodeScheduler(Scheduler):
         self._handovers: dict[Ticket, Handover] = {}
         self._open_reads: dict[int, _OpenRead] = {}
         self._unsent_compiles: list[Compile] = []
-        self._quarantine = QuarantineWatch(clock())
+        self.lender = Lender(config, self.tiers, clock, self._send)
 
     def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
@@ -76,7 +80,15 @@ class DecodeScheduler(Scheduler):
             ):
                 if (handover := self._handovers[ticket]).peer == sender:
                     self._hear_from_prefiller(self.requests[ticket], handover, message)
+            case Borrow():
+                self.lender.lend(sender, message)
+            case Return(ticket):
+                self.lender.take_back(sender, ticket)
+            case CopyEnded(copy):
+                super().handle(sender, message)
+                self.lender.end_copy(copy)
             case LinkLost(reason):
+                self.lender.lose(sender)
                 for ticket in [t for t, handover in self._handovers.items() if handover.peer == sender]:
                     self._fail(self.requests[ticket], "lost", f"the prefill worker was lost: {reason}")
                 super().handle(sender, message)
@@ -85,33 +97,31 @@ class DecodeScheduler(Scheduler):
 
     def take_transfers(self) -> list[Transfer]:
         compiles, self._unsent_compiles = self._unsent_compiles, []
-        return [*super().take_transfers(), *compiles]
+        return [*super().take_transfers(), *self.lender.take_copies(), *compiles]
 
     def tick(self) -> None:
         super().tick()
         now = self.clock()
         for _, _, ticket, size, began in self._open_reads.values():
-            deadline = began + 3 * self.config.lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
-            if now > deadline and ticket in self.requests:
+            if now > began + read_seconds(self.config.lease_seconds, size) and ticket in self.requests:
                 self._fail(self.requests[ticket], "lost", "reading KV from the prefill worker timed out")
         leases = defaultdict(list)
         for ticket, handover in self._handovers.items():
             leases[handover.peer].append(ticket)
         self.outbox += [(peer, Renew(tickets)) for peer, tickets in leases.items()]
-        self._quarantine.check(self.cache.arena.quarantined_frames(), now)
+        self.lender.tick()
 
     def _place(self, request: Request, command: Generate) -> None:
         tokens = request.prefilled
         cached = self.tiers.choose(request).start * self.cache.layout.page_size
         if command.prefiller is None or prefills_locally(tokens, cached, self.config.local_prefill_tokens):
-            self._enqueue(request)
+            self._enqueue(request, command.holder)
             return
         request.pulls_kv = True
         self._queue.add(request)
         self._handovers[request.ticket] = Handover(command.prefiller, command.prefiller_domain, tokens)
-        prefill = Prefill(
-            request.ticket, command.tokens, command.salt, command.prefiller_domain, command.media
-        )
+        domain, holder = command.prefiller_domain, command.prefiller_holder
+        prefill = Prefill(request.ticket, command.tokens, command.salt, domain, command.media, holder)
         self.outbox.append((command.prefiller, prefill))
 
     def _hear_from_prefiller(
@@ -186,6 +196,17 @@ class DecodeScheduler(Scheduler):
             self.outbox.append((request.client, Started(request.ticket, hit, False, 0)))
         request.pulls_kv = False
         self._run(request, seat)
+
+    def _grow(self, request: Request, seat: Seat, end: int) -> int | None:
+        """A running request comes before any loan."""
+        pages = seat.pages
+        if ((reach := self.cache.grow(pages, end)) or 0) <= seat.scheduled and self.lender.pinning:
+            self.lender.recall()
+            reach = self.cache.grow(pages, end)
+        answered = pages.window_end - request.prompt_length // self.cache.layout.page_size
+        if pages.window and 0 < answered <= _MOST_ANSWER_SHARE * self.cache.window.total:
+            self.cache.window.worths[pages.window[-1]] = _ANSWER_WINDOW
+        return reach
 
     def _found_no_room(self, request: Request) -> None:
         """Its KV can wait in host memory, which frees the prefiller's pages."""

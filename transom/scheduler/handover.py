@@ -16,6 +16,13 @@ from transom.kv.cache import PageTable
 from transom.kv.layout import KVLayout, PoolName
 from transom.wire.messages import Leased, Progress
 
+_SLOWEST_BYTES_PER_SECOND = 10e6
+
+
+def read_seconds(lease_seconds: float, size: int) -> float:
+    """The longest that reading `size` bytes from a peer may take."""
+    return 3 * lease_seconds + size / _SLOWEST_BYTES_PER_SECOND
+
 
 def prefills_locally(tokens: int, cached: int, limit: int) -> bool:
     """Whether a decoder does without a hand-over of `tokens`, of which it has `cached`."""

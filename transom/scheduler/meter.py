@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from transom.kv.layout import Tier
 from transom.scheduler.step import Row
 from transom.wire.messages import Rates
+
+Source = Literal["host", "store", "peer"]
 
 _STEP_MEMORY, _READ_MEMORY = 0.98, 0.9  # the weight that older measurements keep at each new one
 _DECODE_STEPS_PER_MEASUREMENT = 16
@@ -41,7 +43,7 @@ class Meter:
         self._gram, self._moments = np.zeros((5, 5)), np.zeros(5)
         self._steps = 0
         self._read_bytes = self._read_seconds = 0.0
-        self._copies: dict[Tier, NDArray[np.float64]] = {"host": np.zeros(2), "store": np.zeros(2)}
+        self._copies: dict[Source, NDArray[np.float64]] = {source: np.zeros(2) for source in get_args(Source)}
 
     def count_step(self, rows: Sequence[Row], seconds: float) -> None:
         self._steps += 1
@@ -67,8 +69,8 @@ class Meter:
         self._read_seconds = _READ_MEMORY * self._read_seconds + seconds
         self.rates = replace(self.rates, read_byte=self._read_seconds / self._read_bytes)
 
-    def count_copy(self, tier: Tier, size: int, seconds: float) -> None:
-        self._copies[tier] += (size, seconds)
+    def count_copy(self, source: Source, size: int, seconds: float) -> None:
+        self._copies[source] += (size, seconds)
         self._price_copies()
 
     def age(self, seconds: float) -> None:
@@ -77,10 +79,11 @@ class Meter:
         self._price_copies()
 
     def _price_copies(self) -> None:
-        def price(tier: Tier, assumed: float) -> float:
-            size, seconds = self._copies[tier].tolist()
+        def price(source: Source, assumed: float) -> float:
+            size, seconds = self._copies[source].tolist()
             return float(seconds + assumed * _ASSUMED_COPY_BYTES) / float(size + _ASSUMED_COPY_BYTES)
 
         default = Rates()
         host, store = price("host", default.host_byte), price("store", default.store_byte)
-        self.rates = replace(self.rates, host_byte=host, store_byte=store)
+        borrowed = price("peer", default.borrowed_byte)
+        self.rates = replace(self.rates, host_byte=host, store_byte=store, borrowed_byte=borrowed)

@@ -22,7 +22,7 @@ class PrefillScheduler(Scheduler):
             case Prefill():
                 if request := self._accept(sender, message):
                     self._renewed_at[request.ticket] = self.clock()
-                    self._enqueue(request)
+                    self._enqueue(request, message.holder)
             case Renew(tickets):
                 self._renewed_at.update((t, self.clock()) for t in tickets if t in self._renewed_at)
             case Release(ticket):

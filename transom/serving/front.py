@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Front(LinkHost):
-    """It is also a client of the prefillers and encoders that its engine addresses."""
+    """It is also a client of the workers and encoders that its engine addresses."""
 
     def __init__(self, role: Role, settings: ServiceSettings) -> None:
         super().__init__(role, settings)

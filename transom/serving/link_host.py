@@ -75,9 +75,10 @@ class LinkHost(ABC):
         logger.info("stopping with work left" if self._has_work() else "drained")
 
     def _has_work(self) -> bool:
-        loads = self._loads.values()
+        """Pages that are pinned without a request are lent to another worker."""
         return any(
-            load.running or load.waiting or (load.store and load.store.unwritten_pages) for load in loads
+            load.running or load.waiting or load.full.pinned or (load.store and load.store.unwritten_pages)
+            for load in self._loads.values()
         )
 
     def _broadcast(self, payload: bytes) -> None:

@@ -46,7 +46,7 @@ def _check_pairing(worker_id: str, peer: WorkerInfo, own: EngineInfo) -> None:
     if peer.id != worker_id or not peer.is_loaded:
         raise LinkError("it has restarted")
     if peer.engine and (theirs := peer.engine.kv_format) != own.kv_format:
-        raise LinkError(f"its KV format is '{theirs}', and the decoder's is '{own.kv_format}'")
+        raise LinkError(f"its KV format is '{theirs}', and its reader's is '{own.kv_format}'")
     if (backend := peer.memories[0].backend) != own.ranks[0].backend:
         raise LinkError(f"its --nixl-backend is {backend}, and its reader's is {own.ranks[0].backend}")
     if peer.encoder and peer.encoder.config_digest != own.config_digest:

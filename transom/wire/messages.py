@@ -10,7 +10,7 @@ from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.kv.layout import KVLayout, PoolName, Tier
 from transom.wire.media import Media, MediaUse
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 Role = Literal["prefill", "decode", "encoder"]
 Region = Literal["full", "window", "embeddings"]  # memory that NIXL reads
@@ -70,6 +70,21 @@ class Hit:
     host_tokens: int = 0
     store_tokens: int = 0
     rebuilt_tokens: int = 0
+    borrowed_tokens: int = 0  # read from a `Holder`
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A decoder that has more of a prompt than the worker that is to compute it."""
+
+    address: str  # a `peer_address`
+    domain: int
+    pages: int  # whose full KV it has
+    start: int  # the page at which computing can then begin; an earlier one if the window must be rebuilt
+
+    @property
+    def has_window(self) -> bool:
+        return self.start == self.pages
 
 
 # Commands. A client sends them in POSTs, and repeating one is harmless.
@@ -90,6 +105,8 @@ class Generate:
     media: Sequence[Media] = ()
     grammar: str = ""  # llguidance's, for the whole output
     prompt_logprobs: int | None = None  # the decoder then computes all of the prompt itself
+    holder: Holder | None = None  # for the decoder, should it prefill
+    prefiller_holder: Holder | None = None
 
     def __post_init__(self) -> None:
         _check_packed(self.tokens)
@@ -104,9 +121,29 @@ class Prefill:
     salt: str = ""
     domain: int = 0
     media: Sequence[Media] = ()
+    holder: Holder | None = None
 
     def __post_init__(self) -> None:
         _check_packed(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Borrow:
+    """Worker to `Holder`: pin these pages. The answer is `Lent`, or `Returned` for a refusal."""
+
+    ticket: Ticket
+    domain: int
+    keys: list[bytes]  # from the prompt's start
+    first: int  # full pages are wanted from here on
+    window: bool  # and the window behind the last
+
+
+@dataclass(frozen=True, slots=True)
+class Return:
+    """The borrower reads no more. The answer is `Returned`."""
+
+    ticket: Ticket
+    domain: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +207,19 @@ class Progress:
 class Released:
     ticket: Ticket
     held: bool  # the pages stayed pinned until the release, so what was read is good
+
+
+@dataclass(frozen=True, slots=True)
+class Lent:
+    ticket: Ticket
+    full_pages: list[int]
+    window_pages: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    ticket: Ticket
+    held: bool  # as for `Released`
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +297,7 @@ class Rates:
     read_byte: float = 0.0  # from a prefiller
     host_byte: float = 5e-11
     store_byte: float = 1e-10
+    borrowed_byte: float = 1e-10
     chunk_size: int = 8192
 
     def prompt_seconds(self, position: int, length: int) -> float:
@@ -456,8 +507,8 @@ class LinkLost:
     reason: str
 
 
-Command = Generate | Prefill | Embed | Watch | Renew | Release | Abort
-Result = Leased | Progress | Released | Started | Tokens | Failed
+Command = Generate | Prefill | Borrow | Return | Embed | Watch | Renew | Release | Abort
+Result = Leased | Progress | Released | Lent | Returned | Started | Tokens | Failed
 Message = Command | Result | Changes | Load | EngineInfo | WorkerInfo | LinkLost
 
 

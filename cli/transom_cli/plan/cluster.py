@@ -134,8 +134,11 @@ class SimulatedWorker:
         if self._steps and not self._run:
             self._begin_step()
         for transfer in self.scheduler.take_transfers():
-            assert isinstance(transfer, Copy | StoreCall)  # a plan has no media and no grammars
-            self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
+            if isinstance(transfer, Read):
+                self._read(transfer)
+            else:
+                assert isinstance(transfer, Copy | StoreCall)  # a plan has no grammars
+                self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
         if ticked or any(not isinstance(message, Tokens) or message.finish for _, message in outbox):

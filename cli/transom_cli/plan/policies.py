@@ -1,4 +1,7 @@
-"""Other routers' ways of choosing a prefill worker, to compare with. Decoders are chosen as usual."""
+"""Other routers' ways of choosing a prefill worker, to compare with.
+
+Decoders are chosen as usual, but a prompt never borrows from one.
+"""
 
 import random
 from itertools import count
@@ -11,7 +14,11 @@ from transom_router.placement import Placer, Quote
 from transom_router.worker import Domain
 
 
-class RoundRobin(Placer):
+class _Baseline(Placer):
+    borrows = False
+
+
+class RoundRobin(_Baseline):
     def __init__(self, fleet: Fleet) -> None:
         super().__init__(fleet)
         self._turns = count()
@@ -20,7 +27,7 @@ class RoundRobin(Placer):
         return quotes[next(self._turns) % len(quotes)]
 
 
-class LeastLoaded(Placer):
+class LeastLoaded(_Baseline):
     """The fewest prompt tokens left to compute, with ties broken at random."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -34,7 +41,7 @@ class LeastLoaded(Placer):
         return min(quotes, key=load)
 
 
-class FullKVAffinity(Placer):
+class FullKVAffinity(_Baseline):
     """Transom's own score, but it credits full KV whether or not the window survives."""
 
     def expect_of_prefiller(self, prefiller: Domain, matches: list[Match], length: int) -> Resume:

@@ -21,7 +21,6 @@ from transom.wire.messages import (
     Ticket,
     Tokens,
     WorkerInfo,
-    peer_address,
 )
 from transom_router.errors import ApiError
 from transom_router.fleet import Fleet
@@ -195,12 +194,14 @@ class Dispatcher:
         decoder.worker.send(
             Generate(
                 *(ticket, need.tokens, flight.sampling, flight.salt, decoder.number),
-                prefiller=peer_address(prefiller.worker_id, prefiller.worker.url) if prefiller else None,
+                prefiller=prefiller.address if prefiller else None,
                 prefiller_domain=prefiller.number if prefiller else 0,
                 generated=flight.generated,
                 media=flight.media,
                 grammar=flight.grammar,
                 prompt_logprobs=flight.prompt_logprobs,
+                holder=quote.holder if quote.domain is decoder else None,
+                prefiller_holder=quote.holder if quote.domain is prefiller else None,
             )
         )
 

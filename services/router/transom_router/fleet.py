@@ -41,6 +41,10 @@ class Fleet:
         workers = (worker for worker in self.workers if worker.role == role and worker.ready)
         return [domain for worker in workers for domain in worker.domains.values()]
 
+    def lenders(self) -> list[Domain]:
+        """Decoders that take no more requests still lend what they hold."""
+        return [d for worker in self.workers if worker.role == "decode" for d in worker.domains.values()]
+
     def unready(self) -> str | None:
         decoders, prefillers = self.ready("decode"), self.ready("prefill")
         if not decoders:

@@ -11,8 +11,9 @@ from transom.kv.resume import Resume, choose_resume
 from transom.scheduler.handover import prefills_locally
 from transom.scheduler.queue import find_leader
 from transom.wire.media import Media
-from transom.wire.messages import TOKEN_BYTES, Rates
+from transom.wire.messages import TOKEN_BYTES, Holder, Rates
 from transom_router.fleet import Fleet
+from transom_router.loans import LEAST_GAIN_PAGES, Loans
 from transom_router.worker import Domain, Job
 
 # A prompt's computing time counts once for itself, and once for the requests that come while it runs. So a
@@ -43,6 +44,7 @@ class Quote(NamedTuple):
     job: Job  # its position is the predicted hit
     wait: float
     score: float
+    holder: Holder | None = None  # that it borrows from
 
 
 class Placement(NamedTuple):
@@ -53,6 +55,8 @@ class Placement(NamedTuple):
 
 
 class Placer:
+    borrows = True  # whether a prompt may hit what only another decoder holds
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
@@ -88,39 +92,59 @@ class Placer:
         reusable = 0 if need.scores_prompt else layout.reusable_pages(length)
         keys = page_keys(root, need.tokens, layout.page_size, marks)[:reusable]
         matches = self._fleet.index.match(keys, layout.window_pages)
+        rates = _rates_of(prefillers, decoders, now) | _rates_of(decoders, prefillers, now)
+        lenders = [
+            lender
+            for lender in (self._fleet.lenders() if self.borrows else ())
+            if lender.engine.pairing == engine.pairing and lender.worker_id not in need.avoid
+        ]
+        loans = Loans(self._fleet.index, lenders, keys, length, layout)
 
-        remote = None
+        def with_loan(domain: Domain, resume: Resume) -> Quote:
+            holder, resume = loans.choose(domain, matches[domain.member], resume, rates[domain])
+            return self._quote(domain, rates[domain], keys, length, resume, holder)
+
+        remote, remote_start = None, 0
         if prefillers:
-            rates = _rates_of(prefillers, now)
+            # Loans play no part in this choice, or each conversation would end up in every prefiller's cache.
             prefillers = _best_by(prefillers, lambda p: (p.worker_id in need.avoid, _off_bucket(p, length)))
+            resumes = {p: self.expect_of_prefiller(p, matches[p.member], length) for p in prefillers}
             remote = self.pick_prefiller(
-                [
-                    self._quote(
-                        p, rates[p], keys, length, self.expect_of_prefiller(p, matches[p.member], length)
-                    )
-                    for p in prefillers
-                ]
+                [self._quote(p, rates[p], keys, length, resumes[p]) for p in resumes]
             )
+            remote_start = remote.job.position // layout.page_size
+            remote = with_loan(remote.domain, resumes[remote.domain])
 
-        options, rates = [], _rates_of(decoders, now)
+        options = []
         for decoder in _best_by(
             decoders, lambda d: (d.worker_id in need.avoid, d.is_failing(now), d.is_full(length))
         ):
             own, limit = matches[decoder.member], decoder.engine.local_prefill_tokens
-            at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates)  # without the store
+            at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates).start  # without the store
+            decoding = _decoding_seconds(decoder, rates[decoder], need)
             if remote is None or prefills_locally(
-                layout.prefilled(length), at_hand.start * layout.page_size, limit
+                layout.prefilled(length), at_hand * layout.page_size, limit
             ):
-                resume = _expect(decoder, own, length)
-                quote, reading = self._quote(decoder, rates[decoder], keys, length, resume), 0.0
-            else:
-                missing_bytes = (len(keys) + 1 - own[0].full) * layout.full_page_bytes
-                quote, reading = remote, missing_bytes * rates[decoder].read_byte
-            score = quote.score + reading + _decoding_seconds(decoder, rates[decoder], need)
-            options.append(Placement(decoder, remote.domain if remote else None, quote, score))
+                quote = with_loan(decoder, _expect(decoder, own, length))
+                options.append(Placement(decoder, remote and remote.domain, quote, quote.score + decoding))
+                continue
+            reading = (len(keys) + 1 - own[0].full) * layout.full_page_bytes * rates[decoder].read_byte
+            options.append(Placement(decoder, remote.domain, remote, remote.score + reading + decoding))
+            if limit and self.borrows and at_hand >= remote_start + LEAST_GAIN_PAGES:
+                quote = self._quote(decoder, rates[decoder], keys, length, _expect(decoder, own, length))
+                stalling = _stalling_seconds(decoder, rates[decoder], quote.job)
+                options.append(Placement(decoder, None, quote, quote.score + stalling + decoding))
         return options
 
-    def _quote(self, domain: Domain, rates: Rates, keys: list[bytes], length: int, resume: Resume) -> Quote:
+    def _quote(
+        self,
+        domain: Domain,
+        rates: Rates,
+        keys: list[bytes],
+        length: int,
+        resume: Resume,
+        holder: Holder | None = None,
+    ) -> Quote:
         """Mirrors the worker's queue: the prompt waits for those due earlier, and delays the others."""
         page_size, jobs = domain.engine.layout.page_size, domain.jobs.values()
         alone = rates.prompt_seconds(resume.start * page_size, length)
@@ -138,7 +162,7 @@ class Placer:
                 delayed += 1
         # New KV pushes out as much old KV, which is the likelier to be missed the faster the pool turns over.
         score = wait + resume.loading_seconds + computing * (_COMPUTE_WEIGHT + delayed + domain.load.turnover)
-        return Quote(domain, Job(length, pages * page_size, due, keys), wait, score)
+        return Quote(domain, Job(length, pages * page_size, due, keys), wait, score, holder)
 
 
 def _expect(domain: Domain, matches: list[Match], length: int) -> Resume:
@@ -168,12 +192,18 @@ def _decoding_seconds(decoder: Domain, rates: Rates, need: Need) -> float:
     return min(need.output_tokens, _TYPICAL_OUTPUT_TOKENS) * (step + rows * added)
 
 
-def _rates_of(peers: Sequence[Domain], now: float) -> dict[Domain, Rates]:
+def _stalling_seconds(decoder: Domain, rates: Rates, job: Job) -> float:
+    """What computing a prompt there costs its other streams, and one that may begin meanwhile."""
+    return (decoder.batch()[0] + 1) * rates.prompt_seconds(job.position, job.length)
+
+
+def _rates_of(peers: Sequence[Domain], others: Sequence[Domain], now: float) -> dict[Domain, Rates]:
     """Peers near the median count as equal to it, since noise would crowd one worker's cache.
 
     So do those that have not run lately: one bad measurement must not keep a worker idle for good.
+    Until one has run at all they count as `others`, beside which the default rates could be far off.
     """
-    measured = [peer for peer in peers if peer.load.rates.measured]
+    measured = [p for p in peers if p.load.rates.measured] or [p for p in others if p.load.rates.measured]
     recent = [peer for peer in measured if now - peer.stepped_at < _RATES_LAPSE_SECONDS] or measured
     costs = {peer: peer.load.rates.prompt_seconds(0, _TYPICAL_PROMPT_TOKENS) for peer in recent}
     if not costs:

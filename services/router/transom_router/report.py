@@ -13,6 +13,7 @@ class KVReport:
     device_tokens: int = 0
     host_tokens: int = 0
     store_tokens: int = 0
+    borrowed_tokens: int = 0  # they count as the device's too
     rebuilt_tokens: int = 0
     window_lost_tokens: int = 0
     transferred_bytes: int = 0
@@ -23,8 +24,10 @@ class KVReport:
         return self.device_tokens + self.host_tokens + self.store_tokens
 
     def record(self, hit: Hit, most: int | None) -> None:
-        most = hit.device_tokens + hit.host_tokens + hit.store_tokens if most is None else most
+        on_device = hit.device_tokens + hit.borrowed_tokens
+        most = on_device + hit.host_tokens + hit.store_tokens if most is None else most
         self.store_tokens = min(hit.store_tokens, most)
         self.host_tokens = min(hit.host_tokens, most - self.store_tokens)
-        self.device_tokens = min(hit.device_tokens, most - self.store_tokens - self.host_tokens)
+        self.device_tokens = min(on_device, most - self.store_tokens - self.host_tokens)
+        self.borrowed_tokens = min(hit.borrowed_tokens, self.device_tokens)
         self.rebuilt_tokens, self.window_lost_tokens = hit.rebuilt_tokens, hit.window_lost_tokens

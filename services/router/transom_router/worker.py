@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from transom.kv.layout import POOLS
-from transom.wire.messages import Command, EngineInfo, Load, Role, Ticket, WorkerInfo
+from transom.wire.messages import Command, EngineInfo, Load, Role, Ticket, WorkerInfo, peer_address
 
 _FAILURES_IN_A_ROW, _FAILING_SECONDS = 3, 10
 
@@ -35,6 +35,10 @@ class Domain:
     jobs: dict[Ticket, Job] = field(default_factory=dict)
     stepped_at: float = -math.inf
     failed_handovers: deque[float] = field(default_factory=lambda: deque(maxlen=_FAILURES_IN_A_ROW))
+
+    @property
+    def address(self) -> str:
+        return peer_address(self.worker_id, self.worker.url)
 
     @property
     def load(self) -> Load:

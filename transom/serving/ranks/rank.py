@@ -46,7 +46,7 @@ class Rank:
         self.agent = Agent(
             f"{worker_id}-{number}", regions, host, heads, number // config.tp, backend=service.nixl_backend
         )
-        self._reader = PageReader(self.agent, number, is_source=role == "prefill")
+        self._reader = PageReader(self.agent, number, is_source=True)
         start_vital_thread(self._reader.run)
 
         self._launch, self._wait, self._save, self._load, self._compile = (
