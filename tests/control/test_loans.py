@@ -1,14 +1,17 @@
 """A follow-up whose conversation's last answer is only on a decoder."""
 
+import random
+from collections import Counter
+
 import pytest
 
 from tests.control.fleet import Cost, World
 from tests.control.simulation import VOCAB, Simulation
 from tests.oracle import random_tokens
-from transom.kv.frames import ArenaSize
+from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.kv.layout import KVLayout
 from transom.scheduler.quarantine import QuarantineOverflow
-from transom.wire.messages import Hit, Sampling
+from transom.wire.messages import Borrow, Hit, Return, Sampling
 
 LAYOUT = KVLayout(4, 9, 1000, 1)
 ARENA = ArenaSize(40, 3, 1, 37, 40)
@@ -164,6 +167,74 @@ def test_nothing_is_pinned_on_the_decoder_while_the_prefiller_has_no_room(sim):
         sim.prefill.cache.full.lift_quarantine(page)
     sim.run()
     assert sim.started[ticket].hit.borrowed_tokens >= 40
+
+
+def disturb_follow_ups(seed):
+    """Each follow-up borrows, and meets the seed's faults at any stage, while others take the room."""
+    rng, seen = random.Random(seed), Counter()
+    layout = KVLayout(4, rng.choice([5, 9]), 1000, 1, rng.choice([0, 2]), rng.choice([0, 3]))
+    per_frame = rng.choice([(1, 1), (3, 1), (1, 3), (3, 2)])
+    frames = 24 // per_frame[0] + 3 + rng.choice([0, 6])
+    size = ArenaSize(frames, *per_frame, frames - 3, frames)
+    sim = Simulation(layout, size, size, host_sizes=rng.choice([NO_ARENA, ArenaSize.split(60, 30)]))
+    prefill, decode, lender = sim.prefill, sim.decode, sim.decode.scheduler.lender
+
+    def land(error=None):
+        if reads := sim.reads + prefill.loan_reads:
+            read = rng.choice(reads)
+            seen["late landing"] += read in prefill.loan_reads and not prefill.scheduler.borrower.loans
+            seen["landing after recall"] += read in prefill.loan_reads and not lender.pinning
+            sim.land(read, error)
+
+    def copy(worker):
+        if worker.transfers:
+            transfer = rng.choice(worker.transfers)
+            seen["load"] += any(transfer in loan.loads for loan in lender.pinning)
+            worker.finish(transfer)
+
+    def repeat():
+        if (link := sim.links["prefill", "decode"]) and isinstance(link[0], Borrow | Return):
+            link.appendleft(link[0])
+
+    def step(worker):
+        worker.commit()
+        worker.plan()
+        worker.execute()
+
+    actions = [
+        (12, lambda: sim.deliver("prefill", "decode")),
+        (12, lambda: sim.deliver("decode", "prefill")),
+        (12, lambda: sim.deliver("router", "decode")),
+        (8, lambda: step(rng.choice([prefill, decode]))),
+        (4, lambda: copy(rng.choice([prefill, decode]))),
+        (4, land),
+        (1, lambda: sim.submit(random_tokens(rng.randint(1, 60), rng.random(), VOCAB), prefiller=None)),
+        (1, repeat),
+        (0.4, lambda: sim.abort(ticket)),
+        (0.4, lender.recall),
+        (0.3, sim.break_link),
+        (0.2, lambda: land("cut")),
+        (0.2, lambda: sim.tick(6)),
+    ]
+    for _ in range(3):
+        prompt = converse(sim, random_tokens(rng.randint(1, 12), rng.random(), VOCAB), 24)
+        if decode.caches["host"].full.total and rng.random() < 0.5:
+            empty(decode.cache)
+        ticket = sim.submit(prompt, holder=sim.holder_of(prompt, rebuilds=rng.random() < 0.3))
+        for _, action in rng.choices(actions, [weight for weight, _ in actions], k=70):
+            action()
+            sim.settle()
+        sim.run()
+        assert not is_busy(prefill, decode)
+        sim.tick(31)
+        seen["borrowed"] += ticket in sim.started and sim.started[ticket].hit.borrowed_tokens
+        sim.complete(prompt)  # from whatever the loan left in the prefiller's cache
+    return seen
+
+
+def test_random_faults_leave_only_right_kv_and_nothing_pinned():
+    seen = sum(map(disturb_follow_ups, range(50)), Counter())
+    assert seen.keys() == {"borrowed", "late landing", "landing after recall", "load"}
 
 
 def answered(world, question=20):

@@ -21,7 +21,6 @@ FAULTS = [
     "store error",
     "late store",
     "lost object",
-    "failed loan read",
     "lost encoder",
     "failed embedding read",
     "ended lease",
@@ -71,12 +70,12 @@ def simulate(seed):
         if settings["embedding_pages"] and start < len(prompt) and rng.random() < 0.5:
             media.append(random_media(rng, range(start, len(prompt))))
         salt = rng.choice(["", "", "other"])
-        holder = world.holder_of(prompt, salt, media, rebuilds=rng.random() < 0.2)
-        world.submit(prompt, sampling, salt=salt, media=media, holder=rng.choice([None, holder, holder]))
+        holder = world.holder_of(prompt, salt, media) if seed % 2 else None
+        world.submit(prompt, sampling, salt=salt, media=media, holder=holder)
 
-    def land_loan(error=None):
-        if world.prefill.loan_reads:
-            world.land(rng.choice(world.prefill.loan_reads), error)
+    def land(error=None):
+        if reads := world.reads + world.prefill.loan_reads:
+            world.land(rng.choice(reads), error)
 
     def land_embeddings(error=None):
         worker = rng.choice([world.prefill, world.decode])
@@ -105,13 +104,11 @@ def simulate(seed):
         "plan": (25, lambda: rng.choice([world.prefill, world.decode]).plan()),
         "execute": (20, lambda: rng.choice([world.prefill, world.decode]).execute()),
         "commit": (20, lambda: rng.choice([world.prefill, world.decode]).commit()),
-        "land": (rng.choice([1, 10]), lambda: world.reads and world.land(rng.choice(world.reads))),
-        "land loan": (rng.choice([1, 10]), land_loan),
-        "failed loan read": (1, lambda: land_loan("cut")),
+        "land": (rng.choice([1, 10]), land),
         "tick": (1, lambda: world.tick(0.3)),
         "abort": (2, lambda: world.submitted and world.abort(rng.choice(list(world.submitted)[-5:]))),
         "evict": (6, lambda: rng.choice([world.prefill, world.decode]).evict(rng)),
-        "failed read": (1, lambda: world.reads and world.land(rng.choice(world.reads), "cut")),
+        "failed read": (1, lambda: land("cut")),
         "broken link": (0.3, world.break_link),
         "long pause": (0.2, lambda: world.tick(rng.choice([11, 31]))),
         "repeat": (2, lambda: (link := world.links["decode", "prefill"]) and link.appendleft(link[0])),
@@ -125,7 +122,6 @@ def simulate(seed):
         seen["quarantine"] += bool(
             world.decode.cache.full.quarantined or world.decode.cache.window.quarantined
         )
-        seen["late loan"] += bool(world.prefill.loan_reads and not world.prefill.scheduler.borrower.loans)
     world.run()
 
     failures = [end for end in world.ended.values() if isinstance(end, Failed)]
@@ -160,7 +156,6 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
             raise
     assert seen.keys() == {
         "quarantine",
-        "late loan",
         "staged",
         "changed kind",
         "preemption",

@@ -115,8 +115,9 @@ class Borrower:
                 self._close(loan)
 
     def lose(self, address: str) -> None:
+        """A loan that was asked for as the link broke may have gone out over the next one."""
         for loan in [loan for loan in self.loans.values() if loan.holder.address == address]:
-            self._close(loan)
+            self._give_up(loan)
 
     def end_read(self, ended: ReadEnded) -> None:
         if (loan := self._open_reads.get(ended.id)) is None:
