@@ -1,7 +1,6 @@
 """A follow-up to a short question and a long answer, with two decoders, default routing and no store."""
 
 import json
-import os
 import shutil
 from string import ascii_lowercase
 
@@ -50,7 +49,8 @@ def converse(server, api, new_tokens, seed):
             for chat in (messages[:1], messages)
         )
     assert len(prompt) == second.usage.prompt_tokens
-    return second, prompt, len(os.path.commonprefix([before + ids(first), prompt]))
+    earlier = before + ids(first)
+    return second, prompt, next((at for at, token in enumerate(earlier) if token != prompt[at]), len(earlier))
 
 
 @pytest.fixture(scope="module")

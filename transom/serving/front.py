@@ -86,8 +86,8 @@ class Front(LinkHost):
             elif isinstance(message, EngineInfo):
                 self.info = replace(self.info, engine=message)
                 logger.info("%s is ready", self.info.id)
-                payload = encode([*self._loads.values(), self.info])
-        self._broadcast(payload)
+                self._broadcast(encode([*self._loads.values(), self.info]))
+        self._broadcast_loads(payload)
 
     async def _beat_while_loading(self) -> None:
         """Afterwards the engine's own reports are the heartbeat, so a frozen engine falls silent."""

@@ -24,6 +24,7 @@ from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode
 from transom.wire.messages import (
     TOKEN_BYTES,
     WIRE_VERSION,
+    Borrow,
     Command,
     Generate,
     LinkLost,
@@ -49,6 +50,7 @@ class LinkHost(ABC):
         self.info = WorkerInfo(f"{role}-{secrets.token_hex(4)}", role, os.getpid())
         self._loads = {0: Load()}
         self._clients: dict[str, Outlet] = {}
+        self._borrowers: dict[str, float] = {}  # when each last got a load
         self._stopping = False
 
     @abstractmethod
@@ -85,6 +87,16 @@ class LinkHost(ABC):
         for outlet in self._clients.values():
             outlet.put(payload)
 
+    def _broadcast_loads(self, payload: bytes) -> None:
+        """A decoder's load changes with every step, and its borrowers need only a heartbeat."""
+        now = time.monotonic()
+        for link, outlet in self._clients.items():
+            if link in self._borrowers:
+                if now - self._borrowers[link] < HEARTBEAT_SECONDS / 2:
+                    continue
+                self._borrowers[link] = now
+            outlet.put(payload)
+
     def _end_streams(self) -> None:
         self._stopping = True
         for outlet in self._clients.values():
@@ -113,6 +125,7 @@ class LinkHost(ABC):
                 yield data
         finally:
             del self._clients[link]
+            self._borrowers.pop(link, None)
             self._deliver(link, encode([LinkLost("its stream ended")]))
 
     def _create_app(self, metrics: CollectorRegistry) -> FastAPI:
@@ -145,6 +158,8 @@ class LinkHost(ABC):
                 if isinstance(command, Generate | Prefill):
                     (name, attempt), tokens = command.ticket, len(command.tokens) // TOKEN_BYTES
                     log_request(name, "request taken", worker=self.info.id, attempt=attempt, tokens=tokens)
+                elif isinstance(command, Borrow):
+                    self._borrowers.setdefault(link, 0.0)
             return Response(status_code=204)
 
         return app

@@ -1,7 +1,7 @@
 """The workers that a router knows, and an index of their caches, built from what they report."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from transom.kv.index import FleetIndex
 from transom.wire.messages import Changes, Load, Origin, Role, Watch, WorkerInfo
@@ -41,9 +41,10 @@ class Fleet:
         workers = (worker for worker in self.workers if worker.role == role and worker.ready)
         return [domain for worker in workers for domain in worker.domains.values()]
 
-    def lenders(self) -> list[Domain]:
+    def lenders(self, pairing: str, avoid: Collection[str]) -> list[Domain]:
         """Decoders that take no more requests still lend what they hold."""
-        return [d for worker in self.workers if worker.role == "decode" for d in worker.domains.values()]
+        decoders = (d for worker in self.workers if worker.role == "decode" for d in worker.domains.values())
+        return [d for d in decoders if d.engine.pairing == pairing and d.worker_id not in avoid]
 
     def unready(self) -> str | None:
         decoders, prefillers = self.ready("decode"), self.ready("prefill")

@@ -85,7 +85,7 @@ class Placer:
         return _expect(prefiller, matches, length)
 
     def _options(self, need: Need, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
-        """One for each decoder. The workers given can all pair."""
+        """One or two for each decoder. The workers given can all pair."""
         engine, length, now = decoders[0].engine, need.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, need.salt)
         marks = media_marks(need.media, layout.page_size)
@@ -93,11 +93,7 @@ class Placer:
         keys = page_keys(root, need.tokens, layout.page_size, marks)[:reusable]
         matches = self._fleet.index.match(keys, layout.window_pages)
         rates = _rates_of(prefillers, decoders, now) | _rates_of(decoders, prefillers, now)
-        lenders = [
-            lender
-            for lender in (self._fleet.lenders() if self.borrows else ())
-            if lender.engine.pairing == engine.pairing and lender.worker_id not in need.avoid
-        ]
+        lenders = self._fleet.lenders(engine.pairing, need.avoid) if self.borrows else []
         loans = Loans(self._fleet.index, lenders, keys, length, layout)
 
         def with_loan(domain: Domain, resume: Resume) -> Quote:
@@ -122,9 +118,8 @@ class Placer:
             own, limit = matches[decoder.member], decoder.engine.local_prefill_tokens
             at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates).start  # without the store
             decoding = _decoding_seconds(decoder, rates[decoder], need)
-            if remote is None or prefills_locally(
-                layout.prefilled(length), at_hand * layout.page_size, limit
-            ):
+            is_short = prefills_locally(layout.prefilled(length), at_hand * layout.page_size, limit)
+            if remote is None or is_short:
                 quote = with_loan(decoder, _expect(decoder, own, length))
                 options.append(Placement(decoder, remote and remote.domain, quote, quote.score + decoding))
                 continue
