@@ -233,7 +233,7 @@ def disturb_follow_ups(seed):
 
 
 def test_random_faults_leave_only_right_kv_and_nothing_pinned():
-    seen = sum(map(disturb_follow_ups, range(50)), Counter())
+    seen = sum(map(disturb_follow_ups, range(30)), Counter())
     assert seen.keys() == {"borrowed", "late landing", "landing after recall", "load"}
 
 

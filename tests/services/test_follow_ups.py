@@ -29,18 +29,27 @@ def converse(server, api, new_tokens, seed):
     """Return the follow-up's response and prompt, and how many of its tokens the first turn had too."""
     tokenizer = AutoTokenizer.from_pretrained(server.model)
     question, more = f"Question {seed}?", "." * new_tokens
-    # An answer of single letters, which the tokenizer would not write where it has "qz".
     letters = dict.fromkeys(map(str, tokenizer.convert_tokens_to_ids(list(ascii_lowercase[10:]))), 100)
-    spelled = {"temperature": 2, "seed": seed, "logit_bias": letters}
+
+    def spell(ask):
+        """An answer of single letters, which the tokenizer would not write from its first "qz" on."""
+        for attempt in range(20):
+            response = ask(
+                question, ANSWER_TOKENS, temperature=2, seed=20 * seed + attempt, logit_bias=letters
+            )
+            if 6 * PAGE < tokenizer.decode(ids(response)).find("qz") < 20 * PAGE:
+                return response
+        raise AssertionError("no answer is tokenised differently part-way")
+
     if api == "ids":
         first = server.complete(before := random_tokens(20, seed), ANSWER_TOKENS)
         second = server.complete(prompt := before + ids(first) + random_tokens(new_tokens, seed + 100), 8)
     elif api == "text":
-        first = server.complete(question, ANSWER_TOKENS, **spelled)
+        first = spell(server.complete)
         second = server.complete(text := question + first.choices[0].text + more, 8)
         before, prompt = tokenizer.encode(question), tokenizer.encode(text)
     else:
-        first = server.chat(question, ANSWER_TOKENS, **spelled)
+        first = spell(server.chat)
         turns = [("user", question), ("assistant", first.choices[0].message.content), ("user", more)]
         messages = [{"role": role, "content": text} for role, text in turns]
         second = server.chat("", extra={"messages": messages})
