@@ -92,8 +92,11 @@ def test_a_given_kv_memory_must_leave_a_little_for_nixl():
         rank("prefill", kv_memory="8GiB")
 
 
-def test_max_running_yields_to_a_given_kv_memory_that_nearly_fills_the_gpu():
-    with FakeCuda(total=16 * GIB) as cuda:
-        roomy = rank(kv_memory="32GiB").scheduler_config.max_running
-    with FakeCuda(total=cuda.total - cuda.free):
-        assert 256 <= rank(kv_memory="32GiB").scheduler_config.max_running < roomy
+@pytest.mark.parametrize(
+    ("spare", "least", "most"), [(0.3, 256, 256), pytest.param(6, 400, 2700, marks=pytest.mark.long)]
+)
+def test_the_default_max_running_takes_only_what_a_given_kv_memory_leaves(spare, least, most):
+    with FakeCuda() as cuda:
+        rank(kv_memory="256GiB", max_running=256)
+    with FakeCuda(total=cuda.total - cuda.free + int(spare * GIB)):
+        assert least <= rank(kv_memory="256GiB").scheduler_config.max_running <= most
