@@ -1,10 +1,10 @@
 """One tier's frames, shared by both kinds of page. Only an empty one changes kind, so no byte moves."""
 
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import Any
 
-from transom.kv.eviction import HELD, SPENT, Ranking, Worth, evictions
+from transom.kv.eviction import HELD, SPENT, Ranking, Worth, next_victims
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import PoolName
 from transom.kv.pool import PagePool
@@ -81,7 +81,6 @@ class Arena:
         pages: list[int] = []
         frame = None if after is None else after // pool.per_frame
         cramped = self._clear_busy_frames(pool)
-        victims: dict[bool, Iterator[None]] = {}
         while (missing := count - len(pages)) > 0:
             may_grow = pool.frames < pool.most_frames
             if frame in pool.holes:
@@ -93,9 +92,7 @@ class Arena:
             elif pool.holes:
                 frame = next(reversed(pool.holes))
             else:
-                if may_grow not in victims:
-                    victims[may_grow] = self._evictions(None if may_grow else name)
-                next(victims[may_grow])
+                self._evict(missing / pool.per_frame, None if may_grow else name)
         if name == "full" and count:
             self.filled += count / pool.total
         return pages
@@ -131,11 +128,17 @@ class Arena:
         other = self._window_frames(leave) if name == "full" else self.full.frames_needed(leave)
         return min(self.pools[name].most_frames, self.size.frames - other)
 
-    def _evictions(self, only: PoolName | None) -> Iterator[None]:
+    def _evict(self, frames: float, only: PoolName | None) -> None:
+        """The least worthy window, or pages of up to so many frames."""
         rankings: list[Ranking[Any]] = [] if only == "window" else [self.full.ranking]
         if only != "full":
             rankings += [self.window.ranking, self.retention.ranking]
-        return evictions(rankings, self._returns.clock(), self._returns.horizon(self.size.frames))
+        ranking, victims = next_victims(rankings, self._returns.clock(), self._returns.horizon(self.size.frames))
+        if ranking is self.retention.ranking:
+            self.retention.drop([next(victims)])
+        else:
+            pool = self.full if ranking is self.full.ranking else self.window
+            pool.evict(list(islice(victims, max(1, round(frames * pool.per_frame)))))
 
     def _clear_busy_frames(self, pool: PagePool) -> Iterator[int]:
         """When no other frame may become busy, make a free page in one that is, whatever that evicts."""
@@ -143,7 +146,6 @@ class Arena:
         yield from [frame for frame in frames if frame in pool.holes]
         for frame in frames:
             for page in filterfalse(pool.is_busy, reversed(pool.pages_of(frame))):
-                for window in list(pool.keepers.get(page, ())):
-                    self.retention.drop(window)
-                pool.evict(page)
+                self.retention.drop(list(pool.keepers.get(page, ())))
+                pool.evict([page])
                 yield frame

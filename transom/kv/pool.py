@@ -1,7 +1,7 @@
 """The state of every page of one kind."""
 
-from collections.abc import Callable, Iterable, KeysView, Sequence
-from itertools import groupby
+from collections.abc import Callable, Collection, Iterable, KeysView, Sequence
+from itertools import filterfalse, groupby
 
 from transom.kv.eviction import HELD, Ranking, Worth
 from transom.kv.frames import ArenaSize
@@ -30,9 +30,9 @@ class PagePool:
         self.holes: dict[int, list[int]] = {}  # the free pages, by frame
         self.busy: dict[int, int] = {}  # how many pages of a frame are pinned or quarantined
         self.busy_pages = 0
-        self.ranking: Ranking[int] = Ranking(clock, self.evict)
+        self.ranking: Ranking[int] = Ranking(clock)
         self.changed: set[bytes] = set()  # keys that came or went since routers were last told
-        self.on_evict: Callable[[bytes], None] = lambda key: None
+        self.on_evict: Callable[[Sequence[bytes]], None] = lambda keys: None
         self._key_of: dict[int, bytes] = {}
         self._free_frames = free_frames
 
@@ -62,7 +62,8 @@ class PagePool:
     def fill(self, frame: int, most: int, worth: Worth) -> list[int]:
         """Pin up to `most` of a frame's free pages."""
         holes = self.holes[frame]
-        pages = [holes.pop() for _ in range(min(most, len(holes)))]
+        pages = holes[: -most - 1 : -1]
+        del holes[-most:]
         if not holes:
             del self.holes[frame]
         for page in pages:
@@ -72,13 +73,14 @@ class PagePool:
         self.used += len(pages)
         return pages
 
-    def evict(self, page: int) -> None:
-        self.ranking.discard(page)
-        key = self._key_of.pop(page)
-        del self.page_of[key]
-        self.changed.add(key)
-        self._free(page)
-        self.on_evict(key)
+    def evict(self, pages: Sequence[int]) -> None:
+        self.ranking.discard(pages)
+        keys = list(map(self._key_of.pop, pages))
+        for key in keys:
+            del self.page_of[key]
+        self.changed.update(keys)
+        self._free(pages)
+        self.on_evict(keys)
 
     def pin(self, page: int) -> int:
         self.pin_all((page,))
@@ -87,14 +89,14 @@ class PagePool:
     def unpin(self, page: int) -> None:
         self.unpin_all((page,))
 
-    def pin_all(self, pages: Iterable[int]) -> None:
-        pins, busy, per_frame, discard = self.pins, self.busy, self.per_frame, self.ranking.discard
+    def pin_all(self, pages: Collection[int]) -> None:
+        pins, busy, per_frame = self.pins, self.busy, self.per_frame
         for page in pages:
             pins[page] += 1
             if pins[page] == 1:
                 busy[page // per_frame] = busy.get(page // per_frame, 0) + 1
                 self.busy_pages += 1
-                discard(page)
+        self.ranking.discard(pages)
 
     def unpin_all(self, pages: Iterable[int]) -> None:
         """Give a prefix's pages in order, and each will outlive those that depend on it."""
@@ -119,14 +121,13 @@ class PagePool:
             for page in pages:
                 self.worths[page] = worth
         pages = list(filter(self.ranking.worths.__contains__, pages))
-        for page in pages:
-            self.ranking.discard(page)
+        self.ranking.discard(pages)
         self._rank(pages)
 
-    def keep(self, pages: Iterable[int], keeper: bytes) -> None:
+    def keep(self, pages: Sequence[int], keeper: bytes) -> None:
         for page in pages:
             self.keepers.setdefault(page, set()).add(keeper)
-            self.ranking.discard(page)
+        self.ranking.discard(pages)
 
     def unkeep(self, pages: Iterable[int], keeper: bytes) -> None:
         unkept = []
@@ -161,23 +162,19 @@ class PagePool:
         self._settle([page for page in pages if page not in self.keepers])
 
     def _settle(self, pages: Sequence[int]) -> None:
-        published = list(filter(self._key_of.__contains__, pages))
-        if len(published) < len(pages):
-            for page in pages:
-                if page not in self._key_of:
-                    self._free(page)
-        self._rank(published)
+        self._free(list(filterfalse(self._key_of.__contains__, pages)))
+        self._rank(list(filter(self._key_of.__contains__, pages)))
 
     def _rank(self, pages: Sequence[int]) -> None:
         for worth, alike in groupby(pages, self.worths.__getitem__):
             self.ranking.add(list(alike), worth)
 
-    def _free(self, page: int) -> None:
-        frame = page // self.per_frame
-        holes = self.holes.setdefault(frame, [])
-        holes.append(page)
-        self.used -= 1
-        if len(holes) == self.per_frame:
-            del self.holes[frame]
-            self.frames -= 1
-            self._free_frames.append(frame)
+    def _free(self, pages: Sequence[int]) -> None:
+        self.used -= len(pages)
+        for frame, neighbours in groupby(pages, lambda page: page // self.per_frame):
+            holes = self.holes.setdefault(frame, [])
+            holes += neighbours
+            if len(holes) == self.per_frame:
+                del self.holes[frame]
+                self.frames -= 1
+                self._free_frames.append(frame)

@@ -1,6 +1,6 @@
 """Which windows outlive their requests. A window is useful only whole, so it is kept and dropped whole."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Retention:
 
     def __init__(self, pool: PagePool, clock: Callable[[], float]) -> None:
         self.windows: dict[bytes, Window] = {}
-        self.ranking: Ranking[bytes] = Ranking(clock, self.drop)
+        self.ranking: Ranking[bytes] = Ranking(clock)
         self._pool = pool
 
     def reason(self, key: bytes) -> Reason | None:
@@ -54,7 +54,7 @@ class Retention:
     def touch(self, key: bytes) -> None:
         """A request is about to resume there, so it is no guess."""
         if key in self.windows:
-            self.ranking.discard(key)
+            self.ranking.discard([key])
             self.ranking.add([key], HELD)
 
     def supersede(self, keys: Sequence[bytes]) -> None:
@@ -63,14 +63,14 @@ class Retention:
             if (window := self.windows[key]).reason is Reason.END:
                 self._rank(key, window._replace(reason=Reason.GUESS))
 
-    def drop(self, key: bytes) -> None:
-        if window := self.windows.pop(key, None):
-            self.ranking.discard(key)
-            self._pool.unkeep(window.pages, key)
+    def drop(self, keys: Iterable[bytes]) -> None:
+        for key in filter(self.windows.__contains__, keys):
+            self.ranking.discard([key])
+            self._pool.unkeep(self.windows.pop(key).pages, key)
 
     def _rank(self, key: bytes, window: Window) -> None:
         self.windows[key] = window
-        self.ranking.discard(key)
+        self.ranking.discard([key])
         if window.reason is Reason.GUESS:
             self.ranking.add([key], Worth(_GUESS_AGEING * window.dearness, guess=True))
         else:
