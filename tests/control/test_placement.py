@@ -35,9 +35,9 @@ def test_a_shorter_prefix_with_its_window_beats_a_longer_one_without(placer, cho
     on_only(world, world.prefillers[1], prompt[:4100])
     cache = world.prefillers[0].scheduler.cache
     for key in list(cache.window.page_of):
-        cache.retention.drop(key)
+        cache.retention.drop([key])
     for page in list(cache.window.page_of.values()):
-        cache.window.evict(page)
+        cache.window.evict([page])
     on_only(world, world.prefillers[0], [1, 2])  # makes it report
 
     report = world.complete(prompt)

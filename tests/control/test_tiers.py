@@ -26,9 +26,9 @@ def forget(worker, *places):
     for tier, name in places:
         cache = worker.caches[tier]
         for key in list(cache.window.page_of) if name == "window" else ():
-            cache.retention.drop(key)
+            cache.retention.drop([key])
         for page in list(cache.pools[name].page_of.values()):
-            cache.pools[name].evict(page)
+            cache.pools[name].evict([page])
 
 
 def restarted(old, **settings):

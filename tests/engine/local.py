@@ -89,9 +89,9 @@ class LocalEngine:
     def evict(self, tier, pool, pages=slice(None)):
         cache = self.scheduler.tiers.caches[tier]
         for key in list(cache.window.page_of) if pool == "window" else ():
-            cache.retention.drop(key)
+            cache.retention.drop([key])
         for page in list(cache.pools[pool].page_of.values())[pages]:
-            cache.pools[pool].evict(page)
+            cache.pools[pool].evict([page])
 
     def _transfer(self):
         for work in self.scheduler.take_transfers():

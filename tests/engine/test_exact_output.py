@@ -35,10 +35,10 @@ def test_a_hit_shrinks_to_the_last_whole_window(mimo, mimo_folder):
     cache = engine.cache
     keys = list(cache.full.page_of)
     for key in keys[9:]:
-        cache.retention.drop(key)
+        cache.retention.drop([key])
     for key in keys[9:]:
         if key in cache.window.page_of:
-            cache.window.evict(cache.window.page_of[key])
+            cache.window.evict([cache.window.page_of[key]])
 
     assert engine.generate([prompt]) == [cold]
     assert engine.hits[-1] == Hit(device_tokens=72, window_lost_tokens=24)

@@ -70,6 +70,12 @@ class Arena:
         frames = min(len(self.free_frames), window.most_frames - window.frames)
         return frames * window.per_frame + len(window.ranking.worths)
 
+    def unheld_pages(self, windows: float) -> float:
+        """Full pages that are free or only passing through, once so many more `windows` pages are in use."""
+        full = self.full
+        spare = len(self.free_frames) + (len(self.window.ranking.worths) - windows) / self.window.per_frame
+        return min(full.most_frames, full.frames + spare) * full.per_frame - full.used + len(full.ranking.passing)
+
     def allocate(
         self, name: PoolName, count: int, worth: Worth = HELD, *, after: int | None = None, leave: int = 0
     ) -> list[int]:

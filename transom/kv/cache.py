@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from math import ceil
 
 from transom.kv.arena import Arena
 from transom.kv.eviction import HELD, Worth, ageing_for
@@ -13,6 +14,7 @@ from transom.kv.match import Match, match_pages
 from transom.kv.retention import Reason, Window, fixed_boundaries
 from transom.kv.returns import Returns, Visit
 
+_PASSAGE_FADING = float(os.environ.get("X_FADE", 0.9))
 _MOST_LENT_SHARE = float(os.environ.get("X_LENT", 1 / 16))
 
 
@@ -70,8 +72,14 @@ class KVCache:
         self.on_finish: Callable[[Sequence[bytes], int], None] = lambda keys, first: None
         self.on_retain: Callable[[Sequence[bytes], Window], None] = lambda keys, window: None
         self.lent = 0  # window pages that requests have beyond their claims
+        self._most_lent = _MOST_LENT_SHARE * size.numbers("window")
+        self._passage = 0.0  # the pages of the largest recent prompt that was not held
         # A window's bytes, in full pages.
         self._window_cost = layout.window_pages * size.full_per_frame / size.window_per_frame
+
+    @property
+    def is_overloaded(self) -> bool:
+        return self.returns.horizon(self.size.frames) > 0
 
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
         full, window = self.full.page_of, self.window.page_of
@@ -116,8 +124,6 @@ class KVCache:
         # Allocating either kind may evict the other, so every hit is pinned first.
         self.full.pin_all(hits)
         self.window.pin_all(found.values())
-        for page in hits:
-            self.full.worths[page] = HELD
         visit = self.returns.recognise(keys, match.full)
         worth = self._appraise(visit, match, layout.pages_for(tokens))
         table = PageTable(keys, [], len(cached), [], behind.start, claim, {}, visit, worth, match.usable)
@@ -130,8 +136,9 @@ class KVCache:
         table.unfilled_full = [index for index, page in enumerate(cached) if page is None]
         fresh = iter(arena.allocate("full", new_full, worth, after=hits[-1] if hits else None))
         table.full = [next(fresh) if page is None else page for page in cached] + list(fresh)
-        for index in table.unfilled_full:
-            self.full.worths[table.full[index]] = HELD
+        held = visit.common if visit.was_missed(match.full) else table.shared
+        for index, page in enumerate(table.full[: table.shared]):
+            self.full.worths[page] = HELD if index < held else worth
         table.first_exact_window = match.usable - layout.window_pages if rebuilds else 0
         return table
 
@@ -224,16 +231,20 @@ class KVCache:
         self.arena.claimed += pages
 
     def _lendable(self, claimed: int) -> int:
-        """A chunk borrows what is idle, but evicts for only a small share of the arena."""
-        share = int(_MOST_LENT_SHARE * self.size.numbers("window")) + 1
-        return min(self.arena.room("window"), max(self.arena.idle_windows() - claimed, share - self.lent, 0))
+        """Chunks borrow what is idle, but evict for only a small share of the arena. Two are in flight."""
+        budget = max(self._most_lent, self.arena.idle_windows() - claimed + self.lent)
+        return max(0, min(self.arena.room("window"), ceil(budget / 2), ceil(budget) - self.lent))
 
     def _appraise(self, visit: Visit, match: Match, pages: int) -> Worth:
-        """A conversation is held once a turn has found its pages. A short newcomer is mostly window."""
-        if visit.follows:
-            return HELD if match.full >= visit.known else Worth(1, passing=True)
+        """A conversation that returns is held if it was found, or if that leaves room for others to pass."""
+        if visit.follows and not visit.was_missed(match.full):
+            return HELD
         own = pages - visit.common
-        return Worth(ageing_for(own + self._window_cost, own), passing=True)
+        self._passage = max(own, _PASSAGE_FADING * self._passage)
+        if not visit.follows:  # a short one is mostly window
+            return Worth(ageing_for(own + self._window_cost, own), passing=True)
+        needed = pages - match.full + self._passage + 2 * self._window_cost
+        return Worth(1, passing=needed > self.arena.unheld_pages(self._most_lent))
 
     def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
         if match.full > match.usable or rebuilds:

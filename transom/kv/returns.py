@@ -27,6 +27,7 @@ class _Departure:
     at: float
     common: int
     awaited: bool = True
+    back_at: float | None = None
 
 
 class Visit(NamedTuple):
@@ -35,6 +36,9 @@ class Visit(NamedTuple):
     known: int  # pages that it has in common with an earlier request
     common: int  # those of them that are no one conversation's own, such as a system prompt
     follows: _Departure | None = None  # its conversation's last turn
+
+    def was_missed(self, cached: int) -> bool:
+        return self.follows is not None and cached < self.known
 
 
 class Returns:
@@ -57,10 +61,16 @@ class Returns:
             return Visit(known, min(known, last.common), last)
         return Visit(max(known, cached), max(known, cached))
 
+    def announce(self, visit: Visit) -> None:
+        """Its gap ends here: had it been held, it would not have had to wait."""
+        if visit.follows and visit.follows.back_at is None:
+            visit.follows.back_at = self._now
+
     def arrive(self, visit: Visit, reused: int) -> None:
         if last := visit.follows:
             last.awaited = False
-            bucket = min(int(_GAPS.searchsorted(self._now - last.at)), len(_GAPS) - 1)
+            gap = (self._now if last.back_at is None else last.back_at) - last.at
+            bucket = min(int(_GAPS.searchsorted(gap)), len(_GAPS) - 1)
             self._returned[bucket] += self._frames(visit.known - visit.common)
             self.returning_pages += visit.known
             self.missed_pages += max(0, visit.known - reused)

@@ -76,7 +76,7 @@ class Scheduler(ABC):
         self.requests: dict[Ticket, Request] = {}
         self._meter = Meter(config.chunk_size)
         self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes, cache.returns), self._meter)
-        self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience)
+        self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience, clock)
         self._feed = Feed(config.domain, self.tiers, self._queue)
         self._drafts = DraftPolicy(config.drafting, cache.layout.draft_layers)
         self._store: StoreTraffic | None = None

@@ -1,7 +1,7 @@
 """The order in which a worker computes prompts, and which of them wait for another's prefix."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from operator import attrgetter
 from typing import Protocol, TypeVar
@@ -11,6 +11,10 @@ from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
 from transom.scheduler.tiers import Tiers
+
+import os
+_LARGE_SHARE, _MOST_HANDOVER_SECONDS = 1 / 32, 0.5
+_BACKLOG_STRETCH, _LIKE_COST = float(os.environ.get("X_STRETCH", 1.5)), 4
 
 
 class Prompt(Protocol):
@@ -44,6 +48,14 @@ def _first_difference(ours: Sequence[bytes], theirs: Sequence[bytes], first: int
     return bisect_left(range(end), True, lo=first, key=lambda page: ours[page] != theirs[page])
 
 
+def backlog_allowance(seconds: float, queued: Iterable[float]) -> float:
+    """How much later a prompt of `seconds` is due for those that were `queued` before it, of like cost or less.
+
+    Without it, a long backlog would make every cold prompt overdue, and cache hits would wait behind them all.
+    """
+    return _BACKLOG_STRETCH * sum(other for other in queued if other <= _LIKE_COST * seconds)
+
+
 class PromptQueue:
     """Every request whose prompt is unfinished, seated or not.
 
@@ -51,13 +63,15 @@ class PromptQueue:
     first. So cheap prompts overtake costly ones, but none that arrives after one is due can overtake it.
     """
 
-    def __init__(self, tiers: Tiers, meter: Meter, patience: float) -> None:
-        self.prompts: dict[Request, None] = {}  # in order of arrival
+    def __init__(self, tiers: Tiers, meter: Meter, patience: float, clock: Callable[[], float]) -> None:
+        self.prompts: dict[Request, float] = {}  # in order of arrival, with their allowances for the backlog
         self.changed: dict[Request, None] = {}
-        self._tiers, self._meter, self._patience = tiers, meter, patience
+        self._tiers, self._meter, self._patience, self._clock = tiers, meter, patience, clock
+        self._passer: Request | None = None  # the last large prompt to be seated
+        self._passer_computed_at = 0.0
 
     def add(self, request: Request) -> None:
-        self.prompts[request] = None
+        self.prompts[request] = 0.0
         self.rank(request)
 
     def remove(self, request: Request) -> None:
@@ -70,10 +84,15 @@ class PromptQueue:
         request.due = request.arrived_at
         if not (request.ticket.attempt or request.was_preempted):  # those have waited once already
             request.due += self._patience * self._meter.rates.prompt_seconds(position, request.length)
+            request.due += self.prompts[request]
         request.position, request.leader = position, None
         self.changed[request] = None
 
     def advance(self, request: Request, position: int) -> None:
+        if request.sampling is None and self._is_large(request):
+            self._passer = request
+        if request is self._passer:
+            self._passer_computed_at = self._clock()
         request.position = position
         self.changed[request] = None
         if position >= request.prefilled:
@@ -93,18 +112,40 @@ class PromptQueue:
             while request.leader:
                 request = request.leader
             turns[request] = True
+        if self._must_wait_for_passer():
+            return [request for request in turns if request.seat or not self._is_large(request)]
         return list(turns)
+
+    def _is_large(self, request: Request) -> bool:
+        cache = self._tiers.device
+        pages = cache.layout.pages_for(request.length - request.position)
+        return pages > _LARGE_SHARE * cache.full.total and request.length - request.position > 2 * self._meter.rates.chunk_size
+
+    def _must_wait_for_passer(self) -> bool:
+        """Under overload, large prompts pass one at a time, each in the pages of the one before it.
+
+        The wait for a decoder to take the last one is short, since that decoder may be full.
+        """
+        if not (self._passer and self._passer.seat and self._tiers.device.is_overloaded) or os.environ.get("X_NOPASS"):
+            return False
+        return self._passer in self.prompts or self._clock() - self._passer_computed_at < _MOST_HANDOVER_SECONDS
 
     def rank(self, request: Request) -> None:
         if request.pulls_kv:
             self.start(request, request.length - 1)
             return
         page_size, resume = self._tiers.device.layout.page_size, self._tiers.choose(request)
-        self._tiers.touch(request.keys[: resume.pages])  # so that its hit outlasts its wait
+        self._tiers.expect(request, resume.pages)  # so that its hit outlasts its wait
+        earlier = list(takewhile(lambda other: other is not request, self.prompts))
+        if self._patience:
+            seconds = self._meter.rates.prompt_seconds
+            self.prompts[request] = backlog_allowance(
+                seconds(resume.start * page_size, request.length),
+                (seconds(other.position, other.length) for other in earlier),
+            )
         self.start(request, resume.start * page_size)
         if request.was_preempted:
             return
-        earlier = takewhile(lambda other: other is not request, self.prompts)
         leader, shared = find_leader(request.reusable_keys, resume.pages, earlier, request.layout)
         if leader:
             request.leader, request.position = leader, shared * page_size

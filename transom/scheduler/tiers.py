@@ -71,6 +71,16 @@ class Tiers:
         for cache in self.caches.values():
             cache.touch(keys)
 
+    def expect(self, request: Request, pages: int) -> None:
+        """The remains of a conversation that lost its place do not win it back."""
+        visit = self.device.returns.recognise(request.keys, pages)
+        self.device.returns.announce(visit)
+        if visit.was_missed(pages):
+            for cache in self.caches.values():
+                cache.full.touch(request.keys[:pages])
+        else:
+            self.touch(request.keys[:pages])
+
     def open(self, request: Request, headroom: int) -> Admission | None:
         """Take device pages for a request that computes its own prompt."""
         keys, size, matches = request.keys, self._layout.page_size, self.match(request)
