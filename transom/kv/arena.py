@@ -70,11 +70,12 @@ class Arena:
         frames = min(len(self.free_frames), window.most_frames - window.frames)
         return frames * window.per_frame + len(window.ranking.worths)
 
-    def unheld_pages(self, windows: float) -> float:
-        """Full pages that are free or only passing through, once so many more `windows` pages are in use."""
-        full = self.full
+    def yielding(self, ageing: float, windows: float) -> float:
+        """Full pages that are free, passing or age faster, once so many more `windows` pages are in use."""
+        full, queues = self.full, self.full.ranking.queues.items()
         spare = len(self.free_frames) + (len(self.window.ranking.worths) - windows) / self.window.per_frame
-        return min(full.most_frames, full.frames + spare) * full.per_frame - full.used + len(full.ranking.passing)
+        cheaper = sum(len(queue) for worth, queue in queues if worth.passing or worth.ageing > 2 * ageing)
+        return min(full.most_frames, full.frames + spare) * full.per_frame - full.used + cheaper
 
     def allocate(
         self, name: PoolName, count: int, worth: Worth = HELD, *, after: int | None = None, leave: int = 0
@@ -139,7 +140,7 @@ class Arena:
         rankings: list[Ranking[Any]] = [] if only == "window" else [self.full.ranking]
         if only != "full":
             rankings += [self.window.ranking, self.retention.ranking]
-        ranking, victims = next_victims(rankings, self._returns.clock(), self._returns.horizon(self.size.frames))
+        ranking, victims = next_victims(rankings, self._returns.outlook(self.size.frames))
         if ranking is self.retention.ranking:
             self.retention.drop([next(victims)])
         else:

@@ -79,7 +79,7 @@ class KVCache:
 
     @property
     def is_overloaded(self) -> bool:
-        return self.returns.horizon(self.size.frames) > 0
+        return self.returns.outlook(self.size.frames).is_overloaded
 
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
         full, window = self.full.page_of, self.window.page_of
@@ -136,9 +136,8 @@ class KVCache:
         table.unfilled_full = [index for index, page in enumerate(cached) if page is None]
         fresh = iter(arena.allocate("full", new_full, worth, after=hits[-1] if hits else None))
         table.full = [next(fresh) if page is None else page for page in cached] + list(fresh)
-        held = visit.common if visit.was_missed(match.full) else table.shared
         for index, page in enumerate(table.full[: table.shared]):
-            self.full.worths[page] = HELD if index < held else worth
+            self.full.worths[page] = HELD if index < visit.common else worth
         table.first_exact_window = match.usable - layout.window_pages if rebuilds else 0
         return table
 
@@ -237,14 +236,15 @@ class KVCache:
 
     def _appraise(self, visit: Visit, match: Match, pages: int) -> Worth:
         """A conversation that returns is held if it was found, or if that leaves room for others to pass."""
-        if visit.follows and not visit.was_missed(match.full):
-            return HELD
         own = pages - visit.common
+        ageing = ageing_for(own + self._window_cost, own)  # a short one is mostly window
+        if visit.follows and not visit.was_missed(match.full):
+            return Worth(ageing)
         self._passage = max(own, _PASSAGE_FADING * self._passage)
-        if not visit.follows:  # a short one is mostly window
-            return Worth(ageing_for(own + self._window_cost, own), passing=True)
         needed = pages - match.full + self._passage + 2 * self._window_cost
-        return Worth(1, passing=needed > self.arena.unheld_pages(self._most_lent))
+        return Worth(
+            ageing, passing=not visit.follows or needed > self.arena.yielding(ageing, self._most_lent)
+        )
 
     def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
         if match.full > match.usable or rebuilds:

@@ -25,6 +25,12 @@ def ageing_for(cost: float, saving: float) -> int:
     return min(_MOST_AGEING, 1 << round(math.log2(max(1, cost / max(1, saving)))))
 
 
+class Outlook(NamedTuple):
+    now: float
+    horizon: float  # a conversation that has been idle for longer has probably ended
+    is_overloaded: bool  # the others do not all fit
+
+
 class Ranking(Generic[Item]):
     """Things of one kind that may be evicted: a queue for each worth, oldest first."""
 
@@ -49,26 +55,25 @@ class Ranking(Generic[Item]):
                     del self.passing[item]
 
 
-def next_victims(
-    rankings: Sequence[Ranking[Any]], now: float, horizon: float
-) -> tuple[Ranking[Any], Iterator[Any]]:
+def next_victims(rankings: Sequence[Ranking[Any]], outlook: Outlook) -> tuple[Ranking[Any], Iterator[Any]]:
     """The least worthy things, all left behind at the same time, in the order in which they should go.
 
-    Whatever has been idle beyond the `horizon` has probably ended, and goes first, by weighted age. With a
-    horizon of 0 that is the whole rule. Next go the newest of the conversations that pass through, so the
-    older ones may last until their next turn. Guesses follow, and the held conversations come last.
+    What has ended goes first. Under overload, next go the newest of the conversations that pass through, so
+    that the older ones may last until their next turn, and then guesses. Otherwise weighted age decides.
     """
+    now, horizon, is_overloaded = outlook
 
     def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, bool, float]:
         ranking, worth = head
         age = now + 1 - next(iter(ranking.queues[worth].values()))
         ended = age * (worth.ageing if worth.guess else 1) > horizon
-        return ended, worth.guess and not ended, age * worth.ageing
+        return ended, is_overloaded and worth.guess and not ended, age * worth.ageing
 
     heads = [(ranking, worth) for ranking in rankings for worth, queue in ranking.queues.items() if queue]
     ranking, worth = head = max(heads, key=urgency)
     line = iter(ranking.queues[worth])
-    if not urgency(head)[0] and (passers := next((other for other in rankings if other.passing), None)):
+    passers = next((other for other in rankings if other.passing), None)
+    if passers and is_overloaded and not urgency(head)[0]:
         ranking, line = passers, reversed(passers.passing)
     first = next(line)
     queue = ranking.queues[ranking.worths[first]]

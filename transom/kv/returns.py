@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from transom.kv.eviction import Outlook
 from transom.kv.frames import ArenaSize
 
 _MOST_MARKS = 1 << 17
 _GAPS = 2 ** (np.arange(128) / 4)  # the upper ends of a histogram's buckets
 _WIDTHS = np.diff(_GAPS, prepend=0)
 _HALF_LIFE_ARENAS = float(os.environ.get("X_HALF", 2))
-_GOOD_ENOUGH = float(os.environ.get("X_GOOD", 0.7))
-_MARGIN = float(os.environ.get("X_MARGIN", 1.25))
+_GOOD_ENOUGH = float(os.environ.get("X_GOOD", 0.9))
+_MARGIN = float(os.environ.get("X_MARGIN", 1.1))
 
 
 @dataclass(slots=True)
@@ -48,7 +49,7 @@ class Returns:
         self._now = self._departed = 0.0
         self._returned = np.zeros(len(_GAPS))
         self._marks: OrderedDict[bytes, _Departure] = OrderedDict()
-        self._horizons: dict[int, float] = {}
+        self._outlooks: dict[int, Outlook] = {}
 
     def clock(self) -> float:
         return self._now
@@ -74,7 +75,7 @@ class Returns:
             self._returned[bucket] += self._frames(visit.known - visit.common)
             self.returning_pages += visit.known
             self.missed_pages += max(0, visit.known - reused)
-            self._horizons.clear()
+            self._outlooks.clear()
 
     def depart(self, visit: Visit, keys: Sequence[bytes]) -> None:
         """Marks thin out from the end, as the next turn may rewrite some of it."""
@@ -85,7 +86,7 @@ class Returns:
         self._returned *= fading
         self._departed = self._departed * fading + frames
         self._now += frames
-        self._horizons.clear()
+        self._outlooks.clear()
         departure, new_pages = _Departure(self._now, visit.common), max(1, len(keys) - visit.known)
         for back in (0, *(1 << power for power in range((new_pages - 1).bit_length()))):
             self._marks[keys[-1 - back]] = departure
@@ -93,13 +94,13 @@ class Returns:
         while len(self._marks) > _MOST_MARKS:
             self._marks.popitem(last=False)
 
-    def horizon(self, frames: int) -> float:
-        """How long a tier of this size should hold a conversation, or 0 if age alone should decide."""
-        if frames not in self._horizons:
-            self._horizons[frames] = self._best_horizon(frames)
-        return self._horizons[frames]
+    def outlook(self, frames: int) -> Outlook:
+        """For a tier of this size."""
+        if frames not in self._outlooks:
+            self._outlooks[frames] = self._look_out(frames)
+        return self._outlooks[frames]
 
-    def _best_horizon(self, frames: int) -> float:
+    def _look_out(self, frames: int) -> Outlook:
         """Holding each conversation up to a gap earns some hits, and occupies some memory.
 
         Eviction by age holds them all for the gap at which that fills the tier. Holding fewer for longer
@@ -107,14 +108,15 @@ class Returns:
         since a held conversation is also served sooner, and so returns more often.
         """
         if not (returned := self._returned.sum()):
-            return 0.0
+            return Outlook(self._now, 0.0, is_overloaded=False)
         hits = self._returned.cumsum() / max(self._departed, returned)
         memory = ((1 - np.append(0, hits[:-1])) * _WIDTHS).cumsum()
         yields = np.where((memory >= frames) & (self._returned > 0.01 * returned), hits / memory, 0)
         by_age = min(int(memory.searchsorted(frames)), len(_GAPS) - 1)
         best = max(yields.max(), hits[by_age] / memory[by_age])
         good = np.flatnonzero(yields > _GOOD_ENOUGH * best)
-        return _MARGIN * float(_GAPS[good[-1]]) if len(good) else 0.0
+        longest = good[-1] if len(good) else hits.searchsorted(0.95 * hits[-1])
+        return Outlook(self._now, _MARGIN * float(_GAPS[longest]), is_overloaded=len(good) > 0)
 
     def _frames(self, pages: int) -> float:
         return pages / self._size.full_per_frame + self._window_frames

@@ -1,5 +1,6 @@
 """The order in which a worker computes prompts, and which of them wait for another's prefix."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
@@ -12,7 +13,6 @@ from transom.scheduler.meter import Meter
 from transom.scheduler.request import Request
 from transom.scheduler.tiers import Tiers
 
-import os
 _LARGE_SHARE, _MOST_HANDOVER_SECONDS = 1 / 32, 0.5
 _BACKLOG_STRETCH, _LIKE_COST = float(os.environ.get("X_STRETCH", 1.5)), 4
 
@@ -89,7 +89,7 @@ class PromptQueue:
         self.changed[request] = None
 
     def advance(self, request: Request, position: int) -> None:
-        if request.sampling is None and self._is_large(request):
+        if self._is_large(request):
             self._passer = request
         if request is self._passer:
             self._passer_computed_at = self._clock()
@@ -112,23 +112,32 @@ class PromptQueue:
             while request.leader:
                 request = request.leader
             turns[request] = True
-        if self._must_wait_for_passer():
-            return [request for request in turns if request.seat or not self._is_large(request)]
+        if self._tiers.device.is_overloaded:
+            large = [request for request in turns if not request.seat and self._is_large(request)]
+            for request in large[0 if self._is_passing() else 1 :]:
+                del turns[request]
         return list(turns)
 
     def _is_large(self, request: Request) -> bool:
         cache = self._tiers.device
+        if request.sampling:
+            return False
         pages = cache.layout.pages_for(request.length - request.position)
-        return pages > _LARGE_SHARE * cache.full.total and request.length - request.position > 2 * self._meter.rates.chunk_size
+        return (
+            pages > _LARGE_SHARE * cache.full.total
+            and request.length - request.position > 2 * self._meter.rates.chunk_size
+        )
 
-    def _must_wait_for_passer(self) -> bool:
+    def _is_passing(self) -> bool:
         """Under overload, large prompts pass one at a time, each in the pages of the one before it.
 
         The wait for a decoder to take the last one is short, since that decoder may be full.
         """
-        if not (self._passer and self._passer.seat and self._tiers.device.is_overloaded) or os.environ.get("X_NOPASS"):
+        if not (self._passer and self._passer.seat):
             return False
-        return self._passer in self.prompts or self._clock() - self._passer_computed_at < _MOST_HANDOVER_SECONDS
+        return (
+            self._passer in self.prompts or self._clock() - self._passer_computed_at < _MOST_HANDOVER_SECONDS
+        )
 
     def rank(self, request: Request) -> None:
         if request.pulls_kv:
