@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import filterfalse, islice
 from typing import Any
 
-from transom.kv.eviction import HELD, SPENT, Ranking, Worth, next_victims
+from transom.kv.eviction import HELD, SPENT, Ranking, Victims, Worth, next_victims
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import PoolName
 from transom.kv.pool import PagePool
@@ -64,11 +64,15 @@ class Arena:
         """Window pages that can be had right now against claims. Copies under way may hold up the rest."""
         return self._most_busy("window") * self.window.per_frame - self.window.busy_pages
 
-    def idle_windows(self) -> int:
-        """Window pages that can be had without evicting anything of worth."""
+    def spare_windows(self, wanted: int) -> int:
+        """Window pages that can be had at no loss, once what has ended has made way for those `wanted`."""
         window = self.window
-        frames = min(len(self.free_frames), window.most_frames - window.frames)
-        return frames * window.per_frame + len(window.ranking.worths)
+        while True:
+            frames = min(len(self.free_frames), window.most_frames - window.frames)
+            missing = wanted - (spare := frames * window.per_frame + len(window.ranking.worths))
+            if missing <= 0 or not (victims := self._victims("window", spent=False)) or not victims.are_spare:
+                return spare
+            self._evict(victims, missing / window.per_frame)
 
     def yielding(self, ageing: float, windows: float) -> float:
         """Full pages that are free, passing or age faster, once so many more `windows` pages are in use."""
@@ -99,7 +103,9 @@ class Arena:
             elif pool.holes:
                 frame = next(reversed(pool.holes))
             else:
-                self._evict(missing / pool.per_frame, None if may_grow else name)
+                victims = self._victims(name)
+                assert victims is not None
+                self._evict(victims, missing / pool.per_frame)
         if name == "full" and count:
             self.filled += count / pool.total
         return pages
@@ -135,17 +141,23 @@ class Arena:
         other = self._window_frames(leave) if name == "full" else self.full.frames_needed(leave)
         return min(self.pools[name].most_frames, self.size.frames - other)
 
-    def _evict(self, frames: float, only: PoolName | None) -> None:
-        """The least worthy window, or pages of up to so many frames."""
-        rankings: list[Ranking[Any]] = [] if only == "window" else [self.full.ranking]
-        if only != "full":
-            rankings += [self.window.ranking, self.retention.ranking]
-        ranking, victims = next_victims(rankings, self._returns.outlook(self.size.frames))
-        if ranking is self.retention.ranking:
-            self.retention.drop([next(victims)])
+    def _victims(self, needy: PoolName, *, spent: bool = True) -> Victims | None:
+        """A kind that has all the frames that it may have can only evict its own."""
+        rankings: dict[PoolName, list[Ranking[Any]]] = {
+            "full": [self.full.ranking],
+            "window": [self.retention.ranking, *[self.window.ranking] * spent],
+        }
+        may_grow = self.pools[needy].frames < self.pools[needy].most_frames
+        rivals = rankings["full"] + rankings["window"] if may_grow else rankings[needy]
+        return next_victims(rivals, self._returns.outlook(self.size.frames))
+
+    def _evict(self, victims: Victims, frames: float) -> None:
+        """One window, or the pages of up to so many frames."""
+        if victims.ranking is self.retention.ranking:
+            self.retention.drop([next(victims.items)])
         else:
-            pool = self.full if ranking is self.full.ranking else self.window
-            pool.evict(list(islice(victims, max(1, round(frames * pool.per_frame)))))
+            pool = self.full if victims.ranking is self.full.ranking else self.window
+            pool.evict(list(islice(victims.items, max(1, round(frames * pool.per_frame)))))
 
     def _clear_busy_frames(self, pool: PagePool) -> Iterator[int]:
         """When no other frame may become busy, make a free page in one that is, whatever that evicts."""

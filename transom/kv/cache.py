@@ -1,6 +1,5 @@
 """One tier of a cache domain: its arena, its prefix index, and the pages that each request holds."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -14,8 +13,9 @@ from transom.kv.match import Match, match_pages
 from transom.kv.retention import Reason, Window, fixed_boundaries
 from transom.kv.returns import Returns, Visit
 
-_PASSAGE_FADING = float(os.environ.get("X_FADE", 0.9))
-_MOST_LENT_SHARE = float(os.environ.get("X_LENT", 1 / 16))
+_PASSAGE_FADING = 0.9
+_MOST_LENT_TOKENS = 4096
+_MOST_LENT_SHARE = 1 / 16
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +72,7 @@ class KVCache:
         self.on_finish: Callable[[Sequence[bytes], int], None] = lambda keys, first: None
         self.on_retain: Callable[[Sequence[bytes], Window], None] = lambda keys, window: None
         self.lent = 0  # window pages that requests have beyond their claims
-        self._most_lent = _MOST_LENT_SHARE * size.numbers("window")
+        self._most_lent = min(_MOST_LENT_SHARE * size.numbers("window"), layout.pages_for(_MOST_LENT_TOKENS))
         self._passage = 0.0  # the pages of the largest recent prompt that was not held
         # A window's bytes, in full pages.
         self._window_cost = layout.window_pages * size.full_per_frame / size.window_per_frame
@@ -175,7 +175,7 @@ class KVCache:
         if (missing := pages - table.window_end) > 0:
             claimed = table.window_share - len(table.window)
             if missing > claimed:
-                missing = min(missing, claimed + self._lendable(claimed))
+                missing = min(missing, claimed + self._lendable(missing, claimed))
             count, share = max(0, min(missing, arena.claimable())), table.window_share
             table.window += arena.allocate("window", count, after=table.window[-1] if table.window else None)
             self._lend(table.window_share - share)
@@ -229,9 +229,10 @@ class KVCache:
         self.lent += pages
         self.arena.claimed += pages
 
-    def _lendable(self, claimed: int) -> int:
-        """Chunks borrow what is idle, but evict for only a small share of the arena. Two are in flight."""
-        budget = max(self._most_lent, self.arena.idle_windows() - claimed + self.lent)
+    def _lendable(self, wanted: int, claimed: int) -> int:
+        """The two chunks in flight share what is spare, or else evict a little."""
+        spare = self.arena.spare_windows(2 * wanted - self.lent) - claimed
+        budget = max(self._most_lent, spare + self.lent)
         return max(0, min(self.arena.room("window"), ceil(budget / 2), ceil(budget) - self.lent))
 
     def _appraise(self, visit: Visit, match: Match, pages: int) -> Worth:

@@ -55,26 +55,37 @@ class Ranking(Generic[Item]):
                     del self.passing[item]
 
 
-def next_victims(rankings: Sequence[Ranking[Any]], outlook: Outlook) -> tuple[Ranking[Any], Iterator[Any]]:
-    """The least worthy things, all left behind at the same time, in the order in which they should go.
+class Victims(NamedTuple):
+    """Things of equal worth that were left behind together, in the order in which they should go."""
 
-    What has ended goes first. Under overload, next go the newest of the conversations that pass through, so
-    that the older ones may last until their next turn, and then guesses. Otherwise weighted age decides.
+    ranking: Ranking[Any]
+    items: Iterator[Any]
+    are_spare: bool  # no request is likely to miss them
+
+
+def next_victims(rankings: Sequence[Ranking[Any]], outlook: Outlook) -> Victims | None:
+    """What has ended goes first, and then weighted age decides.
+
+    Under overload, guesses count as ended, and conversations that pass through go before those that are
+    held. Of those the newest goes first, so that the others may last until their next turn.
     """
     now, horizon, is_overloaded = outlook
 
-    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, bool, float]:
+    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, float]:
         ranking, worth = head
         age = now + 1 - next(iter(ranking.queues[worth].values()))
-        ended = age * (worth.ageing if worth.guess else 1) > horizon
-        return ended, is_overloaded and worth.guess and not ended, age * worth.ageing
+        ended = is_overloaded or age * worth.ageing > horizon if worth.guess else age > horizon
+        return ended, age * worth.ageing
 
     heads = [(ranking, worth) for ranking in rankings for worth, queue in ranking.queues.items() if queue]
+    if not heads:
+        return None
     ranking, worth = head = max(heads, key=urgency)
-    line = iter(ranking.queues[worth])
-    passers = next((other for other in rankings if other.passing), None)
-    if passers and is_overloaded and not urgency(head)[0]:
+    line, ended = iter(ranking.queues[worth]), urgency(head)[0]
+    if is_overloaded and not ended and (passers := next((r for r in rankings if r.passing), None)):
         ranking, line = passers, reversed(passers.passing)
     first = next(line)
     queue = ranking.queues[ranking.worths[first]]
-    return ranking, chain([first], takewhile(lambda item: queue.get(item) == queue[first], line))
+    return Victims(
+        ranking, chain([first], takewhile(lambda item: queue.get(item) == queue[first], line)), ended
+    )

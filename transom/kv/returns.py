@@ -4,7 +4,6 @@ Time is counted in the frames that requests have left behind. So nothing ages on
 compares directly with a tier's size.
 """
 
-import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +17,9 @@ from transom.kv.frames import ArenaSize
 _MOST_MARKS = 1 << 17
 _GAPS = 2 ** (np.arange(128) / 4)  # the upper ends of a histogram's buckets
 _WIDTHS = np.diff(_GAPS, prepend=0)
-_HALF_LIFE_ARENAS = float(os.environ.get("X_HALF", 2))
-_GOOD_ENOUGH = float(os.environ.get("X_GOOD", 0.9))
-_MARGIN = float(os.environ.get("X_MARGIN", 1.1))
+_HALF_LIFE_ARENAS = 2
+_GOOD_ENOUGH = 0.9
+_MARGIN = 1.1
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
 """The order in which a worker computes prompts, and which of them wait for another's prefix."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
@@ -14,7 +13,7 @@ from transom.scheduler.request import Request
 from transom.scheduler.tiers import Tiers
 
 _LARGE_SHARE, _MOST_HANDOVER_SECONDS = 1 / 32, 0.5
-_BACKLOG_STRETCH, _LIKE_COST = float(os.environ.get("X_STRETCH", 1.5)), 4
+_BACKLOG_STRETCH, _LIKE_COST = 1.5, 4
 
 
 class Prompt(Protocol):
