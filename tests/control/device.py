@@ -106,10 +106,10 @@ class Worker:
     def evict(self, rng):
         cache = rng.choice(list(self.caches.values()))
         if keys := list(cache.window.page_of):
-            cache.retention.drop([rng.choice(keys)])
+            cache.retention.drop(rng.choice([keys, [rng.choice(keys)]]))
         pool = rng.choice([cache.full, cache.window])
-        if pool.ranking.worths:
-            pool.evict([rng.choice(list(pool.ranking.worths))])
+        if pages := list(pool.ranking.worths):
+            pool.evict(pages if pool is cache.window and rng.random() < 0.3 else [rng.choice(pages)])
 
     def check(self):
         """Each page has exactly one state, each pin has an owner, and no inexact window is published."""

@@ -62,6 +62,7 @@ def check_arena(arena, pins, frames):
         cached = set(pool.page_of.values()) - busy
         holes = [page for pages in pool.holes.values() for page in pages]
         pages = sorted([*holes, *busy, *cached])
+        assert {page // pool.per_frame for page in pages}.isdisjoint(owners), "a frame has two owners"
         owned = [page // pool.per_frame for page in pages[:: pool.per_frame]]
         assert pages == [page for frame in owned for page in pool.pages_of(frame)]
         assert len(owned) == pool.frames <= pool.most_frames

@@ -61,3 +61,13 @@ def test_a_wait_that_would_time_out_is_refused_at_once_and_a_cheap_prompt_still_
     with pytest.raises(ApiError, match=r"wait would be [67] s"):
         world.send(random_tokens(16_000, seed=9))
     assert world.finish(world.send([1, 2]), *calls)[0].ttft < 0.3
+
+
+def test_a_hit_overtakes_a_backlog_of_cold_prompts_that_is_longer_than_their_patience():
+    world, known = warmed(), random_tokens(8000, seed="known")
+    world.complete(known)
+    colds = [world.send(random_tokens(4096, number)) for number in range(40)]
+    world.wait(10)
+    hit, *_ = world.finish(world.send(known + [1] * 300), *colds)
+    assert hit.ttft < 0.5 and max(cold.ttft for cold in colds) > 20
+    assert [cold.ttft for cold in colds] == sorted(cold.ttft for cold in colds)

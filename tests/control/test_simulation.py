@@ -6,9 +6,11 @@ import pytest
 
 from tests.control.device import Worker
 from tests.control.encoder import random_media
+from tests.control.frames import Frames
 from tests.control.simulation import VOCAB, Simulation
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
+from transom.kv.pool import PagePool
 from transom.wire.messages import Failed, Hit, Sampling
 
 FAULTS = [
@@ -164,3 +166,34 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
         "failure",
         *asdict(Hit(0, 0)),
     }
+
+
+def test_two_kinds_of_page_in_the_same_bytes_are_found_by_what_they_read(monkeypatch):
+    """The planted fault shifts each window page's bytes by a frame, and leaves all the books right."""
+    cells = Frames.cells
+
+    def shifted(frames, pool, page):
+        size = frames.size
+        return cells(frames, pool, (page + size.window_per_frame * (pool == "window")) % size.numbers(pool))
+
+    monkeypatch.setattr(Frames, "cells", shifted)
+    with pytest.raises(AssertionError, match=r"read the wrong \w+ KV|published inexact KV"):
+        simulate_hybrids()
+
+
+def test_a_frame_that_is_given_away_while_it_holds_a_page_is_found(monkeypatch):
+    free = PagePool._free
+
+    def hasty(pool, pages):
+        free(pool, pages)
+        for frame in [frame for frame, holes in pool.holes.items() if len(holes) == pool.per_frame - 1]:
+            pool._free_frames.append(frame)
+
+    monkeypatch.setattr(PagePool, "_free", hasty)
+    with pytest.raises(AssertionError, match="a frame has two owners"):
+        simulate_hybrids()
+
+
+def simulate_hybrids():
+    for seed in range(10):
+        simulate(seed)

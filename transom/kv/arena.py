@@ -74,12 +74,12 @@ class Arena:
                 return spare
             self._evict(victims, missing / window.per_frame)
 
-    def yielding(self, ageing: float, windows: float) -> float:
-        """Full pages that are free, passing or age faster, once so many more `windows` pages are in use."""
-        full, queues = self.full, self.full.ranking.queues.items()
-        spare = len(self.free_frames) + (len(self.window.ranking.worths) - windows) / self.window.per_frame
-        cheaper = sum(len(queue) for worth, queue in queues if worth.passing or worth.ageing > 2 * ageing)
-        return min(full.most_frames, full.frames + spare) * full.per_frame - full.used + cheaper
+    def yielding(self, ageing: float, window_pages: int, lent: float) -> float:
+        """The room, in full pages, that is free, passing, or ages far faster, once chunks have been `lent`."""
+        full = self.full
+        windows = len(self.window.ranking.worths) + window_pages * self.retention.ranking.count_below(ageing)
+        frames = full.frames + len(self.free_frames) + (windows - lent) / self.window.per_frame
+        return min(full.most_frames, frames) * full.per_frame - full.used + full.ranking.count_below(ageing)
 
     def allocate(
         self, name: PoolName, count: int, worth: Worth = HELD, *, after: int | None = None, leave: int = 0

@@ -3,19 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from math import ceil
 
+from transom.kv.appraisal import Appraiser
 from transom.kv.arena import Arena
-from transom.kv.eviction import HELD, Worth, ageing_for
+from transom.kv.eviction import HELD, SHARED, Worth
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match, match_pages
 from transom.kv.retention import Reason, Window, fixed_boundaries
 from transom.kv.returns import Returns, Visit
-
-_PASSAGE_FADING = 0.9
-_MOST_LENT_TOKENS = 4096
-_MOST_LENT_SHARE = 1 / 16
 
 
 @dataclass(eq=False, slots=True)
@@ -72,10 +68,7 @@ class KVCache:
         self.on_finish: Callable[[Sequence[bytes], int], None] = lambda keys, first: None
         self.on_retain: Callable[[Sequence[bytes], Window], None] = lambda keys, window: None
         self.lent = 0  # window pages that requests have beyond their claims
-        self._most_lent = min(_MOST_LENT_SHARE * size.numbers("window"), layout.pages_for(_MOST_LENT_TOKENS))
-        self._passage = 0.0  # the pages of the largest recent prompt that was not held
-        # A window's bytes, in full pages.
-        self._window_cost = layout.window_pages * size.full_per_frame / size.window_per_frame
+        self._appraiser = Appraiser(arena, layout)
 
     @property
     def is_overloaded(self) -> bool:
@@ -125,7 +118,7 @@ class KVCache:
         self.full.pin_all(hits)
         self.window.pin_all(found.values())
         visit = self.returns.recognise(keys, match.full)
-        worth = self._appraise(visit, match, layout.pages_for(tokens))
+        worth = self._appraiser.conversation(visit, match.full, layout.pages_for(tokens))
         table = PageTable(keys, [], len(cached), [], behind.start, claim, {}, visit, worth, match.usable)
         table.handed_over = position // layout.page_size if handover else 0
         self._note_reuse(table, match, kept_as, rebuilds=rebuilds)
@@ -136,8 +129,8 @@ class KVCache:
         table.unfilled_full = [index for index, page in enumerate(cached) if page is None]
         fresh = iter(arena.allocate("full", new_full, worth, after=hits[-1] if hits else None))
         table.full = [next(fresh) if page is None else page for page in cached] + list(fresh)
-        for index, page in enumerate(table.full[: table.shared]):
-            self.full.worths[page] = HELD if index < visit.common else worth
+        self.full.revalue(table.full[: min(visit.common, table.shared)], SHARED)
+        self.full.revalue(table.full[visit.common : table.shared], worth)
         table.first_exact_window = match.usable - layout.window_pages if rebuilds else 0
         return table
 
@@ -175,7 +168,7 @@ class KVCache:
         if (missing := pages - table.window_end) > 0:
             claimed = table.window_share - len(table.window)
             if missing > claimed:
-                missing = min(missing, claimed + self._lendable(missing, claimed))
+                missing = min(missing, claimed + self._appraiser.loan(missing, claimed, self.lent))
             count, share = max(0, min(missing, arena.claimable())), table.window_share
             table.window += arena.allocate("window", count, after=table.window[-1] if table.window else None)
             self._lend(table.window_share - share)
@@ -229,24 +222,6 @@ class KVCache:
         self.lent += pages
         self.arena.claimed += pages
 
-    def _lendable(self, wanted: int, claimed: int) -> int:
-        """The two chunks in flight share what is spare, or else evict a little."""
-        spare = self.arena.spare_windows(2 * wanted - self.lent) - claimed
-        budget = max(self._most_lent, spare + self.lent)
-        return max(0, min(self.arena.room("window"), ceil(budget / 2), ceil(budget) - self.lent))
-
-    def _appraise(self, visit: Visit, match: Match, pages: int) -> Worth:
-        """A conversation that returns is held if it was found, or if that leaves room for others to pass."""
-        own = pages - visit.common
-        ageing = ageing_for(own + self._window_cost, own)  # a short one is mostly window
-        if visit.follows and not visit.was_missed(match.full):
-            return Worth(ageing)
-        self._passage = max(own, _PASSAGE_FADING * self._passage)
-        needed = pages - match.full + self._passage + 2 * self._window_cost
-        return Worth(
-            ageing, passing=not visit.follows or needed > self.arena.yielding(ageing, self._most_lent)
-        )
-
     def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
         if match.full > match.usable or rebuilds:
             table.boundaries[match.full] = Reason.BRANCH
@@ -260,11 +235,11 @@ class KVCache:
         keys = table.keys[max(0, boundary - layout.window_pages) : max(0, boundary)]
         if not (keys and all(key in self.window.page_of for key in keys)):
             return
-        # It saves the way from the window before it, or a rebuild if that is shorter.
-        distance = boundary - table.last_window if boundary > table.last_window else boundary
-        dearness = ageing_for(self._window_cost, min(distance, layout.replay_pages or distance))
-        if boundary - table.last_window > layout.window_pages and reason is not Reason.END:
-            table.last_window = boundary
+        dearness = self._appraiser.dearness(
+            boundary - table.last_window if boundary > table.last_window else boundary
+        )
+        if reason is not Reason.END:  # the ends share pages, and stand or fall together
+            table.last_window = max(table.last_window, boundary)
         window = Window([self.window.page_of[key] for key in keys], reason, dearness, table.worth.ageing)
         self.retention.retain(keys[-1], window)
         if boundary > table.handed_over:

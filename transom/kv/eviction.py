@@ -7,7 +7,6 @@ from itertools import chain, repeat, takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
-_MOST_AGEING = 8
 
 
 class Worth(NamedTuple):
@@ -17,12 +16,8 @@ class Worth(NamedTuple):
 
 
 HELD = Worth(1)
-SPENT = Worth(math.inf, guess=True)
-
-
-def ageing_for(cost: float, saving: float) -> int:
-    """The nearest power of two, so that a few queues hold everything."""
-    return min(_MOST_AGEING, 1 << round(math.log2(max(1, cost / max(1, saving)))))
+SHARED = Worth(1)  # ranked with those, and told apart by identity, since it is for good
+SPENT = Worth(math.inf, guess=True)  # a window page that no retained window includes
 
 
 class Outlook(NamedTuple):
@@ -53,6 +48,12 @@ class Ranking(Generic[Item]):
                 del self.queues[worth][item]
                 if worth.passing:
                     del self.passing[item]
+
+    def count_below(self, ageing: float) -> int:
+        """How many things would yield to a held conversation of this `ageing`."""
+        return sum(
+            len(queue) for worth, queue in self.queues.items() if worth.passing or worth.ageing > 2 * ageing
+        )
 
 
 class Victims(NamedTuple):

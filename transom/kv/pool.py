@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, KeysView, Sequence
 from itertools import filterfalse, groupby
 
-from transom.kv.eviction import HELD, Ranking, Worth
+from transom.kv.eviction import HELD, SHARED, Ranking, Worth
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import PoolName
 
@@ -114,12 +114,18 @@ class PagePool:
             self.page_of[key], self._key_of[page] = page, key
             self.changed.add(key)
 
+    def revalue(self, pages: Iterable[int], worth: Worth) -> None:
+        """It counts from their next use. One conversation cannot cheapen what others depend on."""
+        worths = self.worths
+        for page in pages:
+            if worths[page] is not SHARED:
+                worths[page] = worth
+
     def touch(self, keys: Iterable[bytes], worth: Worth | None = None) -> None:
         """Count those pages of a prefix that are here as just used."""
         pages = [page for page in map(self.page_of.get, keys) if page is not None]
         if worth:
-            for page in pages:
-                self.worths[page] = worth
+            self.revalue(pages, worth)
         pages = list(filter(self.ranking.worths.__contains__, pages))
         self.ranking.discard(pages)
         self._rank(pages)

@@ -18,8 +18,8 @@ _MOST_MARKS = 1 << 17
 _GAPS = 2 ** (np.arange(128) / 4)  # the upper ends of a histogram's buckets
 _WIDTHS = np.diff(_GAPS, prepend=0)
 _HALF_LIFE_ARENAS = 2
-_GOOD_ENOUGH = 0.9
-_MARGIN = 1.1
+_NEGLIGIBLE_SHARE = 0.01
+_GOOD_ENOUGH, _MOST_RETURNS, _MARGIN = 0.9, 0.95, 1.1
 
 
 @dataclass(slots=True)
@@ -106,15 +106,17 @@ class Returns:
         is better if it earns more for the same memory. The longest gap that earns nearly the most is chosen,
         since a held conversation is also served sooner, and so returns more often.
         """
-        if not (returned := self._returned.sum()):
+        if (returned := self._returned.sum()) <= _NEGLIGIBLE_SHARE * self._departed:
             return Outlook(self._now, 0.0, is_overloaded=False)
         hits = self._returned.cumsum() / max(self._departed, returned)
         memory = ((1 - np.append(0, hits[:-1])) * _WIDTHS).cumsum()
-        yields = np.where((memory >= frames) & (self._returned > 0.01 * returned), hits / memory, 0)
+        yields = np.where(
+            (memory >= frames) & (self._returned > _NEGLIGIBLE_SHARE * returned), hits / memory, 0
+        )
         by_age = min(int(memory.searchsorted(frames)), len(_GAPS) - 1)
         best = max(yields.max(), hits[by_age] / memory[by_age])
         good = np.flatnonzero(yields > _GOOD_ENOUGH * best)
-        longest = good[-1] if len(good) else hits.searchsorted(0.95 * hits[-1])
+        longest = good[-1] if len(good) else hits.searchsorted(_MOST_RETURNS * hits[-1])
         return Outlook(self._now, _MARGIN * float(_GAPS[longest]), is_overloaded=len(good) > 0)
 
     def _frames(self, pages: int) -> float:

@@ -188,6 +188,7 @@ class Scheduler(ABC):
         seated = self.config.max_running - len(self._free_slots)
         contexts = [len(request.tokens) for request in self._running if request not in self._queue.prompts]
         device, host = self.cache.arena, self.tiers.host.arena
+        returns, page_size = self.cache.returns, self.cache.layout.page_size
         return Load(
             domain=self.config.domain,
             running=seated,
@@ -199,6 +200,8 @@ class Scheduler(ABC):
             frames=device.frame_use(),
             host_frames=host.frame_use(),
             claimed_window_pages=self.cache.arena.claimed,
+            returning_tokens=returns.returning_pages * page_size,
+            returning_missed_tokens=returns.missed_pages * page_size,
             store=self._store.use() if self._store else None,
             steps=self._steps,
             replayed_steps=self._replayed_steps,
@@ -293,7 +296,7 @@ class Scheduler(ABC):
         budget = self.config.chunk_size
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
-        for request in self._queue.in_order():
+        for request in self._queue.to_compute():
             if request in self._waiting and (budget > 0 or request.pulls_kv):
                 if self._store and self._store.fetcher.holds_back(request):
                     admitting = admitting and not self._store.fetcher.lacks_room(request)

@@ -9,10 +9,10 @@ from typing import Protocol, TypeVar
 from transom.kv.layout import KVLayout
 from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
+from transom.scheduler.passage import Passage
 from transom.scheduler.request import Request
 from transom.scheduler.tiers import Tiers
 
-_LARGE_SHARE, _MOST_HANDOVER_SECONDS = 1 / 32, 0.5
 _BACKLOG_STRETCH, _LIKE_COST = 1.5, 4
 
 
@@ -48,9 +48,9 @@ def _first_difference(ours: Sequence[bytes], theirs: Sequence[bytes], first: int
 
 
 def backlog_allowance(seconds: float, queued: Iterable[float]) -> float:
-    """How much later a prompt of `seconds` is due for those that were `queued` before it, of like cost or less.
+    """How much later a prompt of `seconds` is due, for the `queued` ones that it should not overtake.
 
-    Without it, a long backlog would make every cold prompt overdue, and cache hits would wait behind them all.
+    Without it, a long backlog would make every cold prompt overdue, and hits would wait behind them all.
     """
     return _BACKLOG_STRETCH * sum(other for other in queued if other <= _LIKE_COST * seconds)
 
@@ -58,16 +58,16 @@ def backlog_allowance(seconds: float, queued: Iterable[float]) -> float:
 class PromptQueue:
     """Every request whose prompt is unfinished, seated or not.
 
-    A prompt is due at its arrival plus `patience` times its own computing time, and the earliest due runs
-    first. So cheap prompts overtake costly ones, but none that arrives after one is due can overtake it.
+    A prompt is due at its arrival, plus `patience` times its own computing time, plus an allowance for the
+    backlog. The earliest due runs first. So cheap prompts overtake costly ones, but none that arrives after
+    one is due can overtake it.
     """
 
     def __init__(self, tiers: Tiers, meter: Meter, patience: float, clock: Callable[[], float]) -> None:
         self.prompts: dict[Request, float] = {}  # in order of arrival, with their allowances for the backlog
         self.changed: dict[Request, None] = {}
-        self._tiers, self._meter, self._patience, self._clock = tiers, meter, patience, clock
-        self._passer: Request | None = None  # the last large prompt to be seated
-        self._passer_computed_at = 0.0
+        self._tiers, self._meter, self._patience = tiers, meter, patience
+        self._passage = Passage(tiers.device, meter.rates.chunk_size, clock)
 
     def add(self, request: Request) -> None:
         self.prompts[request] = 0.0
@@ -88,10 +88,7 @@ class PromptQueue:
         self.changed[request] = None
 
     def advance(self, request: Request, position: int) -> None:
-        if self._is_large(request):
-            self._passer = request
-        if request is self._passer:
-            self._passer_computed_at = self._clock()
+        self._passage.follow(request)
         request.position = position
         self.changed[request] = None
         if position >= request.prefilled:
@@ -111,32 +108,10 @@ class PromptQueue:
             while request.leader:
                 request = request.leader
             turns[request] = True
-        if self._tiers.device.is_overloaded:
-            large = [request for request in turns if not request.seat and self._is_large(request)]
-            for request in large[0 if self._is_passing() else 1 :]:
-                del turns[request]
         return list(turns)
 
-    def _is_large(self, request: Request) -> bool:
-        cache = self._tiers.device
-        if request.sampling:
-            return False
-        pages = cache.layout.pages_for(request.length - request.position)
-        return (
-            pages > _LARGE_SHARE * cache.full.total
-            and request.length - request.position > 2 * self._meter.rates.chunk_size
-        )
-
-    def _is_passing(self) -> bool:
-        """Under overload, large prompts pass one at a time, each in the pages of the one before it.
-
-        The wait for a decoder to take the last one is short, since that decoder may be full.
-        """
-        if not (self._passer and self._passer.seat):
-            return False
-        return (
-            self._passer in self.prompts or self._clock() - self._passer_computed_at < _MOST_HANDOVER_SECONDS
-        )
+    def to_compute(self) -> list[Request]:
+        return self._passage.allowed(self.in_order())
 
     def rank(self, request: Request) -> None:
         if request.pulls_kv:
