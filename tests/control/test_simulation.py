@@ -8,9 +8,9 @@ from tests.control.device import Worker
 from tests.control.encoder import random_media
 from tests.control.frames import Frames
 from tests.control.simulation import VOCAB, Simulation
+from transom.kv.arena import Arena
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
-from transom.kv.pool import PagePool
 from transom.wire.messages import Failed, Hit, Sampling
 
 FAULTS = [
@@ -147,10 +147,9 @@ def simulate(seed):
     return seen
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_random_runs_read_only_right_kv_and_conserve_pages(first_seed):
+def test_random_runs_read_only_right_kv_and_conserve_pages():
     seen = Counter()
-    for seed in range(first_seed, first_seed + 50):
+    for seed in range(200):
         try:
             seen += simulate(seed)
         except Exception as error:
@@ -181,16 +180,21 @@ def test_two_kinds_of_page_in_the_same_bytes_are_found_by_what_they_read(monkeyp
         simulate_hybrids()
 
 
-def test_a_frame_that_is_given_away_while_it_holds_a_page_is_found(monkeypatch):
-    free = PagePool._free
+@pytest.mark.parametrize(
+    ("audited", "finding"), [(True, "a frame has two owners"), (False, "the wrong full KV")]
+)
+def test_a_frame_that_changes_kind_under_a_pinned_page_is_found(monkeypatch, audited, finding):
+    allocate = Arena.allocate
 
-    def hasty(pool, pages):
-        free(pool, pages)
-        for frame in [frame for frame, holes in pool.holes.items() if len(holes) == pool.per_frame - 1]:
-            pool._free_frames.append(frame)
+    def hasty(arena, name, count, *arguments, **options):
+        if name == "window" and count and arena.full.busy and not arena.window.frames:
+            arena.free_frames.append(next(iter(arena.full.busy)))
+        return allocate(arena, name, count, *arguments, **options)
 
-    monkeypatch.setattr(PagePool, "_free", hasty)
-    with pytest.raises(AssertionError, match="a frame has two owners"):
+    monkeypatch.setattr(Arena, "allocate", hasty)
+    if not audited:
+        monkeypatch.setattr("tests.control.device.check_arena", lambda *_: None)
+    with pytest.raises(AssertionError, match=finding):
         simulate_hybrids()
 
 

@@ -75,7 +75,7 @@ class Arena:
             self._evict(victims, missing / window.per_frame)
 
     def yielding(self, ageing: float, window_pages: int, lent: float) -> float:
-        """The room, in full pages, that is free, passing, or ages far faster, once chunks have been `lent`."""
+        """The room, in full pages, that is free, passing, or ages far faster, once chunks are `lent`."""
         full = self.full
         windows = len(self.window.ranking.worths) + window_pages * self.retention.ranking.count_below(ageing)
         frames = full.frames + len(self.free_frames) + (windows - lent) / self.window.per_frame
