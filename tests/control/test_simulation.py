@@ -181,7 +181,7 @@ def test_two_kinds_of_page_in_the_same_bytes_are_found_by_what_they_read(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("audited", "finding"), [(True, "a frame has two owners"), (False, "the wrong full KV")]
+    ("audited", "finding"), [(True, "a frame has two owners"), (False, "read the wrong")]
 )
 def test_a_frame_that_changes_kind_under_a_pinned_page_is_found(monkeypatch, audited, finding):
     allocate = Arena.allocate
