@@ -196,7 +196,11 @@ class SimulatedWorker:
         found = self._cluster.store.run(call)
         moved = 0 if call.op == "touch" else found.count(call.op == "get")
         seconds = self._cost.store_seconds(self._size(call.pool, moved))
-        self.post("", StoreEnded(call, found), self._occupy(f"store {call.op}", seconds) + _HOP_SECONDS)
+        self.post(
+            "",
+            StoreEnded(call, found, refused=self._cluster.store.refused(call)),
+            self._occupy(f"store {call.op}", seconds) + _HOP_SECONDS,
+        )
 
     def _size(self, pool: PoolName, pages: int) -> int:
         return pages * self.scheduler.cache.layout.page_bytes(pool)

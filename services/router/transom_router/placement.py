@@ -9,7 +9,7 @@ from transom.kv.keys import media_marks, page_keys, root_key
 from transom.kv.match import Match
 from transom.kv.resume import Resume, choose_resume
 from transom.scheduler.handover import prefills_locally
-from transom.scheduler.queue import find_leader
+from transom.scheduler.queue import backlog_allowance, find_leader
 from transom.wire.media import Media
 from transom.wire.messages import TOKEN_BYTES, Holder, Rates
 from transom_router.fleet import Fleet
@@ -143,14 +143,17 @@ class Placer:
         """Mirrors the worker's queue: the prompt waits for those due earlier, and delays the others."""
         page_size, jobs = domain.engine.layout.page_size, domain.jobs.values()
         alone = rates.prompt_seconds(resume.start * page_size, length)
-        due = self._fleet.clock() + domain.engine.queue_patience * alone
+        queued = [rates.prompt_seconds(job.position, job.length) for job in jobs]
+        due = self._fleet.clock()
+        if patience := domain.engine.queue_patience:
+            due += patience * alone + backlog_allowance(alone, queued)
         leader, pages = find_leader(keys, resume.pages, jobs, domain.engine.layout)
         pages = pages if leader else resume.start
         computing = rates.prompt_seconds(pages * page_size, length)
         wait, delayed = 0.0, 0
-        for job in jobs:
+        for job, seconds in zip(jobs, queued, strict=True):
             if job.due <= due:
-                wait += rates.prompt_seconds(job.position, job.length)
+                wait += seconds
             elif job is leader:
                 wait += rates.prompt_seconds(job.position, pages * page_size)
             else:
