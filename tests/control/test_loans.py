@@ -48,9 +48,9 @@ def is_busy(*workers):
 
 def empty(cache):
     while cache.full.ranking.worths:
-        cache.full.evict(next(iter(cache.full.ranking.worths)))
+        cache.full.evict(list(cache.full.ranking.worths))
     while cache.window.ranking.worths:
-        cache.window.evict(next(iter(cache.window.ranking.worths)))
+        cache.window.evict(list(cache.window.ranking.worths))
 
 
 @pytest.fixture
