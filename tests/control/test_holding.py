@@ -18,8 +18,8 @@ LAYOUT = KVLayout(PAGE, window=9, full_page_bytes=1, window_page_bytes=6)  # six
 
 
 class Prefiller:
-    def __init__(self, frames):
-        self.cache = KVCache(LAYOUT, size_arena(LAYOUT, 6 * frames))
+    def __init__(self, frames, window_memory=None):
+        self.cache = KVCache(LAYOUT, size_arena(LAYOUT, 6 * frames, window_memory))
         config = SchedulerConfig("", 1 << 30, self.cache.full.total * PAGE, 32, chunk_size=32)
         self.scheduler, self._names = PrefillScheduler(self.cache, config, lambda: 0.0), count()
 
@@ -115,3 +115,10 @@ def test_a_hit_that_lies_in_every_frame_still_leaves_its_request_a_window():
         worker.hit([*prompt, 0])
         worker.hit(texts(1, PAGE + 1)[0])  # its page lies between two of the conversation's
     assert worker.hit([*prompt, 0]) == len(prompt)
+
+
+@pytest.mark.parametrize("window_frames", [4, 12, 20])
+def test_with_a_fixed_split_a_chunk_evicts_no_full_page_for_its_window_pages(window_frames):
+    worker, prompts = Prefiller(frames=200, window_memory=6 * window_frames), texts(5, 122)
+    worker.hit_rate(prompts)
+    assert len(worker.cache.full.page_of) == 5 * 30

@@ -142,12 +142,12 @@ class Arena:
         return min(self.pools[name].most_frames, self.size.frames - other)
 
     def _victims(self, needy: PoolName, *, spent: bool = True) -> Victims | None:
-        """A kind that has all the frames that it may have can only evict its own."""
+        """A kind that has, or can take, all the frames that it may have gains only by evicting its own."""
         rankings: dict[PoolName, list[Ranking[Any]]] = {
             "full": [self.full.ranking],
             "window": [self.retention.ranking, *[self.window.ranking] * spent],
         }
-        may_grow = self.pools[needy].frames < self.pools[needy].most_frames
+        may_grow = self.pools[needy].frames + len(self.free_frames) < self.pools[needy].most_frames
         rivals = rankings["full"] + rankings["window"] if may_grow else rankings[needy]
         return next_victims(rivals, self._returns.outlook(self.size.frames))
 
