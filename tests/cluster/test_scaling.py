@@ -12,7 +12,9 @@ CASES = [
     ([(0.95, 0.02, 60), (0.9, 0.02, 60)], 0.02, (3, 1)),  # memory, with thousands of places
     ([(0.05, 1, 16), (0.9, 0.5, 8)], 0.02, (3, 1)),  # each by its own limit
     ([(0.2, 0.3, 900), (0.2, 0.3, 900)], 0.2, (1, 4)),  # slow steps, with room to spare
-    ([(0.01, 0.01, 1), (0, 0, 0)], 0.2, (1, 0)),  # a slow model
+    ([(0.01, 0.01, 1), (0, 0, 0)], 0.2, (1, 1)),  # a slow model
+    # Its requests ask for the same number however many decoders share them, so that number settles.
+    *(([(0.001, 0.001, 60 // count)] * count, 0.2, (1, 2)) for count in (1, 2, 6, 60)),
 ]
 
 
@@ -64,4 +66,5 @@ def test_decoders_scale_on_memory_places_or_slow_tokens(tmp_path):
 
 def test_the_time_between_tokens_can_be_set_or_ignored():
     assert [t["threshold"] for t in triggers("--set=decode.autoscaling.tokenSeconds=0.05")] == ["0.7", "0.05"]
-    assert [t["threshold"] for t in triggers("--set=decode.autoscaling.tokenSeconds=0")] == ["0.7"]
+    for off in ("0", "null"):  # `helm upgrade --reuse-values` may bring none
+        assert [t["threshold"] for t in triggers(f"--set=decode.autoscaling.tokenSeconds={off}")] == ["0.7"]

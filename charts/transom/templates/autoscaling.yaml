@@ -27,7 +27,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ required "autoscaling needs keda.prometheusUrl" $.Values.keda.prometheusUrl | quote }}
-        query: {{ get $queries $signal | replace "$scope" (printf "%s, transom_group=%q" $release $w.group) | replace "$release" $release | quote }}
+        query: {{ get $queries $signal | replace "$scope" (printf "%s, transom_group=%q" $release $w.group) | replace "$release" $release | replace "$target" (toString $target) | quote }}
         threshold: {{ quote $target }}
         ignoreNullValues: "false" # missing series must not read as an idle fleet
     {{- end }}
