@@ -93,10 +93,17 @@ def test_a_given_kv_memory_must_leave_a_little_for_nixl():
 
 
 @pytest.mark.parametrize(
-    ("spare", "least", "most"), [(0.3, 256, 256), pytest.param(6, 400, 2700, marks=pytest.mark.long)]
+    ("spare", "least", "most", "settings"),
+    [
+        (0.3, 256, 256, {}),
+        pytest.param(6, 400, 2700, {}, marks=pytest.mark.long),
+        pytest.param(
+            6, 256, 2700, {"tp": 1, "dp": 32, "nodes": 4, "rendezvous": "unused:1"}, marks=pytest.mark.long
+        ),
+    ],
 )
-def test_the_default_max_running_takes_only_what_a_given_kv_memory_leaves(spare, least, most):
+def test_the_default_max_running_takes_only_what_a_given_kv_memory_leaves(spare, least, most, settings):
     with FakeCuda() as cuda:
-        rank(kv_memory="256GiB", max_running=256)
+        rank(kv_memory="256GiB", max_running=256, **settings)
     with FakeCuda(total=cuda.total - cuda.free + int(spare * GIB)):
-        assert least <= rank(kv_memory="256GiB").scheduler_config.max_running <= most
+        assert least <= rank(kv_memory="256GiB", **settings).scheduler_config.max_running <= most

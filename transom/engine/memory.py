@@ -18,6 +18,7 @@ _GIB = 2**30
 _LEAST_SPARE_BYTES = _GIB // 4
 # Fitted to MiMo-V2.5, for the graphs' pool and an eager step together.
 _BYTES_PER_STATE_VALUE, _BYTES_PER_LOGIT = 64, 12
+_BYTES_PER_GATHERED_VALUE = 8  # every rank's experts also get the tokens of the other domains
 
 
 def spare_bytes(allowance: float) -> int:
@@ -34,7 +35,7 @@ def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int, max_run
     """What a decoder's rank will find for its weights and KV together, or a little less."""
     verify_len = 1 + spec.draft_layers
     tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + max_running * verify_len
-    work = tokens * spec.hidden_size * _BYTES_PER_STATE_VALUE
+    work = tokens * spec.hidden_size * (_BYTES_PER_STATE_VALUE + (config.dp - 1) * _BYTES_PER_GATHERED_VALUE)
     work += min(max_running, USUAL_ROWS) * verify_len * spec.vocab_size * _BYTES_PER_LOGIT
     work += max(0, max_running - USUAL_ROWS) * slot_bytes(spec, config)  # the fit has the first ones
     if config.kv_memory:
