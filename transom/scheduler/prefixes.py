@@ -37,17 +37,18 @@ class Prefix:
 
 class Prefixes:
     def __init__(self) -> None:
-        self._of: dict[int, Prefix] = {}  # by the table's id
-        self._next_at: defaultdict[int, list[PageTable]] = defaultdict(list)
+        self._of: dict[PageTable, Prefix] = {}
+        # By the next page that each will finish. Thousands may be at the same one.
+        self._next_at: defaultdict[int, dict[PageTable, None]] = defaultdict(dict)
         self._successors: dict[bytes, bytes] = {}
         self._families = count(random.getrandbits(31))
 
     def open(self, table: PageTable) -> None:
-        self._of[id(table)] = Prefix(table.keys)
-        self._next_at[table.handed_over].append(table)
+        self._of[table] = Prefix(table.keys)
+        self._next_at[table.handed_over][table] = None
 
     def close(self, table: PageTable) -> Prefix | None:
-        if prefix := self._of.pop(id(table), None):
+        if prefix := self._of.pop(table, None):
             self._unlist(table, prefix.pages or table.handed_over)
         return prefix
 
@@ -57,8 +58,8 @@ class Prefixes:
         for table in self._next_at.get(first, ()):
             if table.finished == end:
                 self._unlist(table, first)
-                self._next_at[end].append(table)
-                return self._of[id(table)]
+                self._next_at[end][table] = None
+                return self._of[table]
         return None
 
     def place(self, prefix: Prefix) -> None:
@@ -74,8 +75,9 @@ class Prefixes:
             prefix.family = next(self._families) % (1 << 32)
 
     def _unlist(self, table: PageTable, at: int) -> None:
-        if others := [other for other in self._next_at.pop(at) if other is not table]:
-            self._next_at[at] = others
+        del self._next_at[at][table]
+        if not self._next_at[at]:
+            del self._next_at[at]
 
 
 def remember(memory: dict[Key, Value], key: Key, value: Value) -> None:
