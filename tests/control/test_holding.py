@@ -18,9 +18,9 @@ LAYOUT = KVLayout(PAGE, window=9, full_page_bytes=1, window_page_bytes=6)  # six
 
 
 class Prefiller:
-    def __init__(self, frames, window_memory=None):
+    def __init__(self, frames, window_memory=None, chunk_size=32):
         self.cache = KVCache(LAYOUT, size_arena(LAYOUT, 6 * frames, window_memory))
-        config = SchedulerConfig("", 1 << 30, self.cache.full.total * PAGE, 32, chunk_size=32)
+        config = SchedulerConfig("", 1 << 30, self.cache.full.total * PAGE, 32, chunk_size)
         self.scheduler, self._names = PrefillScheduler(self.cache, config, lambda: 0.0), count()
 
     def submit(self, prompt):
@@ -122,3 +122,9 @@ def test_with_a_fixed_split_a_chunk_evicts_no_full_page_for_its_window_pages(win
     worker, prompts = Prefiller(frames=200, window_memory=6 * window_frames), texts(5, 122)
     worker.hit_rate(prompts)
     assert len(worker.cache.full.page_of) == 5 * 30
+
+
+def test_chunks_whose_windows_would_fill_the_arena_leave_system_prompts_in_it():
+    worker, systems = Prefiller(frames=200, chunk_size=512), texts(3, 32)
+    hits = [worker.hit(system + texts(1, 445)[0]) for _ in range(4) for system in systems]
+    assert hits[6:] == [32] * 6

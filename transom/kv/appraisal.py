@@ -11,6 +11,7 @@ _MOST_AGEING = 8
 _PASSAGE_FADING = 0.9  # with each prompt that is not held
 # Smaller chunks would wait on the weights. Larger ones gain less than the hits that they would cost.
 _MOST_LENT_TOKENS, _MOST_LENT_SHARE = 4096, 1 / 16
+_MOST_CLEARED_SHARE = 1 / 2  # until something returns, all seems to have ended, system prompts included
 
 
 class Appraiser:
@@ -18,6 +19,7 @@ class Appraiser:
         self._arena, self._layout, size = arena, layout, arena.size
         self._window_cost = layout.window_pages * size.full_per_frame / size.window_per_frame  # in full pages
         self._most_lent = min(_MOST_LENT_SHARE * size.numbers("window"), layout.pages_for(_MOST_LENT_TOKENS))
+        self._most_cleared = int(_MOST_CLEARED_SHARE * size.numbers("window"))
         self._passage = 0.0  # the pages of the largest recent prompt that was not held
 
     def conversation(self, visit: Visit, cached: int, pages: int) -> Worth:
@@ -39,7 +41,7 @@ class Appraiser:
 
     def loan(self, wanted: int, claimed: int, lent: int) -> int:
         """Window pages for a chunk, beyond the `claimed`. The two chunks in flight get half each."""
-        spare = self._arena.spare_windows(2 * wanted - lent) - claimed
+        spare = self._arena.spare_windows(min(2 * wanted, self._most_cleared) - lent) - claimed
         budget = max(self._most_lent, spare + lent)
         return max(0, min(self._arena.room("window"), ceil(budget / 2), ceil(budget) - lent))
 
