@@ -8,10 +8,11 @@ import pytest
 from tests.control.fleet import Cost, World
 from tests.control.simulation import VOCAB, Simulation
 from tests.oracle import random_tokens
+from transom.kv.arena import Arena
 from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.kv.layout import KVLayout
 from transom.scheduler.quarantine import QuarantineOverflow
-from transom.wire.messages import Borrow, Hit, Return, Sampling
+from transom.wire.messages import Abort, Borrow, Generate, Hit, Holder, Return, Sampling, Ticket, pack_tokens
 
 LAYOUT = KVLayout(4, 9, 1000, 1)
 ARENA = ArenaSize(40, 3, 1, 37, 40)
@@ -101,6 +102,7 @@ def test_nothing_stays_pinned_after_a_fault_at_any_stage(sim, fault, turns):
     faults.get(fault, sim.decode.scheduler.lender.recall)()
     sim.run()
     assert not is_busy(sim.prefill, sim.decode)
+    assert not sim.decode.scheduler.lender._loans
     assert sim.ended[ticket] == "length" or fault in ("abort", "broken link")
     sim.complete(prompt)
 
@@ -167,6 +169,41 @@ def test_nothing_is_pinned_on_the_decoder_while_the_prefiller_has_no_room(sim):
         sim.prefill.cache.full.lift_quarantine(page)
     sim.run()
     assert sim.started[ticket].hit.borrowed_tokens >= 40
+
+
+def test_prompts_that_wait_for_their_own_chunks_recall_no_loan(monkeypatch):
+    sim = Simulation(LAYOUT, ARENA, ArenaSize(60, 3, 1, 57, 60), chunk_size=64)
+    ticket = until_reads_are_open(sim, converse(sim))
+    monkeypatch.setattr(Arena, "spare_windows", lambda *_: 0)  # as in a cache full of live conversations
+    for seed in range(3):
+        sim.submit(random_tokens(30, seed, VOCAB), prefiller=None)
+    for _ in range(10):
+        sim.turn(land=False)
+        sim.decode.plan()  # with the step before it still in flight
+        sim.decode.execute()
+    sim.run()
+    assert sim.started[ticket].hit.borrowed_tokens == 40
+
+
+def test_a_decoder_that_borrows_preempts_nobody_for_it():
+    sim = Simulation(KVLayout(4, None, 1000, 0), ArenaSize.split(40, 0), ArenaSize.split(40, 0))
+    running = sim.submit([1, 2], Sampling(100), prefiller=None)
+    until(sim, lambda: sim.outputs[running])
+    scheduler, pages = sim.decode.scheduler, sim.decode.cache.arena.room("full") - 3
+    prompt = random_tokens(4 * pages + 1, 1, VOCAB)
+    command = Generate(
+        Ticket("late", 0), pack_tokens(prompt), Sampling(1), "", holder=Holder("other", 0, pages, pages)
+    )
+    scheduler.handle("client", command)
+    for _ in range(60):
+        sim.decode.commit()
+        sim.decode.plan()
+        sim.decode.execute()
+    assert scheduler.borrower.loans and scheduler.load().preemptions == 0
+    scheduler.handle("client", Abort(command.ticket))
+    scheduler.outbox[:] = [sent for sent in scheduler.outbox if sent[0] == "router"]
+    sim.run()
+    assert sim.ended[running] == "length"
 
 
 def disturb_follow_ups(seed):

@@ -112,7 +112,7 @@ class Borrower:
             case Returned(held=True) if loan.lent_at is not None and not loan.open_reads:
                 self._land(loan)
             case Returned():
-                self._close(loan)
+                self._give_up(loan)  # a lender that ended it early remembers it until it is returned
 
     def lose(self, address: str) -> None:
         """A loan that was asked for as the link broke may have gone out over the next one."""

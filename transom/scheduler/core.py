@@ -415,8 +415,8 @@ class Scheduler(ABC):
         if end <= seat.scheduled or request.is_compiling:
             return 0
         while (reach := self._grow(request, seat, end)) is None:
-            if self.tiers.is_saving or (self.cache.lent and self._in_flight):
-                return 0  # that frees pages sooner than preempting would
+            if self._expects_room():
+                return 0
             if not self._leaving:
                 self._preempt(next(reversed(self._running)))
             if self._leaving or request not in self._running:
@@ -430,6 +430,10 @@ class Scheduler(ABC):
 
     def _grow(self, request: Request, seat: Seat, end: int) -> int | None:
         return self.cache.grow(seat.pages, end)
+
+    def _expects_room(self) -> bool:
+        """Whether something under way will free pages sooner than preempting would."""
+        return bool(self.tiers.is_saving or self.borrower.loans or (self.cache.lent and self._in_flight))
 
     def _preempt(self, request: Request) -> None:
         """Its pages stay cached until they are needed, so it often resumes with little to recompute."""

@@ -200,13 +200,19 @@ class DecodeScheduler(Scheduler):
     def _grow(self, request: Request, seat: Seat, end: int) -> int | None:
         """A running request comes before any loan."""
         pages = seat.pages
-        if ((reach := self.cache.grow(pages, end)) or 0) <= seat.scheduled and self.lender.pinning:
+        reach = self.cache.grow(pages, end)
+        # One that has window pages to be had only waits for the chunks in flight.
+        lacks_room = reach is None or (reach <= seat.scheduled and self.cache.arena.claimable() <= 0)
+        if lacks_room and self.lender.pinning:
             self.lender.recall()
             reach = self.cache.grow(pages, end)
         answered = pages.window_end - request.prompt_length // self.cache.layout.page_size
         if pages.window and 0 < answered <= _MOST_ANSWER_SHARE * self.cache.window.total:
             self.cache.window.worths[pages.window[-1]] = _ANSWER_WINDOW
         return reach
+
+    def _expects_room(self) -> bool:
+        return super()._expects_room() or bool(self.lender.pinning)
 
     def _found_no_room(self, request: Request) -> None:
         """Its KV can wait in host memory, which frees the prefiller's pages."""
