@@ -8,7 +8,7 @@ from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
 from transom.kv.resume import choose_resume
-from transom.wire.messages import Hit, Rates, Sampling
+from transom.wire.messages import Generate, Hit, Rates, Sampling, Ticket, pack_tokens
 
 LAYOUT = KVLayout(4, 9, 1000, 1, window_layers=3)  # a replay is 6 pages
 HOST = ArenaSize.split(200, 60)
@@ -271,3 +271,31 @@ def test_failing_writes_leave_reads_alone_and_are_made_up_for():
     sim.tick(2)
     sim.run()
     assert restarted(sim).complete(text(41, seed=1)).hit.store_tokens == 40
+
+
+def test_a_window_stays_whole_in_host_memory_when_its_twin_gets_there_first():
+    sim = world(host_sizes=ArenaSize(40, 1, 3, 37, 40))
+    worker, host = sim.prefill, sim.prefill.caches["host"]
+    sim.submit(text(9))
+    while not (saves := [copy for copy in worker.transfers if copy.pool == "window"]):
+        sim.turn(land=False)
+    saving = worker.scheduler.tiers.saving["window"]
+    for key, page in zip(saving, host.reserve("window", len(saving)), strict=True):  # as a fetch does
+        source = worker.memory["device", "window"][worker.cache.window.page_of[key]]
+        worker.memory["host", "window"][page] = dict(source)
+        host.window.lift_quarantine(page, key)
+    for save in saves:
+        worker.finish(save)
+    assert host.window.keepers.keys() == set(host.window.page_of.values())
+    sim.run()
+
+
+@pytest.mark.parametrize(("length", "scores"), [(40, None), (41, 0)])
+def test_tokens_that_no_cache_could_have_spared_do_not_count_as_missed(length, scores):
+    sim = world()
+    sim.complete(text(length), Sampling(2), prefiller=None)
+    again = Generate(Ticket("again", 0), pack_tokens(text(length)), Sampling(1), "", prompt_logprobs=scores)
+    sim.decode.scheduler.handle("router", again)
+    assert sim.decode.scheduler.plan()
+    load = sim.decode.scheduler.load()
+    assert (load.returning_tokens, load.returning_missed_tokens) == (40, 0)

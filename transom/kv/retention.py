@@ -51,6 +51,12 @@ class Retention:
             window = Window(window.pages, max(window.reason, known.reason), dearness, ageing)
         self._rank(key, window)
 
+    def replace(self, page: int, twin: int) -> None:
+        """The windows that were to have `page` keep the twin that was published in its stead."""
+        for key in list(self._pool.keepers[page]):
+            window = self.windows[key]
+            self.retain(key, window._replace(pages=[twin if own == page else own for own in window.pages]))
+
     def touch(self, key: bytes) -> None:
         """A request is about to resume there, so it is no guess."""
         if key in self.windows:

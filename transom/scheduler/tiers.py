@@ -101,7 +101,8 @@ class Tiers:
         )
         if pages is None:
             return None
-        self.device.returns.arrive(pages.visit, resume.pages)
+        unusable = max(0, pages.visit.known - request.reusable_pages)  # no cache would have spared those
+        self.device.returns.arrive(pages.visit, resume.pages + unusable)
         host_full, host_window = self.host.full.page_of, self.host.window.page_of
         loads = self._loads(
             pages,
@@ -187,6 +188,8 @@ class Tiers:
         for key, target in zip(self._saves.pop(save), save.host_pages, strict=True):
             del self.saving[save.pool][key]
             host.publish(target, key)
+            if host.page_of[key] != target and target in host.keepers:
+                self.host.retention.replace(target, host.page_of[key])
         host.unpin_all(save.host_pages)
         device.unpin_all(save.device_pages)
 
