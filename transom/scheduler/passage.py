@@ -41,5 +41,6 @@ class Passage:
     def _is_taken(self) -> bool:
         if not (self._passer and self._passer.seat):
             return False
-        is_computing = self._passer.position < self._passer.goal
+        # One with media may be waiting for its encoder.
+        is_computing = self._passer.position < self._passer.goal and not self._passer.media
         return is_computing or self._clock() - self._advanced_at < _MOST_HANDOVER_SECONDS
