@@ -61,5 +61,5 @@ class Join:
             error=self._error,
             stopped=stopped,
             tainted=any(each.tainted for each in outcomes),
-            refused=sorted({place for each in outcomes for place in each.refused}),
+            refused=tuple(sorted({place for each in outcomes for place in each.refused})),
         )
