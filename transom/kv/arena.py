@@ -25,7 +25,7 @@ class Arena:
         self.retention = Retention(self.window, returns.clock)
         self.full.on_evict = self.retention.drop
         self.claimed = 0  # window pages that admitted requests have, or are promised
-        self.filled = 0.0  # how many times over full pages have filled it, since this was last reset
+        self.turnover = 0.0  # how many times over full pages have filled it; its scheduler lets that fade
 
     @property
     def occupancy(self) -> tuple[int, ...]:
@@ -107,7 +107,7 @@ class Arena:
                 assert victims is not None
                 self._evict(victims, missing / pool.per_frame)
         if name == "full" and count:
-            self.filled += count / pool.total
+            self.turnover += count / pool.total
         return pages
 
     def use(self, name: PoolName) -> PoolUse:

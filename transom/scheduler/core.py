@@ -31,6 +31,7 @@ from transom.scheduler.step import (
     Transfer,
 )
 from transom.scheduler.store import StoreTraffic
+from transom.scheduler.tally import Tally
 from transom.scheduler.tiers import Tiers
 from transom.wire.messages import (
     Abort,
@@ -50,12 +51,10 @@ from transom.wire.messages import (
     Released,
     Returned,
     Ticket,
-    Waits,
     Watch,
 )
 
 _REMEMBERED_TICKETS = 16384
-_TURNOVER_HALF_LIFE_SECONDS = 300
 
 
 _Planned = tuple[Request, Row]
@@ -96,10 +95,8 @@ class Scheduler(ABC):
         self._free_slots = list(reversed(range(config.max_running)))
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, tuple[int, ...]] | None = None
-        self._steps = self._replayed_steps = self._computed_tokens = self._preemptions = 0
+        self._tally = Tally(config.domain, self.tiers, self._meter, self._drafts)
         self._step_began = self._ticked_at = clock()
-        self._turnover = self._backlog_seconds = 0.0
-        self._waits = Waits()
 
     @abstractmethod
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
@@ -144,17 +141,16 @@ class Scheduler(ABC):
                 self.outbox.append((sender, Failed(ticket, "lost", reason)))
 
     def tick(self) -> None:
-        now, limit, arena = self.clock(), self.config.queue_seconds, self.cache.arena
+        now, limit = self.clock(), self.config.queue_seconds
         for request in [r for r in self._waiting if now - r.queued_at > limit]:
             self._fail(request, "overloaded", f"it waited over {limit:g} s for {self._bottleneck()}")
         self.embeddings.tick()
         self.borrower.tick()
         self._quarantine.check(self.cache.arena.quarantined_frames(), now)
-        self._backlog_seconds = self._queue.backlog_seconds()
+        self._tally.backlog_seconds = self._queue.backlog_seconds()
         self._meter.age(now - self._ticked_at)
-        self._turnover *= 0.5 ** ((now - self._ticked_at) / _TURNOVER_HALF_LIFE_SECONDS)
-        self._turnover += arena.filled
-        self._ticked_at, arena.filled = now, 0.0
+        self._tally.age(now - self._ticked_at)
+        self._ticked_at = now
 
     def take_transfers(self) -> list[Transfer]:
         """Each must be answered with its `Ended`."""
@@ -187,35 +183,8 @@ class Scheduler(ABC):
     def load(self) -> Load:
         seated = self.config.max_running - len(self._free_slots)
         contexts = [len(request.tokens) for request in self._running if request not in self._queue.prompts]
-        device, host = self.cache.arena, self.tiers.host.arena
-        returns, page_size = self.cache.returns, self.cache.layout.page_size
-        return Load(
-            domain=self.config.domain,
-            running=seated,
-            waiting=max(0, len(self.requests) - seated),
-            full=device.use("full"),
-            window=device.use("window"),
-            host_full=host.use("full"),
-            host_window=host.use("window"),
-            frames=device.frame_use(),
-            host_frames=host.frame_use(),
-            claimed_window_pages=self.cache.arena.claimed,
-            returning_tokens=returns.returning_pages * page_size,
-            returning_missed_tokens=returns.missed_pages * page_size,
-            store=self._store.use() if self._store else None,
-            steps=self._steps,
-            replayed_steps=self._replayed_steps,
-            computed_tokens=self._computed_tokens,
-            preemptions=self._preemptions,
-            drafted_tokens=self._drafts.drafted,
-            accepted_tokens=self._drafts.accepted,
-            decoding=len(contexts),
-            decoding_keys=sum(contexts),
-            turnover=self._turnover + device.filled,
-            rates=self._meter.rates,
-            waits=self._waits,
-            backlog_seconds=self._backlog_seconds,
-        )
+        store = self._store.use() if self._store else None
+        return self._tally.load(seated, max(0, len(self.requests) - seated), contexts, store)
 
     def plan(self, drafting: bool | None = None) -> Step | None:
         """`drafting` is another cache domain's choice for the step that they share."""
@@ -250,14 +219,14 @@ class Scheduler(ABC):
             self._meter.count_step(step.rows, now - self._step_began)
         self._drafts.count_step(step, result.tokens, now - self._step_began)
         self._step_began = now
-        self._steps += 1
-        self._replayed_steps += result.replayed
+        self._tally.steps += 1
+        self._tally.replayed_steps += result.replayed
         for note in result.notes:
             planned[note.row][0].take_note(note)
         for (request, row), sampled in zip(planned, result.tokens, strict=True):
             seat = request.seat
             assert seat is not None
-            self._computed_tokens += len(row.tokens) + row.drafts
+            self._tally.computed_tokens += len(row.tokens) + row.drafts
             seat.computed += len(row.tokens)
             if row.drafts:
                 accepted = max(0, len(sampled) - 1)
@@ -368,7 +337,7 @@ class Scheduler(ABC):
         cache.expect_resumes(pages, request.prompt_length)
         self._queue.start(request, position)
         del self._waiting[request]
-        self._waits = self._waits.plus(self.clock() - request.queued_at)
+        self._tally.waits = self._tally.waits.plus(self.clock() - request.queued_at)
         self._last_refusal = None
         first_window_position = pages.window_start * cache.layout.page_size
         first_provisional = max(0, request.length - cache.layout.draft_layers)
@@ -437,7 +406,7 @@ class Scheduler(ABC):
 
     def _preempt(self, request: Request) -> None:
         """Its pages stay cached until they are needed, so it often resumes with little to recompute."""
-        self._preemptions += 1
+        self._tally.preemptions += 1
         request.was_preempted = True
         del self._running[request]
         self._vacate(request)

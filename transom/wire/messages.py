@@ -397,7 +397,7 @@ class Load:
     transports: tuple[Transport, ...] = ()  # likewise: all that its reads have taken so far
     decoding: int = 0
     decoding_keys: int = 0  # their contexts, summed
-    turnover: float = 0.0  # how many times the full pool was refilled in the last few minutes
+    turnover: float = 0.0  # how many times full pages refilled the arena in the last few minutes
     rates: Rates = Rates()
     waits: Waits = Waits()
     backlog_seconds: float = 0.0  # predicted, to compute all the queued prompts
