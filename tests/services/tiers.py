@@ -65,10 +65,11 @@ class Model:
         return {tier: tokens for tier in TIERS if (tokens := report[f"{tier}_tokens"])}
 
     def flush(self, server, seed, *, windows_only=False):
-        """Push the prompt off the prefiller's device with one that fills it, or its windows with two."""
+        """Push the prompt off the prefiller's device with others that fill it, or only its windows."""
         lengths = [(self.layout.window_pages + 1) * self.page_size + 1] * 2
         if not windows_only:
-            lengths = [server.client.models.list().data[0].max_model_len - 1]
+            context = server.client.models.list().data[0].max_model_len
+            lengths = [context - 1] * -(-self.pool_pages * self.page_size // context)
         for number, length in enumerate(lengths):
             server.wait_until_idle()
             server.complete(random_tokens(length, f"flush {seed} {number}"), 1)
