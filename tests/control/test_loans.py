@@ -185,7 +185,7 @@ def test_prompts_that_wait_for_their_own_chunks_recall_no_loan(monkeypatch):
     assert sim.started[ticket].hit.borrowed_tokens == 40
 
 
-def test_a_decoder_that_borrows_preempts_nobody_for_it():
+def test_a_decoder_that_borrows_from_a_silent_holder_neither_stalls_nor_preempts_its_streams():
     sim = Simulation(KVLayout(4, None, 1000, 0), ArenaSize.split(40, 0), ArenaSize.split(40, 0))
     running = sim.submit([1, 2], Sampling(100), prefiller=None)
     until(sim, lambda: sim.outputs[running])
@@ -195,11 +195,14 @@ def test_a_decoder_that_borrows_preempts_nobody_for_it():
         Ticket("late", 0), pack_tokens(prompt), Sampling(1), "", holder=Holder("other", 0, pages, pages)
     )
     scheduler.handle("client", command)
+    loans = []
     for _ in range(60):
         sim.decode.commit()
         sim.decode.plan()
         sim.decode.execute()
-    assert scheduler.borrower.loans and scheduler.load().preemptions == 0
+        loans.append(len(scheduler.borrower.loans))
+    assert any(loans) and not loans[-1]
+    assert len(scheduler.requests[running].tokens) >= 60 and scheduler.load().preemptions == 0
     scheduler.handle("client", Abort(command.ticket))
     scheduler.outbox[:] = [sent for sent in scheduler.outbox if sent[0] == "router"]
     sim.run()

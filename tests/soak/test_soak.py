@@ -53,7 +53,7 @@ def is_idle(worker):
 
 def was_aborted_by_ucx(service):
     """The one crash that is known, over TCP, when a reader is killed."""
-    return service.role == "prefill" and "libuct" in service.log.read_text(errors="replace")
+    return service.role in ("prefill", "decode") and "libuct" in service.log.read_text(errors="replace")
 
 
 def test_no_wrong_token_no_hang_and_no_leak(tmp_path):

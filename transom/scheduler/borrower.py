@@ -119,6 +119,13 @@ class Borrower:
         for loan in [loan for loan in self.loans.values() if loan.holder.address == address]:
             self._give_up(loan)
 
+    def give_way(self) -> bool:
+        """Give up the loans whose pages come free at once. Return whether there was one."""
+        unread = [loan for loan in self.loans.values() if not loan.open_reads]
+        for loan in unread:
+            self._give_up(loan)
+        return bool(unread)
+
     def end_read(self, ended: ReadEnded) -> None:
         if (loan := self._open_reads.get(ended.id)) is None:
             return

@@ -203,7 +203,7 @@ class DecodeScheduler(Scheduler):
         reach = self.cache.grow(pages, end)
         # One that has window pages to be had only waits for the chunks in flight.
         lacks_room = reach is None or (reach <= seat.scheduled and self.cache.arena.claimable() <= 0)
-        if lacks_room and self.lender.pinning:
+        if lacks_room and (self.borrower.give_way() or self.lender.pinning):
             self.lender.recall()
             reach = self.cache.grow(pages, end)
         answered = pages.window_end - request.prompt_length // self.cache.layout.page_size
