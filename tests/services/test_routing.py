@@ -39,21 +39,20 @@ def post(http, prompt, max_tokens=2):
     return http.post("/v1/completions", json=body | {"return_token_ids": True})
 
 
-def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_under_memory_pressure(server, tmp_path):
+def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_short_of_memory(mimo_folder, tmp_path):
     """With one worker of each role, so that no placement depends on this machine's speed."""
     rng, trace = random.Random(1), tmp_path / "trace.jsonl"
-    turns = [(conversation, turn) for turn in range(1, 7) for conversation in range(7)]
+    turns = [(conversation, turn) for turn in range(1, 7) for conversation in range(12)]
     with trace.open("w") as file:
         for conversation, turn in sorted(turns, key=lambda pair: pair[1] + 2 * rng.random()):
             blocks = [0] + [100 * conversation + block for block in range(1, 2 * turn)]
             lengths = {"input_length": 512 * len(blocks), "output_length": 32}
             print(json.dumps({"timestamp": 0, "hash_ids": blocks} | lengths), file=file)
     load = [f"--trace={trace}", "--scale=8", "--concurrency=1", "--json=-"]
-    with server.service("router", *urls(server)[::2]) as (_, http):
-        wait_for(lambda: len(ready(http)) == 2)
-        live = json.loads(run("bench", f"--url={http.base_url}", *load).stdout)
-    planned = json.loads(run("plan", server.model, "--gpu=cpu", *WORKER, *load).stdout)
-    assert planned["simulated"] and planned["requests"] == live["requests"] == 42
+    with Server(mimo_folder, *WORKER, "--threads=1") as alone:
+        live = json.loads(run("bench", f"--url={alone.url}", *load).stdout)
+    planned = json.loads(run("plan", mimo_folder, "--gpu=cpu", *WORKER, *load).stdout)
+    assert planned["simulated"] and planned["requests"] == live["requests"] == len(turns)
     assert 0.2 < live["hit_rate"] < 0.7  # an unlimited cache would reach 0.73
     assert planned["hit_rate"] == pytest.approx(live["hit_rate"], abs=0.02)
 
