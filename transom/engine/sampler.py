@@ -134,7 +134,7 @@ def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.dev
     biases: list[float] = []
     stops: list[tuple[int, int, int]] = []
     counted: list[tuple[int, int]] = []
-    for index in [index for index, option in enumerate(options) if _adjusts(option)]:
+    for index in [i for i, o in enumerate(options) if o.logit_bias or o.min_tokens or _has_penalty(o)]:
         row, option = rows[index], options[index]
         lines = range(starts[index], starts[index] + counts[index])
         biased += [(line, token) for line in lines for token, _ in option.logit_bias]
@@ -147,11 +147,11 @@ def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.dev
             for depth, line in enumerate(lines):
                 adjusted[line] = line, mask_numbers.get(line, -1), row.slot, index, depth
                 penalties[line] = option.repetition_penalty, option.presence_penalty, option.frequency_penalty
-    filters = [value for option in options for value in (option.top_k, option.top_p, option.min_p)]
+    filters = [o.top_k for o in options], [o.top_p for o in options], [o.min_p for o in options]
     parts = [
         np.array([option.temperature for option in options], np.float64).repeat(counts),
         np.array([option.seed for option in options], np.int64).repeat(counts),
-        np.array(filters, np.float64).reshape(-1, 3).repeat(counts, axis=0),
+        np.array(filters, np.float64).T.repeat(counts, axis=0),
         np.array([*adjusted.values()], np.int64),
         np.array([penalties.get(line, (1, 0, 0)) for line in adjusted], np.float64),
         np.array(biased, np.int64),
@@ -181,7 +181,3 @@ def _verify(tokens: Tensor, row_lines: Tensor, drafts: Tensor) -> Tensor:
 
 def _has_penalty(option: Sampling) -> bool:
     return option.repetition_penalty != 1 or option.presence_penalty != 0 or option.frequency_penalty != 0
-
-
-def _adjusts(option: Sampling) -> bool:
-    return bool(option.logit_bias or option.min_tokens or _has_penalty(option))

@@ -120,15 +120,12 @@ class Arena:
     def frame_use(self) -> PoolUse:
         total, free = self.size.frames, len(self.free_frames)
         busy = len(self.full.busy) + len(self.window.busy)
-        lost = sum(lost for lost, _ in self.quarantined_frames())
+        lost = self.full.quarantined_frames + self.window.quarantined_frames
         return PoolUse(total, free, total - free - busy, busy - lost, lost)
 
     def quarantined_frames(self) -> list[tuple[int, int]]:
         """Of each kind, and the most that it may have."""
-        return [
-            (len({page // pool.per_frame for page in pool.quarantined}), pool.most_frames)
-            for pool in self.pools.values()
-        ]
+        return [(pool.quarantined_frames, pool.most_frames) for pool in self.pools.values()]
 
     def _promised(self) -> int:
         return self.claimed + len(self.window.quarantined)

@@ -40,15 +40,22 @@ class PagePool:
     def keys(self) -> KeysView[bytes]:
         return self.page_of.keys()
 
+    @property
+    def quarantined_frames(self) -> int:
+        return len({page // self.per_frame for page in self.quarantined}) if self.quarantined else 0
+
     def is_busy(self, page: int) -> bool:
         return self.pins[page] > 0 or page in self.quarantined
 
     def frames_needed(self, new_pages: int = 0, hits: Iterable[int] = ()) -> int:
         """The fewest frames that would be busy, with these cached pages pinned and so many new ones."""
         pins, per_frame = self.pins, self.per_frame
-        idle = [page for page in hits if not pins[page]]
-        scattered = len(self.busy) + len({page // per_frame for page in idle}.difference(self.busy))
-        return max(scattered, -(-(self.busy_pages + len(idle) + new_pages) // per_frame))
+        frames, pages = len(self.busy), self.busy_pages + new_pages
+        if hits:
+            idle = [page for page in hits if not pins[page]]
+            frames += len({page // per_frame for page in idle}.difference(self.busy))
+            pages += len(idle)
+        return max(frames, -(-pages // per_frame))
 
     def take_frame(self) -> int:
         frame = self._free_frames.pop()
@@ -168,7 +175,8 @@ class PagePool:
         self._settle([page for page in pages if page not in self.keepers])
 
     def _settle(self, pages: Sequence[int]) -> None:
-        self._free(list(filterfalse(self._key_of.__contains__, pages)))
+        if unpublished := list(filterfalse(self._key_of.__contains__, pages)):
+            self._free(unpublished)
         self._rank(list(filter(self._key_of.__contains__, pages)))
 
     def _rank(self, pages: Sequence[int]) -> None:

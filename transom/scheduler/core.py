@@ -182,25 +182,28 @@ class Scheduler(ABC):
 
     def load(self) -> Load:
         seated = self.config.max_running - len(self._free_slots)
-        contexts = [len(request.tokens) for request in self._running if request not in self._queue.prompts]
+        prompts = self._queue.prompts
+        contexts = [len(request.tokens) for request in self._running if request not in prompts]
         store = self._store.use() if self._store else None
         return self._tally.load(seated, max(0, len(self.requests) - seated), contexts, store)
 
     def plan(self, drafting: bool | None = None) -> Step | None:
         """`drafting` is another cache domain's choice for the step that they share."""
         planned: list[_Planned] = []
-        for request in list(self._running):
+        running, prompts = self._running, self._queue.prompts
+        for request in list(running):
             # An older one may just have preempted it.
-            if request in self._running and request not in self._queue.prompts:
+            if request in running and request not in prompts:
                 if row := request.next_plain_row():
                     planned.append((request, row))
                 else:
                     self._plan_row(request, 0, planned)
-        if self._queue.prompts:
+        if prompts:
             self._plan_prompts(planned)
         if not planned:
             return None
-        planned.sort(key=lambda entry: len(entry[1].tokens))
+        if [row for _, row in planned if len(row.tokens) > 1]:
+            planned.sort(key=lambda entry: len(entry[1].tokens))
         if not self._in_flight:
             self._step_began = self.clock()
         rows = [row for _, row in planned]
@@ -223,15 +226,17 @@ class Scheduler(ABC):
         self._tally.replayed_steps += result.replayed
         for note in result.notes:
             planned[note.row][0].take_note(note)
+        prompts, leaving, computed_tokens = self._queue.prompts, self._leaving, 0
         for (request, row), sampled in zip(planned, result.tokens, strict=True):
             seat = request.seat
             assert seat is not None
-            self._tally.computed_tokens += len(row.tokens) + row.drafts
-            seat.computed += len(row.tokens)
-            if row.drafts:
+            tokens, drafts = len(row.tokens), row.drafts
+            computed_tokens += tokens + drafts
+            seat.computed += tokens
+            if drafts:
                 accepted = max(0, len(sampled) - 1)
                 seat.computed += accepted
-                seat.scheduled -= row.drafts - accepted
+                seat.scheduled -= drafts - accepted
             recorded = request.record(sampled) if request.ticket in self.requests else None
             if seat.computed >= seat.pages.next_change:
                 # After its end, a step may still compute tokens that were never recorded.
@@ -240,12 +245,13 @@ class Scheduler(ABC):
                 self.cache.advance(seat.pages, committed, provisional)
             if request.media:
                 self.embeddings.advance(request, seat.computed)
-            if request in self._queue.prompts:
+            if request in prompts:
                 self._queue.advance(request, seat.computed)
             if recorded is not None:
                 self._advanced(request, seat, recorded)
-            if request in self._leaving:
+            if request in leaving:
                 self._vacate(request)
+        self._tally.computed_tokens += computed_tokens
 
     def _loaded(self, request: Request, load: Copy) -> None:
         seat = request.seat

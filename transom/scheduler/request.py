@@ -102,9 +102,9 @@ class Request:
             assert self.sampling is not None
             tokens.append(token)
             counted.append(token)
-            if not len(tokens) % self.layout.page_size:
+            if not (length := len(tokens)) % self.layout.page_size:
                 self.update_keys()
-            if (stops := token in self.sampling.stop_token_ids) or len(tokens) > self.goal:
+            if (stops := token in self.sampling.stop_token_ids) or length > self.goal:
                 self.finish_reason = "stop" if stops else "length"
                 break
         return counted
@@ -166,9 +166,8 @@ class Request:
         if start < len(self.tokens) or (end := start + 1 + seat.drafts) > seat.paged_until:
             return None
         seat.scheduled = end
-        row = Row(
+        return Row(
             seat.slot, start, _FED_BACK_TOKENS, NO_PAGES, NO_PAGES, seat.pages.shared * self.layout.page_size,
-            seat.first_window_position, self.sampling, self.prompt_length, None,
+            seat.first_window_position, self.sampling, self.prompt_length, None, None, seat.drafts, (),
+            seat.first_provisional,
         )  # fmt: skip
-        row.drafts, row.first_provisional = seat.drafts, seat.first_provisional
-        return row

@@ -73,7 +73,7 @@ class Step:
         rows = self.rows
         counts = [len(row.tokens) + row.drafts for row in rows]
         has_media = bool([row for row in rows if row.media_rows])
-        return Outline(sum(counts), len(rows), sorted(count for count in counts if count > 1), has_media)
+        return Outline(sum(counts), len(rows), sorted([count for count in counts if count > 1]), has_media)
 
 
 class Outline(NamedTuple):

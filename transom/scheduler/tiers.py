@@ -205,7 +205,8 @@ class Tiers:
 
     def _save_full(self, keys: Sequence[bytes], first: int) -> None:
         """Pages that host memory is too small for would only push out their own prefix."""
-        self._save("full", keys[: max(0, self.host.full.total - first)])
+        if (most := self.host.full.total - first) > 0:
+            self._save("full", keys[:most])
         if self.publisher:
             self.publisher.offer_full(keys, first)
 
