@@ -62,8 +62,7 @@ def main() -> None:
         def serve(*flags: str) -> Stack:
             """The device holds one prompt."""
             memory = (
-                24 * layout.window_page_bytes
-                + (layout.pages_for(PROMPT_TOKENS) + 16) * layout.full_page_bytes
+                6 * layout.window_page_bytes + (layout.pages_for(PROMPT_TOKENS) + 8) * layout.full_page_bytes
             )
             return Stack(model, f"--kv-memory={memory}", "--local-prefill-tokens=0", *flags)
 
@@ -72,7 +71,7 @@ def main() -> None:
             assert all(report[f"{kind}_tokens"] >= least for kind, least in expected.items()), (name, report)
             seconds[name].append(taken)
 
-        store, nearly_all = f"--store={options.store or Path(scratch, 'store')}", PROMPT_TOKENS - 1024
+        store, nearly_all = f"--store={options.store or Path(scratch, 'store')}", PROMPT_TOKENS - 2048
         with serve("--store=none") as plain:
             measure("cold", plain, first)
         with serve(store, "--host-kv-memory=1GiB", "--store-size=1GiB") as holder:
