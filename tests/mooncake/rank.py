@@ -1,6 +1,8 @@
 """A rank's dealings with Mooncake, without its engine."""
 
 import os
+from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 
@@ -53,6 +55,20 @@ class Rank:
 
     def reorder(self, conversation, pages):
         self._store.reorder(names_of(conversation, pages, self._head))
+
+    def reorder_while_overfilled(self, conversation, pages, after_calls, other_pages):
+        """After that many calls to the master, write pages that fit only once it has evicted some."""
+        touch, calls = self._store.touch, count(1)
+
+        def interrupted(names):
+            found = touch(names)
+            if next(calls) == after_calls:
+                for first in other_pages[::16]:
+                    self.write(conversation + 1, other_pages[first : first + 16], 0)
+            return found
+
+        with patch.object(self._store, "touch", interrupted):
+            self.reorder(conversation, pages)
 
     def present(self, conversation, pages):
         return self._store.touch(names_of(conversation, pages, self._head))

@@ -1,6 +1,7 @@
 """Conversations lie whole with one holder, and outlive it."""
 
 import multiprocessing
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -13,6 +14,7 @@ from tests.mooncake.rank import OBJECT_BYTES, serve
 from transom.transport.store.loopback import confining_variables
 
 LENT_OBJECTS = 256
+LEASE_SECONDS = 1
 
 
 def test_conversations_outlive_a_rolling_restart_and_most_outlive_a_kill(tmp_path):
@@ -34,7 +36,8 @@ def cluster(monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", confining_variables()["LD_PRELOAD"])
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        stack.enter_context((master := Master("--default_kv_lease_ttl=1000")).running())
+        master = Master(f"--default_kv_lease_ttl={1000 * LEASE_SECONDS}")
+        stack.enter_context(master.running())
 
         def start(worker, head=0, lent=LENT_OBJECTS * OBJECT_BYTES):
             ours, theirs = context.Pipe()
@@ -88,3 +91,14 @@ def test_a_lone_holder_keeps_the_start_of_a_prompt_that_is_too_large_and_leaves_
     assert 0.5 * LENT_OBJECTS <= reach < LENT_OBJECTS  # the master evicts in bulk, whenever leases lapse
     rank("vacate")
     assert rank("is_whole", 0, range(16))
+
+
+def test_an_eviction_in_the_middle_of_a_reorder_takes_the_end_of_the_prompt(cluster):
+    rank, pages = cluster(0), range(208)  # the master evicts nothing below 90% of the room
+    for first in pages[::16]:
+        assert all(rank("write", 0, pages[first : first + 16], 0))
+    rank("reorder", 0, pages)
+    time.sleep(LEASE_SECONDS)
+    rank("reorder_while_overfilled", 0, pages, 6, range(64))
+    present = rank("present", 0, pages)
+    assert all(present[: len(pages) // 2]) and not all(present)

@@ -78,9 +78,13 @@ class MooncakeStore:
         return [status == 1 for status in _checked(self._joined().batch_is_exist(list(names)))]
 
     def reorder(self, names: Sequence[str]) -> None:
-        """The master takes one call's names in no order."""
+        """The master takes one call's names in no order, and may evict between any two calls.
+
+        So go forwards first: on the way back alone, the start would be all that has no lease.
+        """
         size = -(-len(names) // _REORDER_SLICES)
-        for first in reversed(range(0, len(names), size or 1)):
+        firsts = range(0, len(names), size or 1)
+        for first in [*firsts[:-1], *reversed(firsts)]:
             self.touch(names[first : first + size])
 
     def get(self, names: Sequence[str], targets: Sequence[Parts]) -> list[bool | None]:
