@@ -44,6 +44,9 @@ class Rank:
             self._store._roster.refresh()
         return len(self._store._roster.cards)
 
+    def worker(self):
+        return {self._store._roster.own.worker}
+
     def write(self, conversation, pages, family):
         for row, depth in zip(self._buffer, pages, strict=False):
             row[:] = np.frombuffer(content_of(conversation, depth, self._head), np.uint8)

@@ -76,8 +76,9 @@ def test_a_full_store_gives_up_its_oldest_conversations_for_those_of_a_holder_th
     for conversation in range(54):  # 85% of the room
         assert all(ranks[0]("write", conversation, range(12), conversation))
     ranks[0]("vacate")
-    whole = [ranks[1]("is_whole", conversation, range(12)) for conversation in range(54)]
-    assert all(whole[-9:]) and sum(whole) >= 0.7 * 2 * LENT_OBJECTS / 12
+    # The newest first, since reading one makes the unread older than it.
+    whole = [ranks[1]("is_whole", conversation, range(12)) for conversation in reversed(range(54))]
+    assert all(whole[:9]) and sum(whole) >= 0.7 * 2 * LENT_OBJECTS / 12
 
 
 def test_a_lone_holder_keeps_the_start_of_a_prompt_that_is_too_large_and_leaves_at_once(cluster):
@@ -89,6 +90,7 @@ def test_a_lone_holder_keeps_the_start_of_a_prompt_that_is_too_large_and_leaves_
         rank("reorder", 0, pages[: first + 16])
     reach = [*rank("present", 0, pages), False].index(False)
     assert 0.5 * LENT_OBJECTS <= reach < LENT_OBJECTS  # the master evicts in bulk, whenever leases lapse
+    rank("reorder", 0, pages[:reach])  # asking has renewed them in no order
     rank("vacate")
     assert rank("is_whole", 0, range(16))
 
@@ -99,6 +101,24 @@ def test_an_eviction_in_the_middle_of_a_reorder_takes_the_end_of_the_prompt(clus
         assert all(rank("write", 0, pages[first : first + 16], 0))
     rank("reorder", 0, pages)
     time.sleep(LEASE_SECONDS)
-    rank("reorder_while_overfilled", 0, pages, 6, range(64))
+    rank("reorder_while_overfilled", 0, pages, 6, range(48))
     present = rank("present", 0, pages)
     assert all(present[: len(pages) // 2]) and not all(present)
+
+
+def test_a_conversation_that_could_move_only_in_part_loses_its_end_first(cluster):
+    leaver, heir = (cluster(worker, lent=2000 * OBJECT_BYTES) for worker in range(2))
+    wait_for(lambda: leaver("holders") == heir("holders") == 2)
+    pages = range(1104)  # the first 1,024 move together, and are over half of what the heir lends
+    for family in range(2):  # successive families go to successive workers
+        leaver("write", 2 + family, range(1), family)
+    family = int(leaver("workers_with", 2, range(1)) != leaver("worker"))
+    for first in pages[::16]:
+        assert all(leaver("write", 0, pages[first : first + 16], family))
+    leaver("vacate")
+    time.sleep(LEASE_SECONDS)
+    wait_for(lambda: heir("holders") == 1)
+    for first in range(0, 1008, 16):
+        assert all(heir("write", 1, range(first, first + 16), 0))
+    present = heir("present", 0, pages[:1024])
+    assert all(present[:512]) and not all(present)

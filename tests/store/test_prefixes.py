@@ -153,6 +153,24 @@ def test_no_page_outlives_one_that_it_needs(site, seed):
     assert len(evicted) > ROOM
 
 
+def test_a_prefix_whose_reorder_fails_is_reordered_once_the_store_is_well(site, monkeypatch):
+    answer, reorders = site.store.answer, []
+
+    def fail_the_first(call):
+        if call.op == "reorder":
+            reorders.append(call.keys)
+            if len(reorders) == 1:
+                return StoreEnded(call, error="the master does not answer")
+        return answer(call)
+
+    monkeypatch.setattr(site.store, "answer", fail_the_first)
+    site.ask(sim := site.server(), text(40), tokens=9)
+    for _ in range(5):
+        sim.tick(1)
+        sim.run()
+    assert reorders.count(reorders[0]) == 2
+
+
 def note_and_close(chains, close, table):
     chains.append(table.keys)
     close(table)

@@ -149,6 +149,8 @@ class Publisher:
         else:  # this is also how it learns that the store is well again
             prefixes = [*(prefix for prefix, _ in self._runs), *self._stale]
             self._stale = {prefix: range(prefix.pages) for prefix in prefixes}
+            if call.op == "reorder":  # that touch leaves its start the oldest
+                remember(self._unordered, prefixes[0], range(prefixes[0].pages))
         for pool, keys in self._backlog.items():
             self._tiers.stored[pool].forget(keys)
 

@@ -133,12 +133,16 @@ class MooncakeStore:
         # With more, its own oldest conversations would evict its newest.
         most, moved = sum(card.size for card in self._roster.others) // 2, 0
         for family, held in families.items():
+            names: list[str] = []
             for batch in _batches(held, buffer.nbytes):
-                if moved > most or not self._roster.others:
-                    logger.info("the other workers have no room for the rest of this one's stored pages")
-                    return
+                if is_full := moved > most or not self._roster.others:
+                    break
                 moved += self._move(batch, buffer, family)
-            self.reorder([each.name for each in held])
+                names += (each.name for each in batch)
+            self.reorder(names)
+            if is_full:
+                logger.info("the other workers have no room for the rest of this one's stored pages")
+                return
         logger.info("gave %.3g GiB of stored pages to other workers", moved / 2**30)
 
     def _move(self, batch: list[Held], buffer: Bytes, family: int) -> int:
