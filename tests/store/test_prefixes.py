@@ -4,6 +4,7 @@ import os
 import queue
 import random
 import time
+from collections import defaultdict
 from functools import partial
 from itertools import pairwise
 
@@ -169,6 +170,35 @@ def test_a_prefix_whose_reorder_fails_is_reordered_once_the_store_is_well(site, 
         sim.tick(1)
         sim.run()
     assert reorders.count(reorders[0]) == 2
+
+
+@pytest.mark.parametrize("first_writer", ["prefill", "decode"])
+def test_a_prefiller_and_its_decoder_choose_one_home_for_a_conversation(site, first_writer):
+    sim, system, homes = site.server(), text(24, "system"), defaultdict(set)
+    for turn in range(2):  # from now on, the system prompt is known to be shared
+        site.ask(sim, system + text(20, f"earlier {turn}"), 12)
+
+    def finish(worker, call):
+        if isinstance(call, StoreCall) and call.op == "put":
+            for span in call.spans:
+                if not (span.anchor and ("full", span.anchor) in site.store.contents()):
+                    homes[conversation].add(span.family)
+                else:
+                    assert span.anchor in written[conversation]
+            written[conversation].update(call.keys)
+        site._finish(worker, call)
+
+    written, late = defaultdict(set), sim.decode if first_writer == "prefill" else sim.prefill
+    for worker in sim.workers.values():
+        worker.finish = partial(finish, worker)
+    for conversation in range(4):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(late.scheduler.tiers.publisher, "take_calls", list)
+            site.ask(sim, system + text(20, conversation), 12)
+        sim.tick(0.1)
+        sim.run()
+    assert [len(families) for families in homes.values()] == [1] * 4
+    assert len({family % 4 for [family] in homes.values()}) == 4
 
 
 def note_and_close(chains, close, table):

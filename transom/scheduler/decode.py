@@ -133,7 +133,7 @@ class DecodeScheduler(Scheduler):
                 handover.lease = message
                 self._enqueue(request)
             case Progress():
-                handover.progress = message
+                handover.progress, request.home = message, message.home
                 self._pull(request, handover)
             case Released(held=True) if handover.confirming:
                 assert handover.lease is not None
@@ -196,6 +196,11 @@ class DecodeScheduler(Scheduler):
             self.outbox.append((request.client, Started(request.ticket, hit, False, 0)))
         request.pulls_kv = False
         self._run(request, seat)
+
+    def _run(self, request: Request, seat: Seat) -> None:
+        if request.home and self.tiers.publisher:
+            self.tiers.publisher.join(seat.pages, request.home)
+        super()._run(request, seat)
 
     def _grow(self, request: Request, seat: Seat, end: int) -> int | None:
         """A running request comes before any loan."""

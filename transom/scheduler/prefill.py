@@ -50,7 +50,8 @@ class PrefillScheduler(Scheduler):
         if seat.computed == request.goal:
             del self._running[request]
             window = seat.pages.window.copy()
-        self.outbox.append((request.client, Progress(request.ticket, seat.computed, window)))
+        home = self.tiers.publisher.home_of(seat.pages) if self.tiers.publisher else None
+        self.outbox.append((request.client, Progress(request.ticket, seat.computed, window, home)))
 
     def _end(self, request: Request) -> None:
         self._renewed_at.pop(request.ticket, None)

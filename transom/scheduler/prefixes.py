@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from transom.kv.cache import PageTable
 from transom.scheduler.step import Span
+from transom.wire.messages import Home
 
 _MOST_REMEMBERED = 4096
 
@@ -30,6 +31,7 @@ class Prefix:
     reach: float = math.inf  # the store has no room for pages from here on
     anchor: bytes = b""
     family: int = 0
+    given: Home | None = None  # by its prefiller
 
     def span(self, depth: int, pages: int) -> Span:
         return Span(pages, depth, round(self.used_at * 1e6), self.anchor, self.family)
@@ -52,6 +54,13 @@ class Prefixes:
             self._unlist(table, prefix.pages or table.handed_over)
         return prefix
 
+    def home_of(self, table: PageTable) -> Home | None:
+        prefix = self._of[table]
+        return Home(prefix.family, prefix.shared) if prefix.pages else None
+
+    def join(self, table: PageTable, home: Home) -> None:
+        self._of[table].given = home
+
     def finishing(self, keys: Sequence[bytes], first: int) -> Prefix | None:
         """The one that has just finished these pages."""
         end = first + len(keys)
@@ -69,7 +78,10 @@ class Prefixes:
             successor = self._successors.get(keys[fork - 1], keys[fork])
             remember(self._successors, keys[fork - 1], successor)
             prefix.shared = fork if successor != keys[fork] else 0
-        if fork > prefix.shared:
+        if prefix.given:
+            prefix.family, prefix.shared = prefix.given
+            prefix.anchor = keys[fork - 1] if fork > prefix.shared else b""
+        elif fork > prefix.shared:
             prefix.anchor, prefix.family = keys[fork - 1], int.from_bytes(keys[fork - 1][:4])
         else:
             prefix.family = next(self._families) % (1 << 32)

@@ -13,6 +13,7 @@ from transom.scheduler.backoff import Backoff
 from transom.scheduler.prefixes import Prefix, Prefixes, remember
 from transom.scheduler.step import StoreCall, StoreEnded, batch_pages
 from transom.scheduler.tiers import Tiers
+from transom.wire.messages import Home
 
 _FRESH_SECONDS, _REFRESH_SECONDS = 1, 30
 _REFRESH_GROWTH = 1.125
@@ -53,6 +54,12 @@ class Publisher:
 
     def follow(self, table: PageTable) -> None:
         self._prefixes.open(table)
+
+    def home_of(self, table: PageTable) -> Home | None:
+        return self._prefixes.home_of(table)
+
+    def join(self, table: PageTable, home: Home) -> None:
+        self._prefixes.join(table, home)
 
     def offer_full(self, keys: Sequence[bytes], first: int) -> None:
         self._latest = prefix = self._prefixes.finishing(keys, first) if keys else None

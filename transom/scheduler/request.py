@@ -11,7 +11,7 @@ from transom.kv.match import Match
 from transom.kv.retention import Reason
 from transom.scheduler.step import FED_BACK, NO_PAGES, Copy, Note, Row, Scoring
 from transom.wire.media import Media
-from transom.wire.messages import FinishReason, Sampling, Score, Ticket
+from transom.wire.messages import FinishReason, Home, Sampling, Score, Ticket
 
 _FED_BACK_TOKENS = (FED_BACK,)
 
@@ -50,6 +50,7 @@ class Request:
     seat: Seat | None = None
     pulls_kv: bool = False  # admission is for a hand-over, not for computing
     staged: PageTable | None = None  # host pages that take its hand-over while the device has no room
+    home: Home | None = None  # in the store, as its prefiller chose
     may_fetch: bool = False  # it is waiting for the store
     awaited: list[tuple[PoolName, bytes]] = field(default_factory=list)  # its hit needs them at its turn
     refetches: int = 0

@@ -194,6 +194,13 @@ class Leased:
     hit: Hit = Hit(0, 0)
 
 
+class Home(NamedTuple):
+    """Where a prefiller stores a request's pages. Its decoder may write first, and must choose the same."""
+
+    family: int
+    shared: int  # leading pages that lie elsewhere
+
+
 @dataclass(frozen=True, slots=True)
 class Progress:
     """KV before `computed` may be read. The last report lists the window's pages."""
@@ -201,6 +208,7 @@ class Progress:
     ticket: Ticket
     computed: int
     window_pages: list[int] = field(default_factory=list)
+    home: Home | None = None
 
 
 @dataclass(frozen=True, slots=True)
