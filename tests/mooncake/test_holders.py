@@ -120,5 +120,5 @@ def test_a_conversation_that_could_move_only_in_part_loses_its_end_first(cluster
     wait_for(lambda: heir("holders") == 1)
     for first in range(0, 1008, 16):
         assert all(heir("write", 1, range(first, first + 16), 0))
-    present = heir("present", 0, pages[:1024])
+    present = heir("present", 0, pages[:1000])
     assert all(present[:512]) and not all(present)

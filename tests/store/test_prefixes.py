@@ -172,20 +172,23 @@ def test_a_prefix_whose_reorder_fails_is_reordered_once_the_store_is_well(site, 
     assert reorders.count(reorders[0]) == 2
 
 
+@pytest.mark.parametrize("question", [20, 3])  # the short one leaves the prefiller no page of its own
 @pytest.mark.parametrize("first_writer", ["prefill", "decode"])
-def test_a_prefiller_and_its_decoder_choose_one_home_for_a_conversation(site, first_writer):
+def test_a_prefiller_and_its_decoder_choose_one_home_for_a_conversation(site, first_writer, question):
     sim, system, homes = site.server(), text(24, "system"), defaultdict(set)
-    for turn in range(2):  # from now on, the system prompt is known to be shared
-        site.ask(sim, system + text(20, f"earlier {turn}"), 12)
+    for turn in range(3):  # from now on, the system prompt is known to be shared
+        site.ask(sim, system + text(question, f"earlier {turn}"), 12)
+
+    earlier = {key for _, key in site.store.contents()}
 
     def finish(worker, call):
-        if isinstance(call, StoreCall) and call.op == "put":
+        if isinstance(call, StoreCall) and call.op == "put" and not earlier.issuperset(call.keys):
             for span in call.spans:
-                if not (span.anchor and ("full", span.anchor) in site.store.contents()):
-                    homes[conversation].add(span.family)
-                else:
+                if ("full", span.anchor) in site.store.contents():
                     assert span.anchor in written[conversation]
-            written[conversation].update(call.keys)
+                else:
+                    homes[conversation].add(span.family)
+            written[conversation].update(set(call.keys) - earlier)
         site._finish(worker, call)
 
     written, late = defaultdict(set), sim.decode if first_writer == "prefill" else sim.prefill
@@ -194,7 +197,7 @@ def test_a_prefiller_and_its_decoder_choose_one_home_for_a_conversation(site, fi
     for conversation in range(4):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(late.scheduler.tiers.publisher, "take_calls", list)
-            site.ask(sim, system + text(20, conversation), 12)
+            site.ask(sim, system + text(question, conversation), 12)
         sim.tick(0.1)
         sim.run()
     assert [len(families) for families in homes.values()] == [1] * 4

@@ -71,14 +71,14 @@ class Prefixes:
                 return self._of[table]
         return None
 
-    def place(self, prefix: Prefix) -> None:
+    def place(self, prefix: Prefix, handed_over: int) -> None:
         """A next turn joins its conversation. Where requests keep parting, each founds a family."""
         keys, fork = prefix.keys, prefix.fork
         if 0 < fork < len(keys):
             successor = self._successors.get(keys[fork - 1], keys[fork])
             remember(self._successors, keys[fork - 1], successor)
             prefix.shared = fork if successor != keys[fork] else 0
-        if prefix.given:
+        if prefix.given and fork < handed_over:  # otherwise its prefiller had nothing new to place
             prefix.family, prefix.shared = prefix.given
             prefix.anchor = keys[fork - 1] if fork > prefix.shared else b""
         elif fork > prefix.shared:

@@ -68,7 +68,7 @@ class Publisher:
         if not prefix.pages:
             believed = self._tiers.stored["full"].seen_at.__contains__
             prefix.fork = len([*takewhile(believed, prefix.keys[: first + len(keys)])])
-            self._prefixes.place(prefix)
+            self._prefixes.place(prefix, handed_over=first)
             prefix.pages = max(first, prefix.fork)
             self._refresh(prefix)
         elif (age := self._date() - prefix.used_at) > _REFRESH_SECONDS or (
