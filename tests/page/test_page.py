@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.stack import wait_for
-from tests.services.server import SMALL, Server
+from tests.services.server import SMALL, Server, engine_of, frozen
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b> &amp;'
 expect.set_options(timeout=30_000)
@@ -18,6 +19,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def server(agent_folder):
     flags = (*SMALL, "--kv-memory=32MiB", "--host-kv-memory=32MiB", f"--served-model-name={HTML}")
+    flags += ("--link-timeout=120",)  # a frozen worker is not given up
     with Server(agent_folder, *flags, TRANSOM_API_KEY="tenant", TRANSOM_ADMIN_KEY="sesame") as server:
         yield server
 
@@ -96,15 +98,39 @@ def test_html_from_the_model_the_user_and_the_server_stays_text(page):
 
 
 def test_stop_ends_the_work_and_a_lost_router_is_named(page, server):
-    say(page, "Go on", ignore_eos=True, max_tokens=4000)
-    expect(page.locator(".assistant")).not_to_be_empty()
-    page.get_by_role("button", name="Stop").click()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    wait_for(lambda: server.metric("requests_total", outcome="cancelled") == 1)
+    workers = server.http.get("/status", headers={"authorization": "Bearer sesame"}).json()["workers"]
+    [engine] = [engine_of(worker) for worker in workers if worker["role"] == "decode"]
+
+    def shows_text_after_a_moment_of_work():
+        engine.resume()
+        time.sleep(0.01)
+        engine.suspend()
+        return page.locator(".assistant").inner_text().strip()
+
+    with frozen(engine):  # or the answer could end before a slow browser has pressed Stop
+        say(page, "Go on", ignore_eos=True, max_tokens=4000)
+        wait_for(shows_text_after_a_moment_of_work)
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        wait_for(lambda: server.metric("requests_total", outcome="cancelled") == 1)
     page.get_by_role("button", name="Clear").click()
     expect(page.get_by_role("log")).to_be_empty()
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_have_text("the router does not answer")
+
+
+def test_a_burst_of_tokens_is_laid_out_by_the_frame_and_followed_to_its_end(page):
+    event = json.dumps({"choices": [{"delta": {"content": "word\n"}}]})
+    body = f"data: {event}\n\n" * 2000 + "data: [DONE]\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
+    browser = page.context.new_cdp_session(page)
+    browser.send("Performance.enable")
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator(".assistant")).to_have_text("word " * 2000)
+    page.wait_for_function("turns.scrollHeight - turns.scrollTop - turns.clientHeight < 2")
+    counts = {each["name"]: each["value"] for each in browser.send("Performance.getMetrics")["metrics"]}
+    assert counts["LayoutCount"] < 200
 
 
 def test_a_tenant_chats_through_keep_alives_and_sees_no_workers(page):

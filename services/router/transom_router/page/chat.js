@@ -4,6 +4,7 @@ import { byId, call, element } from "./api.js";
 
 let messages = [];
 let running = null;
+let scrollIsDue = false;
 
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -27,16 +28,23 @@ function report({ usage, kv_report }) {
   return element("dl", "report", ...Object.entries(fields).map(entry));
 }
 
+// Measuring lays the page out. Done for each token, it would leave a slow machine no time for Stop.
 function follow(change) {
-  const turns = byId("turns");
-  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  if (!scrollIsDue) {
+    const turns = byId("turns");
+    const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    scrollIsDue = true;
+    requestAnimationFrame(() => {
+      scrollIsDue = false;
+      if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+    });
+  }
   change();
-  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
 }
 
 async function ask(content, signal) {
-  const [reasoning, text] = [element("div", "reasoning"), element("div", "text")];
-  const answer = element("div", "turn assistant", reasoning, text);
+  const [reasoning, text] = [new Text(), new Text()];
+  const answer = element("div", "turn assistant", element("div", "reasoning", reasoning), element("div", "text", text));
   byId("turns").append(element("div", "turn user", content), answer);
   answer.scrollIntoView({ block: "nearest" });
   const [history, question] = [messages, { role: "user", content }];
@@ -45,8 +53,8 @@ async function ask(content, signal) {
     for await (const chunk of chunks(await call("v1/chat/completions", { method: "POST", body, signal }))) {
       follow(() => {
         const delta = chunk.choices[0]?.delta ?? {};
-        reasoning.append(delta.reasoning_content ?? "");
-        text.append(delta.content ?? "");
+        reasoning.appendData(delta.reasoning_content ?? "");
+        text.appendData(delta.content ?? "");
         if (chunk.kv_report) answer.append(report(chunk));
       });
     }
@@ -57,8 +65,8 @@ async function ask(content, signal) {
       return;
     }
   }
-  const reply = { role: "assistant", content: text.textContent };
-  history.push(question, reasoning.textContent ? { ...reply, reasoning_content: reasoning.textContent } : reply);
+  const reply = { role: "assistant", content: text.data };
+  history.push(question, reasoning.data ? { ...reply, reasoning_content: reasoning.data } : reply);
 }
 
 function setRunning(controller) {
