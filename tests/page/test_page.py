@@ -133,6 +133,29 @@ def test_a_burst_of_tokens_is_laid_out_by_the_frame_and_followed_to_its_end(page
     assert counts["LayoutCount"] < 200
 
 
+def test_a_reader_who_scrolls_up_between_a_token_and_its_frame_stays_there(page):
+    top = page.evaluate("""async () => {
+        let stream;
+        const [real, body] = [fetch, new ReadableStream({ start: (controller) => (stream = controller) })];
+        window.fetch = async (path, options) => (options.body ? new Response(body) : real(path, options));
+        const frame = () => new Promise(requestAnimationFrame);
+        const shown = (content) => new Promise((resolve) => {
+            new MutationObserver(resolve).observe(turns, { subtree: true, characterData: true });
+            const event = JSON.stringify({ choices: [{ delta: { content } }] });
+            stream.enqueue(new TextEncoder().encode(`data: ${event}\\n\\n`));
+        });
+        message.value = "Hello";
+        chat.requestSubmit();
+        await shown("word\\n".repeat(200)).then(frame);
+        const followed = turns.scrollTop;
+        await shown("more");
+        turns.scrollTop = 0;
+        await frame();
+        return { followed, left: turns.scrollTop };
+    }""")
+    assert top["followed"] > 0 and top["left"] == 0
+
+
 def test_a_tenant_chats_through_keep_alives_and_sees_no_workers(page):
     page.get_by_label("API key").fill("tenant")
     expect(page.get_by_text("shown with the admin key")).to_be_visible()

@@ -32,11 +32,12 @@ function report({ usage, kv_report }) {
 function follow(change) {
   if (!scrollIsDue) {
     const turns = byId("turns");
-    const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    const top = turns.scrollTop;
+    const wasAtEnd = turns.scrollHeight - top - turns.clientHeight < 40;
     scrollIsDue = true;
     requestAnimationFrame(() => {
       scrollIsDue = false;
-      if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+      if (wasAtEnd && turns.scrollTop >= top) turns.scrollTop = turns.scrollHeight;
     });
   }
   change();
