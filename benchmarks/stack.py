@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +15,16 @@ from typing import Any, Self, TypeVar
 import httpx
 import psutil
 
+from transom.serving.http import bind
+
 Value = TypeVar("Value")
+_reserved_ports = deque[socket.socket](maxlen=256)
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """It stays bound, or any connection could be given it before its server has started."""
+    _reserved_ports.append(bound := bind("127.0.0.1", 0))
+    return int(bound.getsockname()[1])
 
 
 def wait_for(condition: Callable[[], Value], seconds: float = 60) -> Value:
