@@ -50,24 +50,27 @@ def cluster(monkeypatch):
 
 
 def test_what_several_ranks_and_workers_write_stays_with_one_worker_even_when_it_moves(cluster):
-    workers = [[cluster(worker, head) for head in range(2)] for worker in range(3)]
+    workers = [[cluster(worker, head, 1024 * OBJECT_BYTES) for head in range(2)] for worker in range(3)]
+    conversations = range(72)  # a third are spread by a hash, and all go one way once in 8 million runs
     wait_for(lambda: {rank("holders") for ranks in workers for rank in ranks} == {6})
-    for conversation in range(18):
+    for conversation in conversations:
         for head in range(2):
             workers[0][head]("write", conversation, range(8), conversation)
             workers[1][head]("write", conversation, range(8, 12), 7)
 
     def homes():
-        found = [set.union(*(rank("workers_with", c, range(12)) for rank in workers[2])) for c in range(18)]
+        found = [
+            set.union(*(rank("workers_with", c, range(12)) for rank in workers[2])) for c in conversations
+        ]
         assert all(len(each) == 1 for each in found)
-        assert all(rank("is_whole", c, range(12)) for rank in workers[2] for c in range(18))
+        assert all(rank("is_whole", c, range(12)) for rank in workers[2] for c in conversations)
         return Counter(each.pop() for each in found)
 
-    assert list(homes().values()) == [6, 6, 6]
+    assert list(homes().values()) == [24, 24, 24]
     for rank in workers[0]:
         rank("vacate")
     assert workers[2][0]("holders") == workers[2][1]("holders") == 4
-    assert len(homes()) == 2 and min(homes().values()) > 6
+    assert len(homes()) == 2 and min(homes().values()) > 24
 
 
 def test_a_full_store_gives_up_its_oldest_conversations_for_those_of_a_holder_that_leaves(cluster):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from zlib import crc32
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from transom.transport.store.backend import Bytes
 
@@ -68,8 +68,8 @@ class Roster:
             return ()
         if endpoint in cards and cards[endpoint].worker in workers:
             first = names.index(cards[endpoint].worker)
-        else:  # what a holder leaves is spread over the rest
-            first = (crc32(f"{family} {endpoint}".encode()) if endpoint else family) % len(names)
+        else:  # what a holder leaves is spread over the rest. A CRC's low bits would keep it together.
+            first = (xxh3_64_intdigest(endpoint.encode(), family) if endpoint else family) % len(names)
         turn = family // len(names)
         segments = [each for name in _rotated(names, first) for each in _rotated(workers[name], turn)]
         return tuple(segments[:_MOST_PREFERENCES])
