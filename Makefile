@@ -8,8 +8,8 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest -q --durations=10
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 OLD_TRITON := .venv/triton-3.6
-MOONCAKE_TESTS := tests/mooncake
-NEED_PROGRAMS := $(addprefix --ignore ,$(MOONCAKE_TESTS) tests/cluster tests/page tests/proxy tests/soak)
+MOONCAKE_TESTS := tests/system/mooncake
+NEED_PROGRAMS := --ignore tests/system
 IMAGE ?= transom
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/transom/Chart.yaml)
 TARGETS ?= router cpu cuda
@@ -49,19 +49,19 @@ test-mooncake: mooncake
 
 # It takes 20 minutes, or SOAK_MINUTES.
 soak: mooncake
-	$(BIN)/pytest -q -s tests/soak $(ARGS)
+	$(BIN)/pytest -q -s tests/system/soak $(ARGS)
 
 # It needs Chromium on PATH, or named by CHROMIUM.
 test-page: $(INSTALLED)
-	$(BIN)/pytest -q tests/page $(ARGS)
+	$(BIN)/pytest -q tests/system/page $(ARGS)
 
 # It needs nginx, and mostly waits.
 test-proxy: $(INSTALLED)
-	$(BIN)/pytest -q tests/proxy $(ARGS)
+	$(BIN)/pytest -q tests/system/proxy $(ARGS)
 
 # It needs root, and what .ci/install-cluster-tools installs.
 test-cluster: $(INSTALLED)
-	$(PYTEST) -rP --show-capture=stdout tests/cluster $(ARGS)
+	$(PYTEST) -rP --show-capture=stdout tests/system/cluster $(ARGS)
 
 images:
 	for target in $(TARGETS); do \

@@ -6,14 +6,14 @@ Only pages are counted, so this needs no weights and no GPU: python -m benchmark
 from dataclasses import replace
 from itertools import product
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.checkpoint.spec import parse_spec
 from transom.engine.share import fullest_layout
-from transom.engine.sizing import size_scheduler
 from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
-from transom.scheduler.drafting import MOST_DRAFTS
-from transom.spec import parse_spec
+from transom.settings.engine import DEFAULT_CHUNK_SIZES, MOST_DRAFTS, EngineConfig
+from transom.settings.sizing import size_scheduler
+from transom_decode import DECODE
 
 MEMORY = 400 << 30
 _PRO_FULL_LAYERS = (0, 7, 15, 23, 31, 39, 47, 55, 62, 69)
@@ -46,7 +46,7 @@ def admitted(context: int, *, drafts: int = 0, all_full: bool = False) -> tuple[
         every_layer = layout.full_page_bytes + layout.window_page_bytes
         layout = replace(layout, window=None, full_page_bytes=every_layer, window_page_bytes=0)
     sizes, limits = size_scheduler(
-        spec, layout, "decode", config, MEMORY, DEFAULT_CHUNK_SIZES["cuda"], ranks=RANKS
+        spec, layout, DECODE, config, MEMORY, DEFAULT_CHUNK_SIZES["cuda"], ranks=RANKS
     )
     cache, position = KVCache(layout, sizes), layout.prefilled(context)
     for running in range(limits.max_running):

@@ -15,11 +15,13 @@ import torch
 
 from benchmarks.tiers import write_model
 from transom.engine.build import build_engine
-from transom.engine.config import EngineConfig
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kv.cache import KVCache
-from transom.scheduler.prefill import PrefillScheduler
-from transom.wire.messages import Prefill, Ticket, pack_tokens
+from transom.kv.keys import pack_tokens
+from transom.scheduler.roles.prefill import PrefillScheduler
+from transom.settings.engine import EngineConfig
+from transom.wire.messages import Prefill, Ticket
+from transom_prefill import PREFILL
 
 _STRETCH, _LONGEST = 8 << 10, 80 << 10
 
@@ -29,7 +31,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with TemporaryDirectory() as folder:
         write_model(Path(folder))
-        engine = build_engine(Path(folder), "prefill", EngineConfig(device="cpu"))
+        engine = build_engine(Path(folder), PREFILL, EngineConfig(device="cpu"))
     scheduler = PrefillScheduler(
         KVCache(engine.layout, engine.sizes), engine.scheduler_config, time.monotonic
     )

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.plans import add_common_options, print_heads, print_row, run_all, sessions_of
-from transom.engine.config import SchedulingConfig
+from transom.checkpoint.hub import fetch_config
+from transom.checkpoint.spec import parse_spec, read_json
 from transom.kv.layout import KVLayout
-from transom.models.source import fetch_config
-from transom.spec import parse_spec, read_json
-from transom_cli.load.settings import LoadSettings
-from transom_cli.load.summary import Summary
-from transom_cli.load.traces import Session, Turn
-from transom_cli.load.workload import Workload
+from transom.settings.engine import SchedulingConfig
+from transom_cli.bench.settings import LoadSettings
+from transom_cli.bench.summary import Summary
+from transom_cli.bench.traces import Session, Turn
+from transom_cli.bench.workload import Workload
 from transom_cli.plan.planner import Planner
 from transom_cli.plan.settings import FleetSettings
 

@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from transom.engine.config import SchedulingConfig
-from transom_cli.load.summary import Summary
-from transom_cli.load.traces import Session, read_trace
+from transom.settings.engine import SchedulingConfig
+from transom_cli.bench.summary import Summary
+from transom_cli.bench.traces import Session, read_trace
 
 Run = TypeVar("Run")
 

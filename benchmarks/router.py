@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -21,19 +22,21 @@ import httpx
 
 from benchmarks.capacity import HYBRID, MIMO_V25_PRO
 from benchmarks.stack import Stack, free_port, wait_for
+from transom.checkpoint.hub import fetch_model
+from transom.checkpoint.spec import read_json
 from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
-from transom.kv.keys import page_keys, root_key
-from transom.models.source import fetch_model
-from transom.scheduler.config import SchedulerConfig
-from transom.spec import read_json
-from transom.wire.messages import Role, Ticket, pack_tokens
+from transom.kv.keys import pack_tokens, page_keys, root_key
+from transom.settings.limits import SchedulerConfig
+from transom.wire.messages import Sampling, Ticket
+from transom.wire.status import Role
 from transom_cli.main import DEFAULT_MODEL
 from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.cost import GPUS, CostModel
-from transom_router.placement import Need, Placer
+from transom_router.fleet.flight import Flight
+from transom_router.fleet.placement import Placer
+from transom_router.fleet.worker import Job
 from transom_router.settings import RouterSettings
-from transom_router.worker import Job
 
 PROMPT_TOKENS = 128 << 10
 _IDLE_SECONDS = 10
@@ -64,10 +67,10 @@ def time_placement() -> list[float]:
         for number in range(_QUEUED_PROMPTS):
             queued = keys[: rng.randrange(1024)] + others[:1024]
             domain.jobs[Ticket(str(number), 0)] = Job(64 * len(queued), 0, rng.random(), queued)
-    seconds = []
+    flight, seconds = Flight(array("I", tokens), Sampling(1024)), []
     for _ in range(200):
         began = time.perf_counter()
-        assert Placer(fleet).place(Need(tokens, "", 1024))
+        assert Placer(fleet).place(flight)
         seconds.append(time.perf_counter() - began)
     return seconds
 

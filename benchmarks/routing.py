@@ -14,12 +14,12 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.plans import print_table, sessions_of
-from transom.engine.config import SchedulingConfig
-from transom.models.source import fetch_config
-from transom.spec import parse_spec, read_json
-from transom_cli.load.settings import LoadSettings
-from transom_cli.load.summary import Summary, measured, percentiles
-from transom_cli.load.workload import Workload
+from transom.checkpoint.hub import fetch_config
+from transom.checkpoint.spec import parse_spec, read_json
+from transom.settings.engine import SchedulingConfig
+from transom_cli.bench.settings import LoadSettings
+from transom_cli.bench.summary import Summary, measured, percentiles
+from transom_cli.bench.workload import Workload
 from transom_cli.plan.planner import Planner
 from transom_cli.plan.settings import FleetSettings, PolicyName
 

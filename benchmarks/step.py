@@ -18,15 +18,18 @@ import torch
 
 from benchmarks.tiers import write_model
 from transom.engine.build import Engine, build_engine
-from transom.engine.config import EngineConfig
-from transom.engine.loop import EngineLoop
 from transom.garbage import settle_collector
 from transom.kv.cache import KVCache
-from transom.scheduler.decode import DecodeScheduler
-from transom.scheduler.outcome import Outcome
-from transom.scheduler.step import Launch, Work
+from transom.kv.keys import pack_tokens
+from transom.scheduler.loop import EngineLoop
+from transom.scheduler.roles.decode import DecodeScheduler
+from transom.settings.engine import EngineConfig
 from transom.wire.codec import encode
-from transom.wire.messages import Generate, Load, Message, Sampling, Ticket, Watch, pack_tokens
+from transom.wire.messages import Generate, Message, Sampling, Ticket, Watch
+from transom.wire.outcome import Outcome
+from transom.wire.status import Load
+from transom.wire.work import Launch, Work
+from transom_decode import DECODE
 
 BATCH, _STEPS, _OWN_TOKENS = 256, 512, 64
 _ROUNDS, _CONTEXTS = 5, (1 << 10, 16 << 10, 120 << 10)
@@ -70,7 +73,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         write_model(Path(folder))
         engine = build_engine(
-            Path(folder), "decode", EngineConfig(device="cpu", threads=1, kv_memory="16GiB", chunk_size=8192)
+            Path(folder), DECODE, EngineConfig(device="cpu", threads=1, kv_memory="16GiB", chunk_size=8192)
         )
     model, logits = engine.runner.model, torch.randn(BATCH, engine.spec.vocab_size)
     head = replace(model.head, linear=lambda x, residual=None: logits[: len(x)].clone())

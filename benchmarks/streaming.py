@@ -20,26 +20,16 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from benchmarks.stack import free_port
+from transom.checkpoint.hub import fetch_model
+from transom.checkpoint.spec import ModelSpec, read_spec
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
-from transom.models.source import fetch_model
 from transom.serving import http
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
-from transom.serving.settings import ServiceSettings
-from transom.spec import ModelSpec, read_spec
+from transom.settings.service import ServiceSettings
 from transom.wire.codec import decode, encode
-from transom.wire.messages import (
-    Changes,
-    EngineInfo,
-    Generate,
-    Hit,
-    Load,
-    RankMemory,
-    Started,
-    Ticket,
-    Tokens,
-    Watch,
-)
+from transom.wire.messages import Changes, Generate, Hit, Started, Ticket, Tokens, Watch
+from transom.wire.status import EngineInfo, Load, RankMemory
 from transom_cli.main import DEFAULT_MODEL
 
 CONNECTIONS, STEPS = 512, 400

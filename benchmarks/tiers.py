@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
 from benchmarks.stack import Stack, wait_for
+from transom.checkpoint.spec import read_spec
 from transom.kv.layout import KVLayout
-from transom.spec import read_spec
 
 PROMPT_TOKENS = 32 << 10
 _FULL_LAYERS = (0, 5, 11, 17, 23, 29, 35, 41, 47)

@@ -20,14 +20,14 @@ def device():
 
 @pytest.fixture(scope="session")
 def mimo():
-    from tests import small_mimo
+    from tests.seeded import small_mimo
 
     return small_mimo.build_model()
 
 
 @pytest.fixture(scope="session")
 def mimo_folder(mimo, tmp_path_factory):
-    from tests import small_mimo
+    from tests.seeded import small_mimo
 
     return small_mimo.save(mimo, tmp_path_factory.mktemp("small-mimo"))
 
@@ -35,14 +35,14 @@ def mimo_folder(mimo, tmp_path_factory):
 @pytest.fixture(scope="session")
 def drafter():
     """The small MiMo with random draft layers."""
-    from tests import drafting_mimo
+    from tests.seeded import drafting_mimo
 
     return drafting_mimo.build_model()
 
 
 @pytest.fixture(scope="session")
 def drafter_folder(drafter, tmp_path_factory):
-    from tests import drafting_mimo
+    from tests.seeded import drafting_mimo
 
     return drafting_mimo.save(drafter, tmp_path_factory.mktemp("drafter"))
 
@@ -50,7 +50,7 @@ def drafter_folder(drafter, tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_folder(tmp_path_factory):
     """A MiMo whose drafts are mostly right, if its draft layers have their window."""
-    from tests import drafting_mimo
+    from tests.seeded import drafting_mimo
 
     return drafting_mimo.save(drafting_mimo.train(), tmp_path_factory.mktemp("trained"))
 
@@ -58,13 +58,13 @@ def trained_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def agent_folder(tmp_path_factory):
     """MiMo's chat format, with untrained weights."""
-    from tests import agent_mimo
+    from tests.seeded import agent_mimo
 
     return agent_mimo.save(agent_mimo.build_model(), tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    from transom.models.source import fetch_model
+    from transom.checkpoint.hub import fetch_model
 
     return fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)

@@ -19,12 +19,13 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import own_tokens, seeded_rank
 from transom.engine import build
 from transom.engine.build import Engine
-from transom.engine.config import STEPS_IN_FLIGHT, EngineConfig
-from transom.engine.graph_plan import GraphPlan, plan_graphs
+from transom.engine.step.graph_plan import GraphPlan, plan_graphs
 from transom.kv.cache import KVCache
-from transom.scheduler.decode import DecodeScheduler
-from transom.scheduler.step import StepResult
-from transom.wire.messages import Failed, Generate, Sampling, Ticket, Tokens, pack_tokens
+from transom.kv.keys import pack_tokens
+from transom.scheduler.roles.decode import DecodeScheduler
+from transom.settings.engine import STEPS_IN_FLIGHT, EngineConfig
+from transom.wire.messages import Failed, Generate, Sampling, Ticket, Tokens
+from transom.wire.work import StepResult
 
 
 class Difference(NamedTuple):

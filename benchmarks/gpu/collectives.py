@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from benchmarks.gpu.machine import Machine
-from transom.engine.device import choose_device, cuda_recorder, use_in_this_thread
+from transom.kernels.device import choose_device, cuda_recorder, use_in_this_thread
 
 _MOST_RANKS, _LINES, _WIDTH = 8, 32, 4096
 

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from transom.engine.build import Engine, build_engine
-from transom.engine.config import EngineConfig
-from transom.engine.device import choose_device
+from transom.kernels.device import choose_device
 from transom.kernels.operands import FP8
 from transom.models.checkpoint import Checkpoint
 from transom.models.parallel import Group, Mesh
-from transom.scheduler.drafting import MOST_DRAFTS
-from transom.wire.messages import Role
+from transom.settings.engine import MOST_DRAFTS, EngineConfig
+from transom.wire.status import Role
 from transom_cli.checkpoint.config import Config, model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
+from transom_decode import DECODE
+from transom_prefill import PREFILL
 
 LAYERS = 48
 _PUBLISHED_SIZES: Config = {
@@ -38,6 +39,7 @@ _PUBLISHED_SIZES: Config = {
 }
 _FP8_DEVIATION = 32  # overflow is 14 deviations away
 # Attention is sharp, so that the context matters. A state stays its token's own, so that routing spreads.
+_ROLES = {role.name: role for role in (PREFILL, DECODE)}
 _GAINS = {"qkv_proj": 1.7, "down_proj": 0.25}
 
 
@@ -52,7 +54,8 @@ def seeded_rank(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(seeded_config(layers, toy)))
-        return build_engine(folder, role, config, stubbed_mesh(config, rank), checkpoint=checkpoint)
+        mesh = stubbed_mesh(config, rank)
+        return build_engine(folder, _ROLES[role], config, mesh, checkpoint=checkpoint)
 
 
 def own_tokens(engine: Engine) -> range:

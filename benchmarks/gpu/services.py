@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gpu.machine import Machine
 from benchmarks.stack import Stack, wait_for
-from transom.engine.config import TICK_SECONDS
+from transom.settings.engine import TICK_SECONDS
 
 # Half of the GPU is left for the tests that run beside them.
 _FLAGS = ("--graphs=on", "--drafting=always", "--local-prefill-tokens=0", "--gpu-share=0.5")

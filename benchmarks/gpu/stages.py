@@ -18,18 +18,9 @@ _KERNEL_TESTS = [
     f"tests/kernels/test_{name}.py" for name in ("triton", "triton_products", "triton_fp8_kv", "sample")
 ]
 _ENGINE_TESTS = [
-    f"tests/engine/test_{name}.py"
-    for name in (
-        "exact_output",
-        "graphs",
-        "tiers",
-        "drafts",
-        "sampler",
-        "published",
-        "options",
-        "gemma",
-        "checkpoints",
-    )
+    *(f"tests/engine/test_{name}.py" for name in ("exact_output", "tiers", "options")),
+    *("tests/engine/step", "tests/engine/sampling/test_sampler.py"),
+    *(f"tests/models/test_{name}.py" for name in ("published", "gemma", "checkpoints")),
 ]
 _PRODUCTION = "full_size or captured or self_check_passes"
 _MOST_WORKERS = 12  # each holds a CUDA context, and a few GiB at times
@@ -75,7 +66,7 @@ class Planner(NamedTuple):
         return [[self.job("tiles", 360, "--seconds", "330")]]
 
     def services(self) -> Lanes:
-        files = ["tests/towers/test_mimo_embed.py", "tests/engine/test_guides.py"]
+        files = ["tests/models/towers/test_mimo_embed.py", "tests/engine/sampling/test_guides.py"]
         chosen = "on_the_device or test_guides"
         return [
             [self.job("services", 220)],

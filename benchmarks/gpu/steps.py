@@ -18,12 +18,13 @@ from torch.profiler import profile
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import LAYERS, own_tokens, seeded_rank
 from transom.engine.build import Engine
-from transom.engine.config import STEPS_IN_FLIGHT, EngineConfig
 from transom.engine.share import rank_share
 from transom.kv.layout import POOLS
 from transom.models.load import weight_bytes
-from transom.scheduler.step import NO_PAGES, Row, Step, StepResult
-from transom.wire.messages import Role, Sampling
+from transom.settings.engine import STEPS_IN_FLIGHT, EngineConfig
+from transom.wire.messages import Sampling
+from transom.wire.status import Role
+from transom.wire.work import NO_PAGES, Row, Step, StepResult
 
 GREEDY, TOP_P = Sampling(1 << 20), Sampling(1 << 20, temperature=1.0, top_p=0.95)
 _GRAPHS: dict[str, Literal["on", "off"]] = {"replayed": "on", "eager": "off"}

@@ -12,17 +12,17 @@ import torch
 
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import SeededCheckpoint, seeded_config
-from transom.engine.device import choose_dtype
-from transom.models.source import AUDIO_TOKENIZER_FILES
+from transom.checkpoint.hub import AUDIO_TOKENIZER_FILES
+from transom.checkpoint.spec import parse_spec
+from transom.kernels.device import choose_dtype
 from transom.models.towers.memory import reserve_peak
 from transom.models.towers.mimo_v2 import MimoTowers
 from transom.models.towers.plan import Batch, Towers
 from transom.models.towers.reader import Built, Loader, Reader
 from transom.models.towers.settings import TowerSettings
-from transom.spec import parse_spec
 from transom.wire.media import MediaOptions
 from transom_cli.checkpoint.tower_config import AUDIO_TOKENIZER, PREPROCESSOR
-from transom_encoder.files.sound import MOST_RATE
+from transom_encoder.files.limits import MOST_RATE
 from transom_encoder.settings import MediaSettings
 
 _PUBLISHED_SIZES: dict[str, dict[str, object]] = {

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.machine import Machine
-from transom.engine.device import use_in_this_thread
-from transom.scheduler.outcome import Outcome
-from transom.scheduler.step import Introduce, Read
-from transom.serving.vital import run_and_exit
+from transom.kernels.device import use_in_this_thread
 from transom.transport.agent import Agent
 from transom.transport.reader import PageReader
+from transom.vital import run_and_exit
+from transom.wire.outcome import Outcome
+from transom.wire.work import Introduce, Read
 
 _PAGE_BYTES = 9 * 64 * 320 * 2  # the full layers of a tp-8 rank of MiMo-V2.5
 _POOL_PAGES, _READ_PAGES, _REPEATS = 8192, (1, 64, 2048), 3

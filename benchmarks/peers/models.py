@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from transom.models.source import fetch_model
+from transom.checkpoint.hub import fetch_model
+from transom_cli.bench.conversations import WORDS
 from transom_cli.checkpoint.config import model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.tensors import seeded_tensors
-from transom_cli.load.conversations import WORDS
 from transom_cli.main import DEFAULT_MODEL
 
 

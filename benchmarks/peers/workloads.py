@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from transom_cli.load.conversations import WORDS
+from transom_cli.bench.conversations import WORDS
 
 CONVERSATIONS, TURNS = 16, 4
 SYSTEM_TOKENS, MESSAGE_TOKENS, ANSWER_TOKENS = 2048, 128, 32

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 from rich.console import Console
 
-from transom_cli.load.settings import Target
+from transom_cli.bench.settings import Target
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
 _notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

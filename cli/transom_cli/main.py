@@ -14,16 +14,19 @@ import uvloop
 from cyclopts import App, Parameter
 from cyclopts.config import Env
 
-from transom.engine.config import DeviceConfig, EngineConfig, SchedulingConfig
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.serving.logs import configure_logging
-from transom.serving.settings import ServiceSettings
-from transom.wire.messages import NixlBackend, Role
+from transom.settings.engine import DeviceConfig, EngineConfig, SchedulingConfig
+from transom.settings.role import WorkerRole
+from transom.settings.service import ServiceSettings
+from transom.wire.status import NixlBackend, Role
+from transom_cli.bench.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.checkpoint.settings import CheckpointSettings
-from transom_cli.credentials import refuse_blank_variables
-from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings, Target
 from transom_cli.plan.settings import FleetSettings
+from transom_cli.serve.credentials import refuse_blank_variables
+from transom_decode import DECODE
 from transom_encoder.settings import MediaSettings
+from transom_prefill import PREFILL
 from transom_router.settings import KubernetesSettings, RouterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,6 +67,13 @@ def _prepare(name: str, model: str, service: ServiceSettings) -> ServiceSettings
     return settle_commit(model, service)
 
 
+def _run_worker(role: WorkerRole, model: str, service: ServiceSettings, engine: EngineConfig) -> int:
+    from transom.worker.holder import HolderFront
+
+    service = _prepare(role.name, model, service)
+    return uvloop.run(HolderFront(role.name, service).run(role.engine_module, model, engine))
+
+
 @app.command
 def serve(
     model: Model = DEFAULT_MODEL,
@@ -102,7 +112,7 @@ def serve(
     decode_dp
         The decode workers' --dp.
     """
-    from transom_cli.supervisor import supervise
+    from transom_cli.serve.supervisor import supervise
 
     configure_logging("serve", service)
     sizes: dict[Role, tuple[int | None, ...]] = {
@@ -157,19 +167,13 @@ def router(
 @app.command
 def prefill(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine: Engine = _ENGINE) -> int:
     """Run a prefill worker."""
-    from transom_prefill.front import run
-
-    service = _prepare("prefill", model, service)
-    return uvloop.run(run(model, service, engine))
+    return _run_worker(PREFILL, model, service, engine)
 
 
 @app.command
 def decode(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine: Engine = _ENGINE) -> int:
     """Run a decode worker."""
-    from transom_decode.front import run
-
-    service = _prepare("decode", model, service)
-    return uvloop.run(run(model, service, engine))
+    return _run_worker(DECODE, model, service, engine)
 
 
 @app.command
@@ -181,7 +185,7 @@ def encoder(
     media: Media = _MEDIA,
 ) -> None:
     """Run an encoder of images, video and audio."""
-    from transom.serving.vital import run_and_exit
+    from transom.vital import run_and_exit
     from transom_encoder.service import Encoder
 
     service = _prepare("encoder", model, service)
@@ -234,7 +238,7 @@ def bench(
     output: Output = _OUTPUT,
 ) -> int:
     """Measure any OpenAI-compatible server, with multi-turn conversations or a trace."""
-    from transom_cli.bench import run_bench
+    from transom_cli.bench.run import run_bench
 
     return run_bench(trace or [], target, load, made_up, output)
 

@@ -6,14 +6,16 @@ from unittest.mock import patch
 
 import torch
 
-from tests.control.frames import free_pages
+from tests.scheduler.frames import free_pages
 from transom.engine.build import build_engine
-from transom.engine.config import EngineConfig
 from transom.kv.cache import KVCache
+from transom.kv.keys import pack_tokens
 from transom.models.layers import Decoder, Head
-from transom.scheduler.decode import DecodeScheduler
-from transom.scheduler.step import Compile
-from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens, pack_tokens
+from transom.scheduler.roles.decode import DecodeScheduler
+from transom.settings.engine import EngineConfig
+from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens
+from transom.wire.work import Compile
+from transom_decode import DECODE
 
 
 class LocalEngine:
@@ -28,7 +30,7 @@ class LocalEngine:
             "max_running": 16,
             "host_kv_memory": "0",
         }
-        engine = build_engine(folder, "decode", EngineConfig(**defaults | settings))
+        engine = build_engine(folder, DECODE, EngineConfig(**defaults | settings))
         self.runner, self.cache = engine.runner, KVCache(engine.layout, engine.sizes)
         self.scheduler = DecodeScheduler(self.cache, engine.scheduler_config, lambda: 0.0, start_read=None)
         self.hits, self.updates = [], []

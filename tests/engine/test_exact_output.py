@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 
-from tests import small_mimo
 from tests.engine.local import LocalEngine
-from tests.oracle import assert_greedy, output_logits, random_tokens, shortfalls
+from tests.seeded import small_mimo
+from tests.seeded.oracle import assert_greedy, output_logits, random_tokens, shortfalls
 from transom.wire.messages import Hit, Sampling
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from tests import published_mimo, small_mimo
 from tests.engine.local import LocalEngine
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded import published_mimo, small_mimo
+from tests.seeded.oracle import assert_greedy, random_tokens
+from transom.checkpoint.spec import parse_spec
 from transom.engine.build import _require_room
-from transom.engine.config import EngineConfig
-from transom.engine.device import require_fp8
 from transom.errors import SetupError
-from transom.spec import parse_spec
+from transom.kernels.device import require_fp8
+from transom.settings.engine import EngineConfig
 
 PROMPT = random_tokens(90, seed=0)
 

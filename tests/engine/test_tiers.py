@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import small_mimo
 from tests.engine.local import LocalEngine
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded import small_mimo
+from tests.seeded.oracle import assert_greedy, random_tokens
 from transom.kv.layout import KVLayout
 from transom.wire.messages import Hit, Sampling
 

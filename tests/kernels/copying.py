@@ -1,6 +1,6 @@
 import torch
 
-from transom.engine.device import allocate_pinned
+from transom.kernels.device import allocate_pinned
 from transom.kernels.reference import Kernels
 
 

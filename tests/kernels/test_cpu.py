@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.kernels.copying import assert_copies_pages
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.operands import FP8, Fp8Weight, Routing
 from transom.kernels.paged import allocate_pool
 from transom.kernels.reference import Kernels
-from transom.spec import AttentionShape
 
 CPU = torch.device("cpu")
 # Vector width follows the instruction set, so narrower machines are tested by switching features off.

@@ -8,6 +8,7 @@ import torch
 
 from tests.kernels.copying import assert_copies_pages
 from tests.kernels.interpreting import skip_discarded_overflow_checks  # noqa: F401
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
 from transom.kernels.paged import LayerKV
 from transom.kernels.reference import Kernels
@@ -15,7 +16,6 @@ from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS
 from transom.kernels.triton.geometry import SHORT_WINDOW
 from transom.kernels.triton.tuning import Card
-from transom.spec import AttentionShape
 
 ON_GPU = torch.cuda.is_available()
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter gets bfloat16 products wrong

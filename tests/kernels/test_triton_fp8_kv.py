@@ -13,14 +13,14 @@ from tests.kernels.test_triton import (
     needs_fp8,
     needs_gpu,
 )
-from transom.engine.device import allocate_pinned
+from transom.checkpoint.spec import AttentionShape
 from transom.errors import SetupError
 from transom.kernels.check import Span, assert_matches_reference, make_case
+from transom.kernels.device import allocate_pinned
 from transom.kernels.operands import FP8, FP8_MAX
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.tuning import Card
-from transom.spec import AttentionShape
 
 pytestmark = needs_fp8
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])

@@ -11,8 +11,18 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests import agent_mimo
-from tests.agent_mimo import ANSWER, CALLS, FUNCTIONS, PREFACE, QUESTION, RESULTS, SYSTEM, THOUGHTS, TOOLS
+from tests.seeded import agent_mimo
+from tests.seeded.agent_mimo import (
+    ANSWER,
+    CALLS,
+    FUNCTIONS,
+    PREFACE,
+    QUESTION,
+    RESULTS,
+    SYSTEM,
+    THOUGHTS,
+    TOOLS,
+)
 from tests.services.server import SMALL, Server, cached
 
 PAGE, SALTS = 8, count()

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.oracle import random_tokens
+from tests.seeded.oracle import random_tokens
 from tests.services.server import SMALL, Server, cached, ids
 
 HELLO = [{"role": "user", "content": "Hello"}]

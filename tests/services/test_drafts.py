@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.drafting_mimo import DRAFTS, continuation, prompt
+from tests.seeded.drafting_mimo import DRAFTS, continuation, prompt
 from tests.services.server import SMALL, Server, cached, ids
 
 EARLY, ALL = 128, 384

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.stack import wait_for
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, cached, ids
+from transom.checkpoint.hub import fetch_model
+from transom.checkpoint.spec import read_spec
 from transom.kv.layout import KVLayout
-from transom.models.source import fetch_model
-from transom.spec import read_spec
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 

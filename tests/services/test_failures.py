@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
 SEEDS = count()

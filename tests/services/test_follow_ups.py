@@ -7,7 +7,7 @@ from string import ascii_lowercase
 import pytest
 from transformers import AutoTokenizer
 
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
 
 PAGE, ANSWER_TOKENS = 16, 470

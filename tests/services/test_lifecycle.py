@@ -13,12 +13,12 @@ from tests.services.server import SMALL, Server, engine_of, frozen, is_ready
 from transom.errors import SetupError
 from transom.serving.link import NOT_LISTENING
 from transom.serving.logs import configure_logging
-from transom.serving.settings import ServiceSettings
-from transom.serving.shared_memory import require_shared_memory
-from transom_router.drain import Drain
-from transom_router.fleet import Fleet
-from transom_router.readiness import Readiness
-from transom_router.worker import Worker
+from transom.settings.service import ServiceSettings
+from transom.worker.shared_memory import require_shared_memory
+from transom_router.fleet.members import Fleet
+from transom_router.fleet.worker import Worker
+from transom_router.http.drain import Drain
+from transom_router.http.readiness import Readiness
 
 SERVICE_LINKS = {
     "TRANSOM_PORT": "tcp://10.96.0.7:8000",

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.media.samples import clip, image_file, picture, slow_video, sound_file, tone, video_file
-from tests.media.web import part, site, text
+from tests.encoder.samples import clip, image_file, picture, slow_video, sound_file, tone, video_file
+from tests.encoder.web import part, site, text
 from tests.services.server import SMALL, Server, cached, engine_of, frozen, ids
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.oracle import random_tokens
+from tests.seeded.oracle import random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
 SALTS = count()

@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.oracle import random_tokens
+from tests.seeded.oracle import random_tokens
 from tests.services.server import SMALL, TRANSOM, Server, frozen, ranks_of
 from tests.services.sockets import listening_beyond_loopback
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 from transom_cli.main import main
-from transom_cli.private_store import clear_abandoned, private_store
+from transom_cli.serve.private_store import clear_abandoned, private_store
 
 PROMPT = random_tokens(100, seed=0)
 SECRETS = {"TRANSOM_API_KEY": "none", "TRANSOM_ADMIN_KEY": "boss", "TRANSOM_INTERNAL_SECRET": "hush"}

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import Gemma3ForCausalLM, Gemma3TextConfig, PreTrainedTokenizerFast
 
-from tests import small_mimo
-from tests.engine import test_gemma
+from tests.models import test_gemma
+from tests.seeded import small_mimo
 from tests.services.server import SMALL, Server, ids
 
 TURNS = """

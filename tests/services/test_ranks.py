@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests import published_mimo
 from tests.engine.local import LocalEngine
-from tests.oracle import assert_greedy, output_logits, random_tokens
+from tests.seeded import published_mimo
+from tests.seeded.oracle import assert_greedy, output_logits, random_tokens
 from tests.services.server import SMALL, Server, cached, frozen, ids, is_ready, ranks_of
 from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling

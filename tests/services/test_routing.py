@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, run
 
 MEMORY = "--kv-memory=6MiB"

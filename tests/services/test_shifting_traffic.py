@@ -1,7 +1,7 @@
 """With no flag that tunes the cache, memory passes from windows to full pages and back."""
 
-from tests import small_mimo
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded import small_mimo
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
 
 TOKENS = 2

@@ -6,11 +6,11 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import SmolVLMForConditionalGeneration
 
-from tests.media.samples import image_file, picture, video_file
-from tests.media.web import part, text
-from tests.oracle import TIE, shortfalls
+from tests.encoder.samples import image_file, picture, video_file
+from tests.encoder.web import part, text
+from tests.models.towers import small_smolvlm
+from tests.seeded.oracle import TIE, shortfalls
 from tests.services.server import SMALL, Server, ids
-from tests.towers import small_smolvlm
 
 
 @torch.inference_mode()

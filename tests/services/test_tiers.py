@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from benchmarks.stack import wait_for
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, cached, engine_of, ids
 from tests.services.tiers import Model
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.media.samples import image_file, picture
-from tests.media.web import part, text
-from tests.oracle import random_tokens
+from tests.encoder.samples import image_file, picture
+from tests.encoder.web import part, text
+from tests.seeded.oracle import random_tokens
 from tests.services.server import SMALL, TRANSOM, Server, cached, ids
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint

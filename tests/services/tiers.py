@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.oracle import assert_greedy, random_tokens
+from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
+from transom.checkpoint.hub import fetch_model
+from transom.checkpoint.spec import read_spec
 from transom.kv.layout import KVLayout
-from transom.models.source import fetch_model
-from transom.spec import read_spec
 
 TOKENS = 16
 TIERS = ("device", "host", "store", "rebuilt")

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from transom.engine.device import download
+from transom.kernels.device import download
 from transom.models.moe import MixtureOfExperts
 from transom.models.parallel import Group
-from transom.wire.messages import ExpertUse
+from transom.wire.status import ExpertUse
 
 
 class ExpertMeter:

@@ -9,8 +9,22 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, EngineConfig
-from transom.engine.device import (
+from transom.checkpoint.files import weight_files, weights_digest
+from transom.checkpoint.spec import ModelSpec, read_spec
+from transom.engine.hardware.memory import (
+    affordable_running,
+    is_out_of_memory,
+    measure_room,
+    require_spare,
+    taken_of_gpu,
+)
+from transom.engine.hardware.numa import bind_to_gpu
+from transom.engine.readiness import check_kernels, warm_up
+from transom.engine.runner import ModelRunner
+from transom.engine.share import apply_options, fullest_layout, rank_share
+from transom.engine.step.graph_plan import plan_graphs
+from transom.errors import SetupError
+from transom.kernels.device import (
     choose_device,
     choose_dtype,
     choose_kv_dtype,
@@ -19,34 +33,20 @@ from transom.engine.device import (
     require_fp8,
     use_in_this_thread,
 )
-from transom.engine.graph_plan import plan_graphs
-from transom.engine.memory import (
-    affordable_running,
-    is_out_of_memory,
-    measure_room,
-    require_spare,
-    taken_of_gpu,
-)
-from transom.engine.numa import bind_to_gpu
-from transom.engine.readiness import check_kernels, warm_up
-from transom.engine.runner import ModelRunner
-from transom.engine.share import apply_options, fullest_layout, rank_share
-from transom.engine.sizing import choose_max_running, size_scheduler, wanted_context
-from transom.errors import SetupError
-from transom.flags import parse_bucket
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
 from transom.kv.frames import NO_ARENA, ArenaSize
 from transom.kv.layout import KVLayout, PoolName
 from transom.models.checkpoint import Checkpoint
-from transom.models.files import weight_files, weights_digest
 from transom.models.layers import Decoder
 from transom.models.load import count_draft_layers, load_model, weight_bytes
 from transom.models.parallel import Heads, Mesh
-from transom.scheduler.config import SchedulerConfig
-from transom.spec import ModelSpec, read_spec
+from transom.settings.engine import DEFAULT_CHUNK_SIZES, EngineConfig
+from transom.settings.flags import parse_bucket
+from transom.settings.limits import SchedulerConfig
+from transom.settings.role import WorkerRole
+from transom.settings.sizing import choose_max_running, size_scheduler, wanted_context
 from transom.wire.media import WORKER_PAGES
-from transom.wire.messages import Role
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Engine:
 
 def build_engine(
     folder: Path,
-    role: Role,
+    role: WorkerRole,
     config: EngineConfig,
     mesh: Mesh | None = None,
     least: Callable[[int], int] = int,
@@ -132,16 +132,16 @@ def _start_runner(
     model: Decoder,
     kernels: Kernels,
     spec: ModelSpec,
-    role: Role,
+    role: WorkerRole,
     config: EngineConfig,
     sizes: ArenaSize,
     limits: SchedulerConfig,
 ) -> ModelRunner:
-    runner, samples = ModelRunner(model, kernels, spec, sizes, limits, config), role == "decode"
-    if plan := plan_graphs(kernels, runner.device, config, limits, spec.draft_layers, samples=samples):
+    runner = ModelRunner(model, kernels, spec, sizes, limits, config)
+    if plan := plan_graphs(kernels, runner.device, config, limits, spec.draft_layers, samples=role.samples):
         runner.capture_graphs(plan)
     if kernels.name != "triton" or runner.device.type == "cuda":  # the interpreter compiles nothing
-        warm_up(runner, limits, samples=samples)  # last, since a capture gives cached memory back
+        warm_up(runner, limits, samples=role.samples)  # last, since a capture gives cached memory back
     return runner
 
 
@@ -157,7 +157,7 @@ def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu
 
 def _size_memory(
     spec: ModelSpec,
-    role: Role,
+    role: WorkerRole,
     config: EngineConfig,
     value_bytes: int,
     device: torch.device,

@@ -2,20 +2,20 @@
 
 import torch
 
-from transom.engine.config import EngineConfig
-from transom.engine.device import choose_kv_dtype
+from transom.checkpoint.spec import ModelSpec
 from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
 from transom.kernels.check import Span, assert_matches_reference, make_case
 from transom.kernels.check_products import check_products
+from transom.kernels.device import choose_kv_dtype
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.tuning import WARM_UP_TOKENS
 from transom.kv.layout import POOLS
-from transom.scheduler.config import SchedulerConfig
-from transom.scheduler.step import NO_PAGES, Copy, Row, Scoring, Step
-from transom.spec import ModelSpec
+from transom.settings.engine import EngineConfig
+from transom.settings.limits import SchedulerConfig
 from transom.wire.messages import Sampling
+from transom.wire.work import NO_PAGES, Copy, Row, Scoring, Step
 
 _MOST_LOGPROBS = 20
 _EVERY_OPTION = Sampling(

@@ -9,29 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.engine.arena import allocate_arena
-from transom.engine.batch import Batch, Shape, pack
-from transom.engine.config import USUAL_ROWS, EngineConfig
-from transom.engine.device import choose_kv_dtype, download, mark, upload
-from transom.engine.drafter import Drafter
-from transom.engine.graph_plan import GraphPlan
-from transom.engine.graphs import Graphs
-from transom.engine.host import HostMemory
-from transom.engine.sampler import Sampler
-from transom.engine.scores import OutputScores, Scores, score_prompt
-from transom.engine.slots import Slots
+from transom.checkpoint.spec import ModelSpec
+from transom.engine.hardware.arena import allocate_arena
+from transom.engine.hardware.host import HostMemory
+from transom.engine.sampling.sampler import Sampler
+from transom.engine.sampling.scores import OutputScores, Scores, score_prompt
+from transom.engine.step.batch import Batch, Shape, pack
+from transom.engine.step.drafter import Drafter
+from transom.engine.step.graph_plan import GraphPlan
+from transom.engine.step.graphs import Graphs
+from transom.engine.step.slots import Slots
+from transom.kernels.device import choose_kv_dtype, download, mark, upload
 from transom.kernels.paged import layer_views
 from transom.kernels.reference import Kernels
 from transom.kv.frames import ArenaSize
 from transom.models.layers import Decoder, StepInputs
-from transom.scheduler.config import SchedulerConfig
-from transom.scheduler.step import Note, Outline, Row, Step, StepResult
-from transom.spec import ModelSpec
+from transom.settings.engine import USUAL_ROWS, EngineConfig
+from transom.settings.limits import SchedulerConfig
 from transom.wire.media import PAGE_ROWS
 from transom.wire.messages import Score
+from transom.wire.work import Note, Outline, Row, Step, StepResult
 
 if TYPE_CHECKING:  # a bare GPU box has no llguidance
-    from transom.engine.guides import Guides
+    from transom.engine.sampling.guides import Guides
 
 
 class _Sampled(NamedTuple):

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from transom.engine.config import EngineConfig
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
 from transom.kv.layout import KVLayout
 from transom.models.parallel import Group
-from transom.scheduler.drafting import MOST_DRAFTS
-from transom.spec import ModelSpec
+from transom.settings.engine import MOST_DRAFTS, EngineConfig
 
 
 def apply_options(spec: ModelSpec, config: EngineConfig, stored_drafts: int) -> ModelSpec:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.operands import FP8
 from transom.kernels.paged import MAX_DECODE_TOKENS, LayerKV, PagedBatch, allocate_pool
 from transom.kernels.reference import Kernels
-from transom.spec import AttentionShape
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from transom.spec import AttentionShape
+from transom.checkpoint.spec import AttentionShape
 
 # Requests with at most this many query tokens count as decoding: one token, or one plus drafts.
 MAX_DECODE_TOKENS = 4

@@ -5,12 +5,11 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from transom.kv.eviction import HELD, SPENT, Ranking, Victims, Worth, next_victims
-from transom.kv.frames import ArenaSize
+from transom.kv.frames import ArenaSize, PoolUse
 from transom.kv.layout import PoolName
 from transom.kv.pool import PagePool
 from transom.kv.retention import Retention
 from transom.kv.returns import Returns
-from transom.wire.messages import PoolUse
 
 
 class Arena:

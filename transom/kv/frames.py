@@ -94,3 +94,14 @@ def size_arena(layout: KVLayout, memory: int, window_memory: int | None = None, 
         least = (reserved + 1) * frame
         raise SetupError(f"--kv-memory of {memory} bytes is too small: the pages need at least {least}")
     return ArenaSize(frames, full_per_frame, window_per_frame, frames - reserved, window_frames)
+
+
+@dataclass(frozen=True, slots=True)
+class PoolUse:
+    """Frames, or one kind's pages. Free frames are free pages of either kind, so a kind's total moves."""
+
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    pinned: int = 0
+    quarantined: int = 0

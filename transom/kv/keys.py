@@ -1,11 +1,10 @@
 """Names for pages. A key covers its page's tokens and media and, through its parent, all before them."""
 
+from array import array
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
-from transom.wire.media import Media
-from transom.wire.messages import TOKEN_BYTES
-
+TOKEN_BYTES = 4
 _KEY_BYTES = 16
 _NO_MARKS: Mapping[int, bytes] = {}
 
@@ -13,16 +12,6 @@ _NO_MARKS: Mapping[int, bytes] = {}
 def root_key(kv_format: str, salt: str) -> bytes:
     """The parent of a prompt's first page. `kv_format` names the weights, the dtype and the page size."""
     return sha256(sha256(kv_format.encode()).digest() + salt.encode()).digest()[:_KEY_BYTES]
-
-
-def media_marks(media: Iterable[Media], page_size: int) -> dict[int, bytes]:
-    """What tells one item's pad tokens from another's, for each page on which a run of them begins."""
-    marks: dict[int, bytes] = {}
-    for item in media:
-        for position, length in item.runs:
-            page = position // page_size
-            marks[page] = marks.get(page, b"") + item.key + position.to_bytes(4) + length.to_bytes(4)
-    return marks
 
 
 def page_keys(
@@ -35,3 +24,8 @@ def page_keys(
         parent = sha256(parent + tokens[end - page_bytes : end] + marks.get(page, b"")).digest()[:_KEY_BYTES]
         keys.append(parent)
     return keys
+
+
+def pack_tokens(tokens: Iterable[int]) -> bytes:
+    """Prompts travel packed, so that a long one costs a copy and not an object per token."""
+    return array("I", tokens).tobytes()

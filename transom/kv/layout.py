@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
-from transom.spec import ModelSpec
 
 PoolName = Literal["full", "window"]
 Tier = Literal["device", "host", "store"]

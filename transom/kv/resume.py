@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
-from transom.wire.messages import Rates
+from transom.kv.rates import Rates
 
 # Measured rates are too rough to refuse a hit over less than this.
 _NEGLIGIBLE_LOAD_SECONDS = 0.05

@@ -5,14 +5,14 @@ import re
 
 import torch
 
+from transom.checkpoint.spec import ModelSpec
+from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
 from transom.kernels.reference import Kernels
 from transom.models.checkpoint import Checkpoint, Expected
 from transom.models.layers import Decoder
 from transom.models.parallel import Group, Mesh
-from transom.models.support import check_supported
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 
 def count_draft_layers(checkpoint: Checkpoint) -> int:

@@ -4,12 +4,12 @@ The rows were quantised in one [Q | K | V] chunk for each KV head of the full la
 chunk starts a new block of scales, and a block may span its last K rows and its first V rows.
 """
 
+from transom.checkpoint.spec import AttentionShape, ModelSpec
 from transom.errors import SetupError
 from transom.kernels.operands import SCALE_BLOCK
 from transom.kernels.reference import Linear
 from transom.models.parts import split_qkv
 from transom.models.weights import Rows, Weights, blocks
-from transom.spec import AttentionShape, ModelSpec
 
 
 def mimo_qkv(spec: ModelSpec, weights: Weights, name: str, shape: AttentionShape) -> Linear:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from transom.checkpoint.spec import AttentionShape
 from transom.errors import SetupError
-from transom.spec import AttentionShape
 
 # PyTorch 2.13 renames these.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from transom.checkpoint.spec import AttentionShape, ModelSpec
 from transom.kernels.operands import SCALE_BLOCK
 from transom.kernels.reference import Linear
 from transom.models.layers import MLP, Embedding, Head
 from transom.models.weights import Weights
-from transom.spec import AttentionShape, ModelSpec
 
 
 def split_qkv(weights: Weights, name: str, hidden: int, shape: AttentionShape) -> Linear:

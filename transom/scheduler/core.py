@@ -9,33 +9,22 @@ from itertools import count
 import numpy as np
 
 from transom.kv.cache import KVCache
-from transom.kv.keys import media_marks, root_key
-from transom.scheduler.borrower import Borrower
-from transom.scheduler.config import SchedulerConfig
+from transom.kv.keys import root_key
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.embeddings import Embeddings
 from transom.scheduler.feed import Feed
+from transom.scheduler.loans.borrower import Borrower
 from transom.scheduler.meter import Meter
 from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request, Seat
-from transom.scheduler.step import (
-    Copy,
-    CopyEnded,
-    Ended,
-    ReadEnded,
-    Row,
-    Step,
-    StepResult,
-    StoreEnded,
-    Transfer,
-)
-from transom.scheduler.store import StoreTraffic
 from transom.scheduler.tally import Tally
-from transom.scheduler.tiers import Tiers
+from transom.scheduler.tiers.lookup import Tiers
+from transom.scheduler.tiers.store import StoreTraffic
+from transom.settings.limits import SchedulerConfig
+from transom.wire.media import media_marks
 from transom.wire.messages import (
     Abort,
-    EngineInfo,
     Failed,
     FailureKind,
     Generate,
@@ -44,15 +33,15 @@ from transom.wire.messages import (
     Leased,
     Lent,
     LinkLost,
-    Load,
     Message,
     Prefill,
-    RankMemory,
     Released,
     Returned,
     Ticket,
     Watch,
 )
+from transom.wire.status import EngineInfo, Load, RankMemory
+from transom.wire.work import Copy, CopyEnded, Ended, ReadEnded, Row, Step, StepResult, StoreEnded, Transfer
 
 _REMEMBERED_TICKETS = 16384
 

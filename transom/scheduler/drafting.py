@@ -4,12 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Literal
 
-from transom.scheduler.step import Row, Step
-
-Drafting = Literal["auto", "always", "never"]
-MOST_DRAFTS = 3
+from transom.settings.engine import Drafting
+from transom.wire.work import Row, Step
 
 # A few steps of each period go the way that seems slower, so that its time and acceptance stay known.
 _PERIOD_STEPS, _TRIAL_STEPS = 256, range(12, 18)

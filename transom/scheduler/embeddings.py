@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.request import Request
-from transom.scheduler.step import Read, ReadEnded, Row
+from transom.settings.limits import SchedulerConfig
 from transom.wire.media import PAGE_ROWS, Media, lease_seconds, pages_for
 from transom.wire.messages import (
     Abort,
@@ -29,6 +28,7 @@ from transom.wire.messages import (
     Released,
     Ticket,
 )
+from transom.wire.work import Read, ReadEnded, Row
 
 _MOST_PIECES_AHEAD = 16  # so that one long video does not fill an encoder's queue
 

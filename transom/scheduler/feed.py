@@ -7,7 +7,7 @@ from transom.kv.pool import PagePool
 from transom.kv.stored import StoredKeys
 from transom.scheduler.queue import PromptQueue
 from transom.scheduler.request import Request
-from transom.scheduler.tiers import Tiers
+from transom.scheduler.tiers.lookup import Tiers
 from transom.wire.messages import Changes, Message, PoolChanges, Queued
 
 

@@ -7,8 +7,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from transom.scheduler.step import Row
-from transom.wire.messages import Rates
+from transom.kv.rates import Rates
+from transom.wire.work import Row
 
 Source = Literal["host", "store", "peer"]
 

@@ -11,7 +11,7 @@ from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
 from transom.scheduler.passage import Passage
 from transom.scheduler.request import Request
-from transom.scheduler.tiers import Tiers
+from transom.scheduler.tiers.lookup import Tiers
 
 _BACKLOG_STRETCH, _LIKE_COST = 1.5, 4
 

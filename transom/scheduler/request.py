@@ -9,9 +9,9 @@ from transom.kv.keys import page_keys
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
 from transom.kv.retention import Reason
-from transom.scheduler.step import FED_BACK, NO_PAGES, Copy, Note, Row, Scoring
 from transom.wire.media import Media
 from transom.wire.messages import FinishReason, Home, Sampling, Score, Ticket
+from transom.wire.work import FED_BACK, NO_PAGES, Copy, Note, Row, Scoring
 
 _FED_BACK_TOKENS = (FED_BACK,)
 

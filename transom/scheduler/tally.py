@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.meter import Meter
-from transom.scheduler.tiers import Tiers
-from transom.wire.messages import Load, StoreUse, Waits
+from transom.scheduler.tiers.lookup import Tiers
+from transom.wire.status import Load, StoreUse, Waits
 
 _TURNOVER_HALF_LIFE_SECONDS = 300
 

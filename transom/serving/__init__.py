@@ -1,1 +1,1 @@
-"""What the services share: settings, probes, links, and a worker's front and ranks."""
+"""What every service has: an HTTP server, links to the others, and logs."""

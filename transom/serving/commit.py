@@ -14,10 +14,10 @@ import httpx
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from transom.models.source import commit_of, fetch_config
+from transom.checkpoint.hub import commit_of, fetch_config
 from transom.serving import http
 from transom.serving.link import internal_client
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 
 logger = logging.getLogger(__name__)
 

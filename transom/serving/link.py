@@ -10,7 +10,7 @@ from functools import cache
 import httpx
 
 from transom.serving.outlet import Outlet
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 from transom.wire.codec import FrameSplitter, WireError, decode
 from transom.wire.messages import WIRE_VERSION, Message
 

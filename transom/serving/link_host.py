@@ -15,24 +15,15 @@ from prometheus_client import CollectorRegistry
 from starlette.requests import ClientDisconnect
 
 from transom.errors import SetupError
+from transom.kv.keys import TOKEN_BYTES
 from transom.serving import http
 from transom.serving.link import LINK_PATH
 from transom.serving.logs import log_request
 from transom.serving.outlet import Outlet
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 from transom.wire.codec import MAX_FRAME_BYTES, FrameSplitter, WireError, decode, encode
-from transom.wire.messages import (
-    TOKEN_BYTES,
-    WIRE_VERSION,
-    Borrow,
-    Command,
-    Generate,
-    LinkLost,
-    Load,
-    Prefill,
-    Role,
-    WorkerInfo,
-)
+from transom.wire.messages import WIRE_VERSION, Borrow, Command, Generate, LinkLost, Prefill
+from transom.wire.status import Load, Role, WorkerInfo
 
 logger = logging.getLogger(__name__)
 

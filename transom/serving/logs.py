@@ -6,7 +6,7 @@ import traceback
 from datetime import UTC, datetime
 from typing import Any
 
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 
 _requests = logging.getLogger("transom.requests")
 

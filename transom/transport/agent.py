@@ -13,9 +13,9 @@ from torch import Tensor
 from transom.errors import SetupError
 from transom.kernels.paged import allocations
 from transom.kv.layout import Tier
-from transom.scheduler.step import Read
 from transom.transport import ucx
-from transom.wire.messages import NixlBackend, PoolMemory, RankMemory, Region, Transport
+from transom.wire.status import NixlBackend, PoolMemory, RankMemory, Region, Transport
+from transom.wire.work import Read
 
 logger = logging.getLogger(__name__)
 

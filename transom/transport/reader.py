@@ -7,11 +7,11 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from transom.engine.device import use_in_this_thread
-from transom.scheduler.outcome import Join, Outcome
-from transom.scheduler.step import Introduce, Read
+from transom.kernels.device import use_in_this_thread
 from transom.transport.agent import Agent, Peer, TransferError
-from transom.wire.messages import RankMemory
+from transom.wire.outcome import Join, Outcome
+from transom.wire.status import RankMemory
+from transom.wire.work import Introduce, Read
 
 _REMEMBERED_DOMAINS = 512
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0002, 0.05

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transom.wire.messages import Transport
+from transom.wire.status import Transport
 
 _READ_TABLES = "*memory read*"  # UCX prints the protocols of each new kind of read that matches
 _ROW = re.compile(r"\.\.inf +\|.*\|(.*)\|")  # the largest sizes, as pages are

@@ -1,9 +1,10 @@
 """What services say to each other about images, video and sound."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-MediaKind = Literal["image", "video", "audio"]
+from transom.checkpoint.spec import MediaKind
 
 # Embeddings travel in pages of float32 rows, so an encoder and a worker need not agree on a dtype.
 PAGE_ROWS = 16
@@ -83,3 +84,13 @@ class Media:
         lengths = [length for _, length in self.runs]
         if min([*lengths, *self.pieces], default=0) < 1 or sum(lengths) != sum(self.pieces):
             raise ValueError("an item's runs and pieces must hold the same rows")
+
+
+def media_marks(media: Iterable[Media], page_size: int) -> dict[int, bytes]:
+    """What tells one item's pad tokens from another's, for each page on which a run of them begins."""
+    marks: dict[int, bytes] = {}
+    for item in media:
+        for position, length in item.runs:
+            page = position // page_size
+            marks[page] = marks.get(page, b"") + item.key + position.to_bytes(4) + length.to_bytes(4)
+    return marks

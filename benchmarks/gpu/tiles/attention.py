@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.tiles.trial import Call, Peer, Trial
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Case, Span, make_case
 from transom.kernels.check_products import Operands, assert_rows_close
 from transom.kernels.operands import FP8
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
-from transom.spec import AttentionShape
 
 PAGE_SIZE = 64
 PEER_WINDOW_BLOCK = 64  # queries that a peer attends at once in a window layer

@@ -10,10 +10,10 @@ import torch
 from benchmarks.gpu.tiles.attention import Attention, Rope
 from benchmarks.gpu.tiles.products import Experts, Linear, Mixture, Pointwise, Router
 from benchmarks.gpu.tiles.trial import Workload
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.operands import SCALE_BLOCK
 from transom.kernels.triton.tables import MIN_FP8_CAPABILITY, AnyTiling, ProductTiling
 from transom.kernels.triton.tuning import Card
-from transom.spec import AttentionShape
 
 KEY_DIM, VALUE_DIM = 192, 128
 MAX_RESIDENT_WARPS = 16  # leaves a thread 128 registers; with fewer, these kernels spill

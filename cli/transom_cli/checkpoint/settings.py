@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from transom.flags import require_at_least
+from transom.settings.flags import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,12 @@ from functools import partial
 
 from torch import Tensor
 
+from transom.checkpoint.spec import parse_spec
 from transom.models.checkpoint import Expected
 from transom.models.towers.load import expected_tensors
 from transom.models.towers.mimo_audio import AudioTokenizer
 from transom.models.towers.reader import survey
 from transom.models.towers.settings import TowerSettings
-from transom.spec import parse_spec
 from transom_cli.checkpoint.config import Config
 from transom_cli.checkpoint.tensors import noise
 from transom_cli.checkpoint.tower_config import AUDIO_TOKENIZER

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import torch
 
-from transom.engine.config import USUAL_ROWS, EngineConfig
-from transom.engine.device import choose_dtype, choose_kv_dtype
-from transom.engine.memory import affordable_running, estimate_room
+from transom.checkpoint.spec import ModelSpec
+from transom.engine.hardware.memory import affordable_running, estimate_room
 from transom.engine.share import apply_options, fullest_layout
-from transom.engine.sizing import choose_max_running, wanted_context
 from transom.errors import SetupError
+from transom.kernels.device import choose_dtype, choose_kv_dtype
 from transom.kv.frames import size_arena
 from transom.models.load import weight_bytes
-from transom.scheduler.drafting import MOST_DRAFTS
-from transom.spec import ModelSpec
+from transom.settings.engine import MOST_DRAFTS, USUAL_ROWS, EngineConfig
+from transom.settings.sizing import choose_max_running, wanted_context
 from transom_cli.doctor.finding import Finding, format_size
+from transom_decode import DECODE
 
 _USEFUL_CONTEXT = 8192  # what must fit when --max-context is not given
 _POWERS_OF_TWO = [1 << power for power in range(8)]
@@ -59,7 +59,7 @@ class _Sizer:
         layout = fullest_layout(spec, tp, engine.page_size, value_bytes)
         layout.require_full_layer()
         if on_gpu and kv is None and not engine.max_running:
-            wanted = partial(choose_max_running, spec, layout, "decode", engine)
+            wanted = partial(choose_max_running, spec, layout, DECODE, engine)
             running = affordable_running(spec, engine, weights, self.memory.size, wanted)
             room = estimate_room(spec, engine, self.memory.size, running) - weights
         if kv is None or kv // ranks <= room:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from transom.engine.config import EngineConfig
+from transom.settings.engine import EngineConfig
 from transom_cli.doctor.finding import Finding, Status, format_size
 from transom_cli.doctor.isolation import ProbeError, run_isolated
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from transom.engine.numa import online_nodes
-from transom.serving import shared_memory
+from transom.engine.hardware.numa import online_nodes
+from transom.worker import shared_memory
 from transom_cli.doctor.finding import Finding, format_size
 
 _CGROUP_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -4,12 +4,12 @@ from functools import partial
 
 import torch
 
-from transom.engine.config import EngineConfig
-from transom.engine.device import choose_device, choose_dtype, dtype_name, use_in_this_thread
+from transom.checkpoint.spec import ModelSpec, parse_spec
 from transom.engine.readiness import check_kernels
+from transom.kernels.device import choose_device, choose_dtype, dtype_name, use_in_this_thread
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
-from transom.spec import ModelSpec, parse_spec
+from transom.settings.engine import EngineConfig
 from transom_cli.doctor.finding import Finding
 from transom_cli.doctor.isolation import ProbeError, run_isolated
 

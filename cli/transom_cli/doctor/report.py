@@ -6,13 +6,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from transom.engine.config import EngineConfig
+from transom.checkpoint.hub import fetch_config
+from transom.checkpoint.spec import ModelSpec, parse_spec, read_json
+from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
-from transom.models.source import fetch_config
-from transom.models.support import check_supported
-from transom.serving.shared_memory import free_shared_memory
-from transom.spec import ModelSpec, parse_spec, read_json
-from transom.wire.messages import NixlBackend
+from transom.settings.engine import EngineConfig
+from transom.wire.status import NixlBackend
+from transom.worker.shared_memory import free_shared_memory
 from transom_cli.doctor import host, rdma
 from transom_cli.doctor.finding import Finding
 from transom_cli.doctor.fit import Memory, check_fit

@@ -11,13 +11,13 @@ from typing import cast
 import msgspec
 import torch
 
-from transom.engine.device import choose_device, use_in_this_thread
-from transom.scheduler.outcome import Outcome
-from transom.scheduler.step import Introduce, Read
-from transom.serving.vital import run_and_exit
+from transom.kernels.device import choose_device, use_in_this_thread
 from transom.transport.agent import TCP_REMEDY, Agent
 from transom.transport.reader import PageReader
-from transom.wire.messages import NixlBackend, RankMemory, Transport
+from transom.vital import run_and_exit
+from transom.wire.outcome import Outcome
+from transom.wire.status import NixlBackend, RankMemory, Transport
+from transom.wire.work import Introduce, Read
 from transom_cli.doctor.finding import Finding
 from transom_cli.doctor.isolation import ProbeError, run_isolated
 

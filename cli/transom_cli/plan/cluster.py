@@ -7,40 +7,23 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from transom.engine.config import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.kv.cache import KVCache
 from transom.kv.layout import PoolName
-from transom.scheduler.config import SchedulerConfig
 from transom.scheduler.core import Scheduler
-from transom.scheduler.prefill import PrefillScheduler
-from transom.scheduler.step import (
-    Copy,
-    CopyEnded,
-    Ended,
-    Read,
-    ReadEnded,
-    Step,
-    StepResult,
-    StoreCall,
-    StoreEnded,
-)
-from transom.wire.messages import (
-    LinkLost,
-    Message,
-    RankMemory,
-    Role,
-    Tokens,
-    WorkerInfo,
-    peer_address,
-)
+from transom.scheduler.roles.prefill import PrefillScheduler
+from transom.settings.engine import STEPS_IN_FLIGHT, TICK_SECONDS
+from transom.settings.limits import SchedulerConfig
+from transom.wire.messages import LinkLost, Message, Tokens
+from transom.wire.status import RankMemory, Role, WorkerInfo, peer_address
+from transom.wire.work import Copy, CopyEnded, Ended, Read, ReadEnded, Step, StepResult, StoreCall, StoreEnded
 from transom_cli.plan.coasting import ANY_TOKEN, CoastingDecoder
 from transom_cli.plan.cost import CostModel
 from transom_cli.plan.store import SimulatedStore
-from transom_router.dispatcher import Dispatcher
-from transom_router.fleet import Fleet
-from transom_router.placement import Placer
+from transom_router.fleet.dispatcher import Dispatcher
+from transom_router.fleet.members import Fleet
+from transom_router.fleet.placement import Placer
+from transom_router.fleet.worker import Worker
 from transom_router.settings import RouterSettings
-from transom_router.worker import Worker
 
 _HOP_SECONDS = 1e-3  # to a worker
 

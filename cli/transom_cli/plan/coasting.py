@@ -1,7 +1,7 @@
 """Most decode steps change nothing but positions, so a plan takes a run of them as one."""
 
-from transom.scheduler.decode import DecodeScheduler
-from transom.scheduler.step import FED_BACK, StepResult
+from transom.scheduler.roles.decode import DecodeScheduler
+from transom.wire.work import FED_BACK, StepResult
 
 _MOST_STEPS = 32  # their pages are taken at the start, and their tokens are told at the end
 ANY_TOKEN = (0,)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from transom.scheduler.step import Row
-from transom.spec import AttentionShape, ModelSpec
+from transom.checkpoint.spec import AttentionShape, ModelSpec
+from transom.wire.work import Row
 from transom_cli.plan.settings import GpuName
 
 

@@ -6,32 +6,36 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from transom.engine.config import DEFAULT_CHUNK_SIZES, SchedulingConfig
-from transom.engine.sizing import choose_max_running, size_scheduler
+from transom.checkpoint.hub import fetch_config
+from transom.checkpoint.spec import ModelSpec, parse_spec, read_json
 from transom.errors import SetupError
-from transom.flags import deal_buckets, parse_bucket, parse_size
 from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
-from transom.models.source import fetch_config
-from transom.serving.settings import ServiceSettings
-from transom.spec import ModelSpec, parse_spec, read_json
-from transom.wire.messages import Role, Sampling, Tokens
-from transom_cli.load.conversations import make_conversations
-from transom_cli.load.output import progress_bar, publish
-from transom_cli.load.settings import ConversationSettings, LoadSettings, OutputSettings
-from transom_cli.load.summary import Outcome, Summary, measured, summarise
-from transom_cli.load.traces import read_trace
-from transom_cli.load.workload import Call, Workload
+from transom.settings.engine import DEFAULT_CHUNK_SIZES, SchedulingConfig
+from transom.settings.flags import deal_buckets, parse_bucket, parse_size
+from transom.settings.service import ServiceSettings
+from transom.settings.sizing import choose_max_running, size_scheduler
+from transom.wire.messages import Sampling, Tokens
+from transom.wire.status import Role
+from transom_cli.bench.conversations import make_conversations
+from transom_cli.bench.output import progress_bar, publish
+from transom_cli.bench.settings import ConversationSettings, LoadSettings, OutputSettings
+from transom_cli.bench.summary import Outcome, Summary, measured, summarise
+from transom_cli.bench.traces import read_trace
+from transom_cli.bench.workload import Call, Workload
 from transom_cli.plan.cluster import Cluster
 from transom_cli.plan.cost import ASSUMPTIONS, GPUS, CostModel, ParameterCounts
 from transom_cli.plan.policies import POLICIES
 from transom_cli.plan.settings import FleetSettings
 from transom_cli.plan.shortcuts import shortcuts
 from transom_cli.plan.store import SimulatedStore
-from transom_router.dispatcher import DISPATCH_TICK_SECONDS, Flight
+from transom_decode import DECODE
+from transom_prefill import PREFILL
 from transom_router.errors import ApiError
-from transom_router.report import KVReport
+from transom_router.fleet.dispatcher import DISPATCH_TICK_SECONDS
+from transom_router.fleet.flight import Flight
+from transom_router.fleet.report import KVReport
 from transom_router.settings import RouterSettings
 
 MakeCache = Callable[[KVLayout, ArenaSize], KVCache]
@@ -78,9 +82,8 @@ class Planner:
         self._clock = self._cluster.clock
         buckets, self.kv_memory = deal_buckets(fleet.buckets), dict[Role, int]()
         self.max_running: dict[Role, int] = {}
-        counts: dict[Role, int] = {"prefill": fleet.prefill, "decode": fleet.decode}
-        for role, workers in counts.items():
-            memory = config.memory_bytes()[0]
+        for duties, workers in ((PREFILL, fleet.prefill), (DECODE, fleet.decode)):
+            role, memory = duties.name, config.memory_bytes()[0]
             if role == "decode" and fleet.decode_kv_memory:
                 memory = parse_size("--decode-kv-memory", fleet.decode_kv_memory)
             self.kv_memory[role] = memory = room if memory is None else memory
@@ -90,9 +93,9 @@ class Planner:
                     f"{self.tp} x {fleet.gpu}; raise --tp or lower --kv-memory"
                 )
             sizes, scheduling = size_scheduler(
-                spec, layout, role, config, memory, DEFAULT_CHUNK_SIZES[device]
+                spec, layout, duties, config, memory, DEFAULT_CHUNK_SIZES[device]
             )
-            self.max_running[role] = choose_max_running(spec, rank_layout, role, config, memory // self.tp)
+            self.max_running[role] = choose_max_running(spec, rank_layout, duties, config, memory // self.tp)
             scheduling = replace(scheduling, max_running=self.max_running[role])
             for _ in range(workers):
                 bucket = parse_bucket(next(buckets)) if fleet.buckets and role == "prefill" else None
@@ -189,7 +192,7 @@ class Planner:
         try:
             self._router.check_room()
             name, sampling = str(self._sent), Sampling(outcome.output_tokens)
-            self._router.submit(Flight(name, tokens, sampling, "", report, listen))
+            self._router.submit(Flight(tokens, sampling, report=report, name=name, listen=listen))
         except ApiError as error:
             listen(error)
 

@@ -9,9 +9,9 @@ from itertools import count
 from transom.kv.match import Match
 from transom.kv.resume import Resume
 from transom_cli.plan.settings import PolicyName
-from transom_router.fleet import Fleet
-from transom_router.placement import Placer, Quote
-from transom_router.worker import Domain
+from transom_router.fleet.members import Fleet
+from transom_router.fleet.placement import Placer, Quote
+from transom_router.fleet.worker import Domain
 
 
 class _Baseline(Placer):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from transom.errors import SetupError
-from transom.flags import require_at_least
+from transom.settings.flags import require_at_least
 
 GpuName = Literal["a100", "h100", "h200", "b200", "cpu"]
 PolicyName = Literal["transom", "round-robin", "least-loaded", "full-kv-affinity"]

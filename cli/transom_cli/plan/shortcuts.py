@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from transom.kv.keys import page_keys
-from transom.wire.messages import TOKEN_BYTES
+from transom.kv.keys import TOKEN_BYTES, page_keys
 
 _RUN_PAGES, _REMEMBERED_RUNS = 32, 1 << 15
 
@@ -39,7 +38,7 @@ def shortcuts() -> Iterator[None]:
     try:
         with (
             patch("transom.scheduler.request.page_keys", keys),
-            patch("transom_router.placement.page_keys", keys),
+            patch("transom_router.fleet.placement.page_keys", keys),
         ):
             yield
     finally:

@@ -4,7 +4,7 @@ import math
 from heapq import heappop, heappush
 
 from transom.kv.layout import KVLayout, PoolName
-from transom.scheduler.step import StoreCall
+from transom.wire.work import StoreCall
 
 _Name = tuple[PoolName, bytes]
 

@@ -1,14 +1,15 @@
-"""A decode worker's engine process, which also reads KV from prefill workers."""
+"""A decode worker's engine process."""
 
 import time
 
-from transom.scheduler.decode import DecodeScheduler
-from transom.serving.engine_process import EngineProcess
-from transom.serving.vital import run_and_exit
+from transom.scheduler.roles.decode import DecodeScheduler
+from transom.vital import run_and_exit
+from transom.worker.engine_process import EngineProcess
+from transom_decode import DECODE
 
 
 def main() -> None:
-    EngineProcess("decode").run(
+    EngineProcess(DECODE).run(
         lambda cache, config, submit: DecodeScheduler(cache, config, time.monotonic, submit)
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transom.errors import MediaError
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 from transom.wire.media import PAGE_ROWS, WORKER_PAGES, lease_seconds, pages_for
 from transom.wire.messages import Abort, Embed, Failed, Leased, LinkLost, Message, Release, Released, Ticket
 from transom_encoder.library import SourceLost

@@ -11,7 +11,7 @@ import msgspec
 from transom.errors import MediaError
 from transom.models.towers.plan import Towers
 from transom.serving.link import internal_client
-from transom.serving.settings import ServiceSettings
+from transom.settings.service import ServiceSettings
 from transom.wire.media import SOURCE_PATH, Inspect, Inspected, MediaUse
 from transom.wire.messages import WIRE_VERSION, Embed
 from transom_encoder.fetch import Fetcher, check_size, spool

@@ -14,23 +14,24 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from transom.engine.config import DeviceConfig
-from transom.engine.device import choose_device, choose_dtype, use_in_this_thread
-from transom.engine.numa import bind_to_gpu
+from transom.checkpoint.hub import fetch_towers, origin_of
+from transom.checkpoint.spec import read_spec
+from transom.engine.hardware.numa import bind_to_gpu
 from transom.errors import MediaError
-from transom.models.source import fetch_towers, origin_of
+from transom.kernels.device import choose_device, choose_dtype, use_in_this_thread
 from transom.models.towers.load import load_towers
 from transom.models.towers.memory import reserve_peak
 from transom.serving import http
 from transom.serving.commit import share_commit
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.serving.logs import configure_logging, log_request
-from transom.serving.settings import ServiceSettings
-from transom.spec import read_spec
+from transom.settings.engine import DeviceConfig
+from transom.settings.service import ServiceSettings
 from transom.transport.agent import Agent
 from transom.wire.codec import MAX_FRAME_BYTES, decode, encode
 from transom.wire.media import INSPECT_PATH, SOURCE_PATH, Inspect
-from transom.wire.messages import WIRE_VERSION, Abort, Embed, EncoderInfo, Failed, Load, Message
+from transom.wire.messages import WIRE_VERSION, Abort, Embed, Failed, Message
+from transom.wire.status import EncoderInfo, Load
 from transom_encoder.batcher import Batcher
 from transom_encoder.cache import EmbeddingCache
 from transom_encoder.files.limits import MOST_RATE

@@ -5,8 +5,8 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Literal
 
 from transom.errors import SetupError
-from transom.flags import parse_size, require_at_least
 from transom.models.towers.settings import TowerSettings
+from transom.settings.flags import parse_size, require_at_least
 from transom_encoder.files.limits import FileLimits
 
 _LEAST_MEMORY = 64 * 2**20

@@ -1,14 +1,15 @@
-"""A prefill worker's engine process. Decoders read its KV, and it reads embeddings from encoders."""
+"""A prefill worker's engine process."""
 
 import time
 
-from transom.scheduler.prefill import PrefillScheduler
-from transom.serving.engine_process import EngineProcess
-from transom.serving.vital import run_and_exit
+from transom.scheduler.roles.prefill import PrefillScheduler
+from transom.vital import run_and_exit
+from transom.worker.engine_process import EngineProcess
+from transom_prefill import PREFILL
 
 
 def main() -> None:
-    EngineProcess("prefill").run(lambda cache, config, _: PrefillScheduler(cache, config, time.monotonic))
+    EngineProcess(PREFILL).run(lambda cache, config, _: PrefillScheduler(cache, config, time.monotonic))
 
 
 if __name__ == "__main__":

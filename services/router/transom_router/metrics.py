@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from transom.kv.layout import TIERS
-from transom_router.dispatcher import Dispatcher
-from transom_router.report import KVReport
+from transom_router.fleet.dispatcher import Dispatcher
+from transom_router.fleet.report import KVReport
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
 

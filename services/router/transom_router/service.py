@@ -7,25 +7,25 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from transom.checkpoint.hub import fetch_model, origin_of
+from transom.checkpoint.spec import read_spec
 from transom.errors import SetupError
 from transom.garbage import settle_collector
-from transom.models.source import fetch_model, origin_of
 from transom.serving import http
 from transom.serving.commit import share_commit
-from transom.serving.settings import ServiceSettings
-from transom.spec import read_spec
-from transom.wire.messages import Role
-from transom_router.api import Api
-from transom_router.discovery import listing, read_workers_file, watch_workers_file
-from transom_router.dispatcher import Dispatcher
-from transom_router.drain import Drain
-from transom_router.fleet import Fleet
-from transom_router.links import Links, Listing
+from transom.settings.service import ServiceSettings
+from transom.wire.status import Role
+from transom_router.discovery.links import Links, Listing
+from transom_router.discovery.workers_file import listing, read_workers_file, watch_workers_file
+from transom_router.fleet.dispatcher import Dispatcher
+from transom_router.fleet.members import Fleet
+from transom_router.fleet.placement import Placer
+from transom_router.http.drain import Drain
+from transom_router.http.metrics_port import serve_metrics_apart
+from transom_router.http.readiness import Readiness
+from transom_router.http.request_log import with_request_ids
+from transom_router.http.routes import Api
 from transom_router.metrics import Metrics
-from transom_router.metrics_port import serve_metrics_apart
-from transom_router.placement import Placer
-from transom_router.readiness import Readiness
-from transom_router.request_log import with_request_ids
 from transom_router.settings import KubernetesSettings, RouterSettings
 
 
@@ -81,7 +81,7 @@ async def run(
 def _watch_kubernetes(
     settings: KubernetesSettings, links: Links, metrics: Metrics, readiness: Readiness
 ) -> None:
-    from transom_router.endpoint_slices import SliceWatch  # the client is slow to import
+    from transom_router.discovery.kubernetes import SliceWatch  # the client is slow to import
 
     slices = SliceWatch(settings)
     metrics.discovery_sick.set_function(lambda: slices.problem is not None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from transom.errors import SetupError
-from transom.flags import require_at_least
+from transom.settings.flags import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ _IS_ENGINE, _IS_ENCODER = (
     "transom_cli encoder " in _COMMAND,
 )
 _DEVICE_CODE = ("transom/transport/agent.py", "transom/transport/ucx.py", "transom/kernels/")
-_DEVICE_CODE += ("transom/engine/runner.py", "transom/engine/host.py", "torch/nn/")
+_DEVICE_CODE += ("transom/engine/runner.py", "transom/engine/hardware/host.py", "torch/nn/")
 _DEVICE_CALLS = (
     "side_stream",
     "mark",

@@ -22,6 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
+from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import Span, make_case
 from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
 from transom.kernels.paged import MAX_DECODE_TOKENS
@@ -30,7 +31,6 @@ from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.geometry import Geometry
 from transom.kernels.triton.product import Product
 from transom.kernels.triton.tuning import MERGE, WARM_UP_TOKENS, Card
-from transom.spec import AttentionShape
 
 
 class LayerKind(NamedTuple):

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from transom.checkpoint.spec import ModelSpec
 from transom.kernels.reference import Linear
 from transom.models.layers import Attention, Block, Decoder, Norm
 from transom.models.parts import attention_output, embedding_and_head, gated_mlp, split_qkv
 from transom.models.rope import Rope
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 # The text model's prefix and its head's name, in the layouts that transformers has written.
 _LAYOUTS = [("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]

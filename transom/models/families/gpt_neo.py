@@ -4,10 +4,10 @@ from functools import partial
 
 import torch.nn.functional as F
 
+from transom.checkpoint.spec import ModelSpec
 from transom.models.layers import MLP, Attention, Block, Decoder
 from transom.models.parts import attention_output, embedding_and_head, split_qkv
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 
 def build(spec: ModelSpec, weights: Weights) -> Decoder:

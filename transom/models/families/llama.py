@@ -1,10 +1,10 @@
 """Llama and its kin, such as SmolLM2: full attention only."""
 
+from transom.checkpoint.spec import ModelSpec
 from transom.models.layers import Attention, Block, Decoder
 from transom.models.parts import attention_output, embedding_and_head, gated_mlp, split_qkv
 from transom.models.rope import Rope
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 
 def build(spec: ModelSpec, weights: Weights, stem: str = "model") -> Decoder:

@@ -2,6 +2,7 @@
 
 import torch
 
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
 from transom.kernels.operands import Routing, Weight
 from transom.models.layers import Attention, Block, Decoder, DraftLayer
@@ -10,7 +11,6 @@ from transom.models.moe import MixtureOfExperts
 from transom.models.parts import attention_output, embedding_and_head, gated_mlp
 from transom.models.rope import Rope
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 
 def build(spec: ModelSpec, weights: Weights) -> Decoder:

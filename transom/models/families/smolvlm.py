@@ -1,10 +1,10 @@
 """SmolVLM's text model, which is a Llama."""
 
+from transom.checkpoint.files import tower_pattern
+from transom.checkpoint.spec import ModelSpec
 from transom.models.families import llama
-from transom.models.files import tower_pattern
 from transom.models.layers import Decoder
 from transom.models.weights import Weights
-from transom.spec import ModelSpec
 
 
 def build(spec: ModelSpec, weights: Weights) -> Decoder:

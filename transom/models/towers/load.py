@@ -9,13 +9,13 @@ from types import ModuleType
 
 import torch
 
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
 from transom.models.checkpoint import Expected
 from transom.models.towers.memory import fitting
 from transom.models.towers.plan import Towers
 from transom.models.towers.reader import Loader, survey
 from transom.models.towers.settings import TowerSettings
-from transom.spec import ModelSpec
 
 
 def load_towers(

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from transom.checkpoint.files import tower_files, tower_pattern
+from transom.checkpoint.hub import AUDIO_TOKENIZER_FILES
+from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import SetupError
-from transom.models.files import tower_files, tower_pattern
-from transom.models.source import AUDIO_TOKENIZER_FILES
 from transom.models.towers.inputs import blank_frames, to_device
 from transom.models.towers.mimo_audio import AudioTokenizer, AudioTower
 from transom.models.towers.mimo_plans import MimoPlans, PixelUnit, SoundUnit
@@ -20,7 +21,6 @@ from transom.models.towers.mimo_vision import VisionTower
 from transom.models.towers.plan import Batch, Towers
 from transom.models.towers.reader import Loader, Reader
 from transom.models.towers.settings import TowerSettings
-from transom.spec import ModelSpec, read_json
 
 # Keys that ask for another computation when they have another value.
 _FIXED: dict[str, dict[str, object]] = {

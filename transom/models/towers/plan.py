@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.wire.media import MediaKind, MediaOptions
+from transom.checkpoint.spec import MediaKind
+from transom.wire.media import MediaOptions
 
 MOST_UNIT_ROWS = 8192
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom.checkpoint.files import tower_files, tower_pattern
+from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import MediaError, SetupError
-from transom.models.files import tower_files, tower_pattern
 from transom.models.towers.inputs import (
     MOST_UNIT_BYTES,
     blank_frames,
@@ -35,7 +36,6 @@ from transom.models.towers.plan import (
 from transom.models.towers.reader import Loader, Reader
 from transom.models.towers.settings import TowerSettings
 from transom.models.towers.siglip import Siglip
-from transom.spec import ModelSpec, read_json
 from transom.wire.media import MediaOptions
 
 _FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"

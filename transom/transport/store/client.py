@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.engine.device import side_stream, use_in_this_thread
+from transom.kernels.device import side_stream, use_in_this_thread
 from transom.kernels.paged import allocations
 from transom.kv.layout import PoolName, Tier
 from transom.models.parallel import Heads
-from transom.scheduler.fetcher import MOST_LOOKUPS, MOST_READS
-from transom.scheduler.outcome import Outcome
-from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES, StoreCall
 from transom.transport.store.backend import Backend, Bytes, Standing, TransferAbandoned
 from transom.transport.store.objects import HEADER_BYTES, object_header, object_name
+from transom.wire.outcome import Outcome
+from transom.wire.work import MOST_BATCH_PAGES, MOST_LOOKUPS, MOST_READS, STORE_BATCH_BYTES, StoreCall
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import ctypes
 import os
 from pathlib import Path
 
-from transom.engine.store_config import MooncakeAddress, StoreConfig
 from transom.errors import SetupError
 from transom.kernels.cpu.build import build_library, find_compiler
+from transom.settings.store import MooncakeAddress, StoreConfig
 from transom.text import is_loopback
 
 LOOPBACK = "127.0.0.1"

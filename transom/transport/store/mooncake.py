@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from transom.engine.store_config import MooncakeAddress
 from transom.errors import SetupError
-from transom.scheduler.step import MOST_BATCH_PAGES, STORE_BATCH_BYTES
+from transom.settings.store import MooncakeAddress
 from transom.transport.store.backend import Bytes, Parts, Standing, TransferAbandoned
 from transom.transport.store.lent import NOTE, Held, LentMemory
 from transom.transport.store.objects import SPARE
 from transom.transport.store.roster import CARD_BYTES, Roster, locate, preferring
+from transom.wire.work import MOST_BATCH_PAGES, STORE_BATCH_BYTES
 
 logger = logging.getLogger(__name__)
 

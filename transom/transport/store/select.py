@@ -5,8 +5,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from transom.engine.store_config import MooncakeAddress, StoreConfig
 from transom.errors import SetupError
+from transom.settings.store import MooncakeAddress, StoreConfig
 from transom.transport.store.backend import Backend
 from transom.transport.store.directory import DirectoryStore
 from transom.transport.store.loopback import LOOPBACK, require_confinement, stays_on_loopback

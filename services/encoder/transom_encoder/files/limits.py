@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transom.flags import require_at_least
+from transom.settings.flags import require_at_least
 
 MOST_RATE = 768_000
 SAMPLE_BYTES = 4

@@ -13,8 +13,7 @@ from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.container import Clock, main_stream, open_container, read_packets
 from transom_encoder.files.findings import Samples
-from transom_encoder.files.limits import MOST_RATE as MOST_RATE
-from transom_encoder.files.limits import FileLimits
+from transom_encoder.files.limits import MOST_RATE, FileLimits
 from transom_encoder.files.refusals import check_duration, check_samples, refusing
 
 _EXPECTED = "WAV, MP3, FLAC, Ogg, WebM, M4A, AAC, AIFF, CAF, WMA or AMR sound"

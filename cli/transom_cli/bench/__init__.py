@@ -1,0 +1,1 @@
+"""`transom bench`, and the workloads and reports that `transom plan` shares."""

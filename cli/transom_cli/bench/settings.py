@@ -1,0 +1,134 @@
+"""Settings of a run. Each field is a flag, and its docstring is the flag's help."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from transom.errors import SetupError
+from transom.settings.flags import require_at_least
+
+API_PATHS = {"chat": "chat/completions", "completions": "completions"}
+_MOST_LANES = 16384
+_MOST_TOKENS = 1 << 27
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings:
+    concurrency: int | None = None
+    """Run this many conversations at once, each starting when another ends. By default, as recorded."""
+    duration: float | None = None
+    """Seconds to measure. With --concurrency, conversations repeat with new text, after a warm-up."""
+    requests: int | None = None
+    """Stop after this many requests."""
+    scale: float = 1.0
+    """Divide all prompt and answer lengths by this. Prefixes are shared as before."""
+    speed: float = 1.0
+    """Divide all start times and pauses by this."""
+    max_pause: float = 60.0
+    """The longest pause between a conversation's turns, in recorded seconds."""
+    ttft_limit: float = 5.0
+    """A request counts towards goodput if its first token takes at most this many seconds."""
+    itl_limit: float = 0.1
+    """And if its later tokens take at most this many seconds each, on average."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "concurrency", "requests", "scale")
+        require_at_least(self, 0, "max_pause", "ttft_limit", "itl_limit")
+        require_at_least(self, 0.001, "duration", "speed")
+        if (self.concurrency or 0) > _MOST_LANES:
+            raise SetupError(f"--concurrency must be at most {_MOST_LANES}, not {self.concurrency}")
+        if not (math.isfinite(self.scale) and math.isfinite(self.duration or 0)):
+            raise SetupError("--scale and --duration must be finite")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationSettings:
+    conversations: int = 8
+    """How many conversations."""
+    turns: int = 4
+    """Turns in each."""
+    system_tokens: int = 256
+    """The length of the system message that they all share."""
+    message_tokens: int = 64
+    """The length of each user message."""
+    answer_tokens: int = 32
+    """The length of each answer."""
+    think_time: float = 0.0
+    """The mean pause between an answer and the next message, in seconds. Pauses vary at random."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "conversations", "turns", "message_tokens", "answer_tokens")
+        require_at_least(self, 0, "system_tokens", "think_time")
+        if not math.isfinite(self.think_time):
+            raise SetupError("--think-time must be finite")
+        if self.conversations * (self.system_tokens + self.turns * self.message_tokens) > _MOST_TOKENS:
+            raise SetupError(f"the conversations must have at most {_MOST_TOKENS} tokens among them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    url: str | None = None
+    """The server, with or without /v1, if it is not on this machine."""
+    port: int = 8000
+    """The server's port on this machine."""
+    api_key: str | None = None
+    """The server's key, if it has one."""
+    served_model_name: str | None = None
+    """The model to ask for. By default, the first that the server lists."""
+    api: Literal["auto", "chat", "completions"] = "auto"
+    """chat sends words, completions sends token ids. auto is completions for a trace, else chat."""
+    allow_eos: bool = False
+    """Leave out ignore_eos, for servers that refuse it. Answers may then be shorter."""
+    timeout: float = 900.0
+    """Seconds after which a request counts as failed."""
+    seed: int | None = None
+    """Chooses the text. By default it is new in each run, so that no run hits an earlier one's cache."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0.001, "timeout")
+        try:
+            _ = urlsplit(self.base_url).port
+        except ValueError as error:
+            raise SetupError(f"{self.base_url} is not a usable URL: {error}") from error
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise SetupError("--api-key must be printable ASCII on one line")
+
+    @property
+    def base_url(self) -> str:
+        url = self.url or f"127.0.0.1:{self.port}"
+        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        for path in API_PATHS.values():
+            url = url.removesuffix(f"/{path}")
+        return url if url.endswith("/v1") else f"{url}/v1"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """TRANSOM_API_KEY may list all of a server's keys, and any one will do."""
+        keys = (self.api_key or "").split()
+        return {"authorization": f"Bearer {keys[0]}"} if keys else {}
+
+    @property
+    def may_use_proxy(self) -> bool:
+        return urlsplit(self.base_url).hostname not in ("127.0.0.1", "::1", "localhost")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    json: Path | None = None
+    """Also write the figures to this file, or with - print them as JSON alone."""
+    plot: Path | None = None
+    """Draw latencies and the hit rate in this .png, .svg or .pdf file."""
+
+    def __post_init__(self) -> None:
+        """Checked before the run, so that its results are not lost after it."""
+        if self.plot and self.plot.suffix.lower() not in _PLOT_FORMATS:
+            raise SetupError(f"--plot must end in one of {', '.join(_PLOT_FORMATS)}, not {self.plot.name!r}")
+        for flag, path in (("--json", self.json), ("--plot", self.plot)):
+            if path and str(path) != "-":
+                target = path if path.exists() else path.parent
+                if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+                    raise SetupError(f"{flag}: cannot write to {path}")

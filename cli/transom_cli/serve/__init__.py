@@ -1,0 +1,1 @@
+"""`transom serve`: all services as local processes."""

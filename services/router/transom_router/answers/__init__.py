@@ -1,1 +1,0 @@
-"""Answers and stream events, in each API's shape."""

@@ -1,0 +1,1 @@
+"""What all APIs' answers share."""

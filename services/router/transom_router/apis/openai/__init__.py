@@ -1,0 +1,1 @@
+"""OpenAI's chat completions and completions, and vLLM's tokenising routes."""

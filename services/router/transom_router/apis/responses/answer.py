@@ -1,0 +1,160 @@
+"""OpenAI's responses."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from transom_router.apis.common.shape import Answer, Shape, new_id
+from transom_router.apis.responses.body import ResponsesBody, pack_reasoning
+from transom_router.errors import ApiError
+from transom_router.formats.pieces import Kind, Piece
+from transom_router.generation.choice import Delta
+from transom_router.request.base import Json
+
+_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+def _failure_code(error: ApiError) -> str:
+    """By it, an agent decides whether to retry, to compact its history or to give up."""
+    if error.status >= 500:
+        return "server_error"
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return error.code if error.code == "context_length_exceeded" else "invalid_prompt"
+
+
+class _Item:
+    def __init__(self, kind: Kind, names: Json, index: int) -> None:
+        self.kind, self.names, self.texts = kind, names, list[str]()
+        self._id, self._call_id = new_id(_PREFIXES[kind]), new_id("call_")
+        self.place: Json = {"item_id": self._id, "output_index": index}
+        self.place |= {} if kind == "call" else {"content_index": 0}
+        self.extras: Json = {"logprobs": []} if kind == "text" else {}
+
+    def part(self) -> Json:
+        part: Json = {"type": _STREAMS[self.kind], "text": "".join(self.texts)}
+        return part | ({"annotations": [], "logprobs": []} if self.kind == "text" else {})
+
+    def describe(self, status: str) -> Json:
+        item, content = {"id": self._id, "status": status}, [self.part()] if self.texts else []
+        if self.kind == "call":
+            call = {"call_id": self._call_id, **self.names, "arguments": "".join(self.texts)}
+            return item | {"type": "function_call"} | call
+        if self.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        return item | {"type": "message", "role": "assistant", "content": content}
+
+
+class ResponsesShape(Shape):
+    def __init__(self, answer: Answer, body: ResponsesBody) -> None:
+        super().__init__(answer)
+        self._body, self._numbers, self._begun = body, count(), False
+        self._done: list[Json] = []
+        self._open: _Item | None = None
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        self.events(self.answer.joined(deltas))
+        response: Json = self.closing()[-1]["response"]
+        return response
+
+    def events(self, deltas: Sequence[Delta]) -> list[Json]:
+        opening = self._begin()
+        return opening + [event for delta in deltas for piece in delta.pieces for event in self._add(piece)]
+
+    def keep_alive(self) -> list[Json]:
+        """Codex's idle timer ignores comments, and other clients refuse events that they do not know."""
+        if not self.answer.choices:
+            return []  # the first event repeats the request, which is not yet read
+        if self._open:
+            return [self._delta(self._open, "")]
+        return self._begin() or [self._event("in_progress", response=self._response("in_progress"))]
+
+    def closing(self) -> list[Json]:
+        answer, status = (
+            self.answer,
+            "incomplete" if self.answer.choices[0].finish == "length" else "completed",
+        )
+        events, response = list(self._close(status)), self._response(status)
+        response["usage"] = {
+            "input_tokens": answer.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": answer.total("cached_tokens"), "cache_write_tokens": 0},
+            "output_tokens": answer.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+            "total_tokens": answer.prompt_tokens + answer.output_tokens,
+        }
+        return [*events, self._event(status, response=response | {"kv_report": answer.kv_report()})]
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """Some clients look for the first event, and others for the second."""
+        opening, reason = self._begin(), {"code": _failure_code(error), "message": str(error)}
+        failed = self._event("failed", response=self._response("failed") | {"error": reason})
+        flat = {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **reason}
+        return [*opening, failed, flat | error.body()]
+
+    def _begin(self) -> list[Json]:
+        names, self._begun = () if self._begun else ("created", "in_progress"), True
+        return [self._event(name, response=self._response("in_progress")) for name in names]
+
+    def _add(self, piece: Piece) -> Iterator[Json]:
+        (kind, text), item = piece, self._open
+        if item is None or kind == "call" or kind not in ("arguments", item.kind):
+            yield from self._close("completed")
+            item = self._open = _Item(kind, self._names(text) if kind == "call" else {}, len(self._done))
+            yield self._event(
+                "output_item.added", output_index=len(self._done), item=item.describe("in_progress")
+            )
+            if kind == "call":
+                return
+            yield self._event("content_part.added", **item.place, part=item.part())
+        item.texts.append(text)
+        yield self._delta(item, text)
+
+    def _delta(self, item: _Item, text: str) -> Json:
+        return self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
+
+    def _names(self, called: str) -> Json:
+        namespace, function = self._body.functions().get(called, ("", None))
+        return {"namespace": namespace, "name": function.name} if namespace and function else {"name": called}
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if (item := self._open) is None:
+            return
+        text, described, done = "".join(item.texts), item.describe(status), f"{_STREAMS[item.kind]}.done"
+        if item.kind == "call":
+            yield self._event(done, **item.place, name=item.names["name"], arguments=text)
+        else:
+            yield self._event(done, **item.place, **item.extras, text=text)
+            yield self._event("content_part.done", **item.place, part=item.part())
+        if item.kind == "reasoning" and "reasoning.encrypted_content" in self._body.include:
+            described["encrypted_content"] = pack_reasoning(text)
+        yield self._event("output_item.done", output_index=len(self._done), item=described)
+        self._done.append(described)
+
+    def _event(self, event: str, **fields: object) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        body, (mode, names, is_single) = self._body, self._body.tool_choice
+        echoed = (
+            "instructions",
+            "max_output_tokens",
+            "metadata",
+            "parallel_tool_calls",
+            "temperature",
+            "top_p",
+        )
+        return {
+            "id": f"resp_{self.answer.id}",
+            "object": "response",
+            "created_at": self.answer.created,
+            "model": self.answer.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": list(self._done),
+            "usage": None,
+            "store": False,
+            "tools": [tool.model_dump() for tool in body.tools],
+            "tool_choice": {"type": "function", "name": names[0]} if names and is_single else mode,
+            **{name: getattr(body, name) for name in echoed},
+        }

@@ -1,1 +1,0 @@
-"""Request bodies. Those of the other APIs translate to `ChatBody`."""

@@ -1,0 +1,1 @@
+"""Finds workers, and keeps a link open to each."""

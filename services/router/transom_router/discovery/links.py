@@ -1,0 +1,93 @@
+"""Keeps a link open to each listed worker, as the list changes."""
+
+import asyncio
+import logging
+from itertools import chain
+from typing import NamedTuple
+
+from transom.serving.link import Link, LinkError
+from transom.settings.service import ServiceSettings
+from transom.wire.codec import encode
+from transom.wire.messages import Command, Message
+from transom.wire.status import Role
+from transom_router.fleet.dispatcher import DISPATCH_TICK_SECONDS, Dispatcher
+from transom_router.fleet.members import WrongWorker
+from transom_router.fleet.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_RECONNECT_SECONDS = 0.25
+
+
+class Listing(NamedTuple):
+    role: Role
+    url: str
+
+
+class _Connection:
+    def __init__(self, listing: Listing, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
+        self.worker = Worker(listing.role, listing.url, self._send)
+        self._dispatcher, self._settings = dispatcher, settings
+        self._link: Link | None = None
+        self._objection: str | None = None  # this router's last, to whatever answered at the URL
+
+    async def keep(self) -> None:
+        worker = self.worker
+        while True:
+            self._link = Link(worker.url, self._settings, self._receive)
+            reason = await self._link.run()
+            if reason == self._objection:
+                if reason != worker.problem:
+                    logger.warning("refused the %s worker at %s: %s", worker.role, worker.url, reason)
+            elif worker.info:
+                level = logging.INFO if worker.draining else logging.WARNING
+                logger.log(level, "lost %s: %s", worker.info.id, "it drained" if worker.draining else reason)
+            elif reason != worker.problem:
+                logger.debug("cannot use the %s worker at %s: %s", worker.role, worker.url, reason)
+            self._link = None
+            self._dispatcher.lose(worker, reason)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    def _send(self, command: Command) -> None:
+        if self._link:
+            self._link.send(encode([command]))
+
+    def _receive(self, messages: list[Message]) -> None:
+        try:
+            self._dispatcher.receive(self.worker, messages)
+        except WrongWorker as error:
+            self._objection = str(error)
+            raise LinkError(self._objection) from error
+
+
+class Links:
+    def __init__(self, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
+        self._dispatcher, self._settings = dispatcher, settings
+        self._sources: dict[str, list[Listing]] = {}
+        self._listed: dict[Listing, None] = {}
+
+    def use(self, source: str, listings: list[Listing]) -> None:
+        """Replace what that source listed before."""
+        self._sources[source] = listings
+        self._listed = dict.fromkeys(chain.from_iterable(self._sources.values()))
+
+    async def run(self) -> None:
+        """Also ticks the dispatcher. A worker that leaves the list keeps its link until its requests end."""
+        dispatcher, fleet = self._dispatcher, self._dispatcher.fleet
+        kept: dict[Listing, tuple[Worker, asyncio.Task[None]]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for listing in self._listed:
+                    if listing not in kept:
+                        connection = _Connection(listing, dispatcher, self._settings)
+                        kept[listing] = connection.worker, tasks.create_task(connection.keep())
+                        fleet.workers.append(connection.worker)
+                for listing, (worker, task) in list(kept.items()):
+                    worker.unlisted = listing not in self._listed
+                    if worker.unlisted and not dispatcher.is_using(worker):
+                        task.cancel()
+                        dispatcher.lose(worker, "it is no longer listed")
+                        fleet.workers.remove(worker)
+                        del kept[listing]
+                dispatcher.tick()
+                await asyncio.sleep(DISPATCH_TICK_SECONDS)

@@ -1,0 +1,1 @@
+"""Chooses workers for each sequence, and moves it when one is lost."""

@@ -1,0 +1,241 @@
+"""Sees each sequence through to its end, on whichever workers are left. It does no I/O of its own."""
+
+import logging
+import math
+from itertools import islice
+
+from transom.serving.logs import log_request
+from transom.wire.messages import Abort, Changes, Failed, Generate, Message, Started, Ticket, Tokens
+from transom.wire.status import Load, WorkerInfo
+from transom_router.errors import ApiError
+from transom_router.fleet.flight import Flight
+from transom_router.fleet.members import Fleet
+from transom_router.fleet.placement import Placement, Placer
+from transom_router.fleet.worker import Job, Worker
+from transom_router.settings import RouterSettings
+
+DISPATCH_TICK_SECONDS = 0.1
+_MOVES_PER_TICK = 32  # placing a long sequence takes milliseconds, and other streams must go on
+_MOST_RETRY_AFTER_SECONDS = 60
+_MOST_ACQUITTALS = 2
+
+
+class Dispatcher:
+    """Pass on what workers say to `receive` and `lose`, and call `tick` every `DISPATCH_TICK_SECONDS`."""
+
+    def __init__(self, fleet: Fleet, placer: Placer, settings: RouterSettings, queue_seconds: float) -> None:
+        self.fleet = fleet
+        self.migrations = {"lost": 0, "drained": 0, "paused": 0}
+        self.handovers = {"ok": 0, "failed": 0}
+        self._placer, self._settings, self._queue_seconds = placer, settings, queue_seconds
+        self._placed: dict[Ticket, Flight] = {}
+        self._placements: dict[Flight, Placement] = {}
+        self._stranded: dict[Flight, float] = {}  # since when
+        self._on_trial: Flight | None = None
+
+    def queued(self) -> int:
+        return self.fleet.queued() + len(self._stranded)
+
+    def is_using(self, worker: Worker) -> bool:
+        return any(self._depends(flight, worker) for flight in self._placements)
+
+    def check_room(self, sequences: int = 1) -> None:
+        """An idle server takes any one request, however many sequences it has."""
+        if (queued := self.queued()) and queued + sequences > self._settings.max_queue:
+            raise self._overloaded(f"the queue is full: {queued} requests await their first token")
+
+    def submit(self, flight: Flight) -> None:
+        if (placement := self._placer.place(flight)) is None:
+            raise ApiError(503, self._why_unplaced(), code="no_worker")
+        if (wait := placement.quote.wait) > self._queue_seconds:
+            raise self._overloaded(
+                f"the wait would be {wait:.0f} s, over the limit of {self._queue_seconds:g} s"
+            )
+        flight.report.predicted_tokens = placement.quote.job.position
+        self._launch(flight, placement)
+
+    def resume(self, flight: Flight, cause: str = "lost") -> None:
+        self._stranded[flight], flight.cause = self.fleet.clock(), cause
+
+    def cancel(self, flight: Flight) -> None:
+        self._stranded.pop(flight, None)
+        self._withdraw(flight, abort=True)
+
+    def receive(self, worker: Worker, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, (Tokens, Started, Failed)):
+                if flight := self._placed.get(message.ticket):
+                    self._update(flight, message)
+            elif isinstance(message, Load | Changes | WorkerInfo):
+                self.fleet.hear(worker, message)
+
+    def lose(self, worker: Worker, reason: str) -> None:
+        for flight in [flight for flight in self._placements if self._depends(flight, worker)]:
+            self._strand(flight, worker, f"the {worker.role} worker was lost: {reason}")
+        if worker.role == "prefill" and worker.info:
+            for decoder in self.fleet.ready("decode"):
+                decoder.failed_handovers.clear()  # this explains them
+        self.fleet.forget(worker, reason)
+
+    def tick(self) -> None:
+        self._move_stranded()
+        if any(worker.draining for worker in self.fleet.workers):
+            leaving = (f for f, placement in self._placements.items() if placement.decoder.worker.draining)
+            for flight in list(islice(leaving, _MOVES_PER_TICK)):
+                if not self._move(flight, "drained"):
+                    break
+
+    def _move_stranded(self) -> None:
+        """A last try runs apart from all other suspects, so that whichever kills workers is found out."""
+        now, settings = self.fleet.clock(), self._settings
+        last_tries_first = sorted(self._stranded, key=lambda f: f.strikes < settings.max_migrations)
+        moves = 0
+        for flight in last_tries_first:
+            waited = now - self._stranded[flight]
+            if flight.strikes and self._on_trial:
+                if waited > self._queue_seconds:
+                    self._fail(flight, ApiError(503, "its worker was lost, and its turn to retry never came"))
+            elif (moves := moves + 1) > _MOVES_PER_TICK:
+                return
+            elif self._move(flight, flight.cause):
+                del self._stranded[flight]
+                if flight.strikes == settings.max_migrations > 0:
+                    self._on_trial = flight
+            elif waited > (limit := settings.migration_timeout):
+                reason = f"its worker was lost, and for {limit:g} s {self._why_unplaced()}"
+                self._fail(flight, ApiError(503, reason, code="worker_lost"))
+
+    def _move(self, flight: Flight, cause: str) -> bool:
+        """A stream that still runs is better off where it is than queued on a full decoder."""
+        placement = self._placer.place(flight)
+        if placement is None or (cause == "drained" and placement.decoder.is_full(flight.length)):
+            return False
+        self._withdraw(flight, abort=True)
+        self._launch(flight, placement)
+        self.migrations[cause] += 1
+        flight.report.migrations += 1
+        return True
+
+    def _launch(self, flight: Flight, placement: Placement) -> None:
+        decoder, prefiller, quote, _ = self._placements[flight] = placement
+        flight.attempt += 1
+        flight.started = flight.excused = False
+        ticket = flight.ticket
+        self._placed[ticket] = flight
+        decoder.jobs[ticket] = Job(flight.length, flight.length - 1, quote.job.due, [])
+        quote.domain.jobs[ticket] = quote.job
+        decoder.worker.send(
+            Generate(
+                *(ticket, flight.packed(), flight.sampling, flight.salt, decoder.number),
+                prefiller=prefiller.address if prefiller else None,
+                prefiller_domain=prefiller.number if prefiller else 0,
+                generated=len(flight.generated),
+                media=flight.media,
+                grammar=flight.grammar,
+                prompt_logprobs=flight.prompt_logprobs if flight.scores_prompt else None,
+                holder=quote.holder if quote.domain is decoder else None,
+                prefiller_holder=quote.holder if quote.domain is prefiller else None,
+            )
+        )
+
+    def _update(self, flight: Flight, update: Tokens | Started | Failed) -> None:
+        decoder, prefiller, _, _ = self._placements[flight]
+        match update:
+            case Tokens():
+                flight.generated.extend(update.ids)
+                if flight is self._on_trial:
+                    self._on_trial = None
+                    if flight.acquittals < _MOST_ACQUITTALS:
+                        flight.strikes, flight.acquittals = 0, flight.acquittals + 1
+                if update.finish:
+                    self._withdraw(flight, abort=False)
+                flight.listen(update)
+            case Started():
+                flight.started = True
+                if update.handed_over:
+                    decoder.failed_handovers.clear()
+                    self.handovers["ok"] += 1
+                self._drop_expected_jobs(flight)
+                report = flight.report
+                report.decode_worker = decoder.worker_id
+                report.prefill_worker = prefiller.worker_id if prefiller and update.handed_over else None
+                report.transferred_bytes += update.transferred_bytes
+                if not flight.reported:
+                    flight.reported = True
+                    # What an earlier attempt computed is no hit.
+                    report.record(update.hit, most=report.predicted_tokens if flight.attempt else None)
+            case Failed(kind="invalid"):
+                name = update.reason.partition(":")[0] if update.encoder else None
+                code = "invalid_media" if name else "invalid_value"
+                self._fail(flight, ApiError(400, update.reason, param=name, code=code))
+            case Failed(kind="media"):
+                flight.media_failures += 1
+                if flight.media_failures > self._settings.max_migrations or not flight.restage:
+                    self._fail(flight, ApiError(503, update.reason, code="worker_lost"))
+                else:
+                    self._withdraw(flight, abort=True)
+                    flight.restage(update.encoder)
+            case Failed(kind="overloaded") if not flight.generated:
+                self._fail(flight, self._overloaded(update.reason))
+            case Failed() if prefiller and not flight.started:
+                # Either end of a hand-over may be at fault.
+                flight.avoid.add(decoder.worker_id)
+                decoder.failed_handovers.append(self.fleet.clock())
+                self.handovers["failed"] += 1
+                self._strand(flight, prefiller.worker, update.reason)
+            case Failed():
+                self._strand(flight, decoder.worker, update.reason)
+
+    def _strand(self, flight: Flight, culprit: Worker, reason: str) -> None:
+        """The next tick places it again, by when a dead worker is likely to be known as such."""
+        if self._on_trial and self._depends(self._on_trial, culprit) and not flight.excused:
+            for other in self._placements:
+                other.excused |= other is not self._on_trial and self._depends(other, culprit)
+        flight.strikes += not (flight.excused or culprit.draining)
+        if culprit.info:
+            flight.avoid.add(culprit.info.id)
+        if flight.strikes > self._settings.max_migrations:
+            reason += f"; the request is given up after {flight.strikes} such failures"
+            log_request(flight.name, "request given up", level=logging.WARNING, reason=reason)
+            self._fail(flight, ApiError(503, reason, code="worker_lost"))
+        else:
+            log_request(flight.name, "request lost its worker", reason=reason)
+            self._withdraw(flight, abort=True)
+            self.resume(flight)
+
+    def _fail(self, flight: Flight, error: ApiError) -> None:
+        self.cancel(flight)
+        flight.listen(error)
+
+    def _withdraw(self, flight: Flight, *, abort: bool) -> None:
+        if (placement := self._placements.get(flight)) is None:
+            return
+        if abort:
+            placement.decoder.worker.send(Abort(flight.ticket))
+        self._drop_expected_jobs(flight)
+        del self._placed[flight.ticket], self._placements[flight]
+        if flight is self._on_trial:
+            self._on_trial = None
+
+    def _drop_expected_jobs(self, flight: Flight) -> None:
+        """A worker that never got the request will never report its end."""
+        decoder, _, quote, _ = self._placements[flight]
+        for domain in (decoder, quote.domain):
+            if (job := domain.jobs.get(flight.ticket)) and not job.confirmed:
+                del domain.jobs[flight.ticket]
+
+    def _depends(self, flight: Flight, worker: Worker) -> bool:
+        decoder, _, quote, _ = self._placements[flight]
+        return worker is decoder.worker or (worker is quote.domain.worker and not flight.started)
+
+    def _why_unplaced(self) -> str:
+        return self.fleet.unready() or "no ready worker has a context long enough for the request"
+
+    def _overloaded(self, reason: str) -> ApiError:
+        """Come back when the least busy worker should have cleared half of its queue."""
+        backlogs = [
+            sum(domain.load.rates.prompt_seconds(job.position, job.length) for job in domain.jobs.values())
+            for domain in self.fleet.ready("prefill") or self.fleet.ready("decode")
+        ]
+        seconds = min(max(1, math.ceil(min(backlogs, default=0) / 2)), _MOST_RETRY_AFTER_SECONDS)
+        return ApiError(429, reason, code="overloaded", retry_after=seconds)

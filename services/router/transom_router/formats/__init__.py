@@ -1,0 +1,1 @@
+"""How models write reasoning, tool calls and JSON: parsers, and grammars that enforce them."""

@@ -1,0 +1,175 @@
+"""One request's media. The router spools them, so it can give them to other encoders at any time."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from transom.checkpoint.spec import ModelSpec
+from transom.errors import MediaError
+from transom.wire.media import Inspect, Inspected, Media, MediaUse
+from transom.wire.messages import Abort, Ticket
+from transom.wire.status import split_peer_address
+from transom_router.errors import ApiError
+from transom_router.fleet.encoders import Encoder, EncoderLost, Encoders, pick
+from transom_router.fleet.worker import Worker
+from transom_router.generation.inline_media import decode_inline
+from transom_router.request.lanes import stop_if_abandoned
+from transom_router.request.parts import MediaPart
+from transom_router.request.spool import Spool
+from transom_router.settings import RouterSettings
+
+_MOST_AT_ONCE = 8
+_RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
+
+
+@dataclass(eq=False, slots=True)
+class _Attachment:
+    name: str
+    use: MediaUse
+    url: str
+    place: range  # of its bytes, in the spool
+    digest: bytes
+    inspected: Inspected | None = None
+    holder: str = ""  # this and the next are peer addresses
+    address: str = ""
+    counted_on: Encoder | None = None
+
+    def assign(self, encoder: Encoder | None) -> None:
+        if self.counted_on:
+            self.counted_on.worker.items -= 1
+        if encoder:
+            encoder.worker.items += 1
+            self.address = encoder.address
+        self.counted_on = encoder
+
+
+class Attachments:
+    def __init__(
+        self,
+        request_id: str,
+        spool: Spool,
+        spec: ModelSpec,
+        encoders: Encoders,
+        settings: RouterSettings,
+        queue_seconds: float,
+    ) -> None:
+        self._items: dict[str, _Attachment] = {}
+        self._spool, self._kinds = spool, spec.media_kinds
+        self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
+        self._avoid: set[str] = set()
+        self._staging = asyncio.Lock()
+        self._claim, self._inspectors = request_id, set[Worker]()
+
+    @property
+    def inspected(self) -> dict[str, Inspected]:
+        return {name: item.inspected for name, item in self._items.items() if item.inspected}
+
+    def keep(self, parts: Sequence[tuple[str, MediaPart]], salt: str) -> None:
+        """It decodes them, so call it from a thread."""
+        if len(parts) > (limit := self._settings.max_media_items):
+            message = (
+                f"the request has {len(parts)} media items, over the limit of {limit} (--max-media-items)"
+            )
+            raise ApiError(400, message, param="messages")
+        for name, part in parts:
+            if part.kind not in self._kinds:
+                raise _invalid(name, f"this model takes no {part.kind}")
+        self._items = {name: self._keep(name, part, salt) for name, part in parts}
+
+    async def stage(self, context: int) -> None:
+        """Inspect every item. Stop as soon as they are known not to fit."""
+        await self._stage_all(list(self._items.values()), self._queue_seconds, context)
+
+    async def restage(self, failed: str) -> None:
+        """Give the items that depended on a failed encoder to others."""
+        async with self._staging:
+            self._avoid.add(failed)
+            alive = {encoder.address for encoder in self._encoders.ready()} - {failed}
+            items = [item for item in self._items.values() if not {item.address, item.holder} <= alive]
+            await self._stage_all(items, self._settings.migration_timeout + self._queue_seconds)
+
+    def address(self, media: Sequence[Media]) -> list[Media]:
+        """Fill in who has each item now."""
+        return [
+            replace(each, encoder=item.address, holder=split_peer_address(item.holder)[1])
+            for each in media
+            for item in [self._items[each.name]]
+        ]
+
+    def close(self) -> None:
+        """They count as load on their encoders, which keep their files, until now and when restaged."""
+        for item in self._items.values():
+            item.assign(None)
+        while self._inspectors:
+            self._inspectors.pop().send(Abort(Ticket(self._claim, 0)))
+
+    def _keep(self, name: str, part: MediaPart, salt: str) -> _Attachment:
+        start, digest = self._spool.size, sha256(part.url.encode())
+        try:
+            for data in () if part.url else decode_inline(part):
+                stop_if_abandoned()
+                self._spool.append(data)
+                digest.update(data)
+        except MediaError as error:
+            raise _invalid(name, str(error)) from error
+        use = MediaUse(part.kind, part.options, salt)
+        return _Attachment(name, use, part.url, range(start, self._spool.size), digest.digest())
+
+    async def _stage_all(self, items: list[_Attachment], seconds: float, context: int | None = None) -> None:
+        waiting, rows = iter(items), 0
+
+        async def take_turns() -> None:
+            nonlocal rows
+            for item in waiting:
+                rows += sum((await self._stage(item)).pieces)
+                if context and rows > context:
+                    message = f"the media up to {item.name} take {rows} tokens, over the context of {context}"
+                    raise ApiError(400, message, param=item.name, code="context_length_exceeded")
+
+        try:
+            async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
+                for _ in items[:_MOST_AT_ONCE]:
+                    tasks.create_task(take_turns())
+        except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap what it raises
+            raise errors.exceptions[0] from None
+        except TimeoutError:
+            reason = f"the media were not inspected within {seconds:g} s"
+            raise ApiError(429, reason, code="overloaded") from None
+
+    async def _stage(self, item: _Attachment) -> Inspected:
+        try:
+            for _ in range(1 + self._settings.max_migrations):
+                try:
+                    return await self._inspect(item)
+                except EncoderLost as error:
+                    self._avoid.add(item.address)
+                    reason = f"{item.name}: its encoder was lost: {error}"
+                    await asyncio.sleep(_RETRY_SECONDS)
+        except MediaError as error:
+            raise _invalid(item.name, str(error)) from error
+        raise ApiError(503, reason, code="worker_lost")
+
+    async def _inspect(self, item: _Attachment) -> Inspected:
+        patience = self._settings.migration_timeout if self._avoid else 0
+        item.assign(None)
+        item.assign(inspector := pick(await self._encoders.await_ready(self._avoid, patience), item.digest))
+        self._inspectors.add(inspector.worker)
+        request, content = Inspect(item.use, self._claim, item.url), self._spool.chunks(item.place)
+        inspected = await self._encoders.inspect(inspector, request, content, len(item.place))
+        if item.inspected and inspected.key != item.inspected.key:
+            reason = (
+                f"{item.name}: its encoder was lost, and its content or the encoders' settings have changed"
+            )
+            raise ApiError(503, reason, code="worker_lost")
+        item.inspected, item.holder = inspected, inspector.address
+        if item.url:  # only now is its content known
+            item.assign(None)
+            item.assign(
+                pick(self._encoders.ready(self._avoid, inspector.identity) or [inspector], inspected.digest)
+            )
+        return inspected
+
+
+def _invalid(name: str, reason: str) -> ApiError:
+    return ApiError(400, f"{name}: {reason}", param=name, code="invalid_media")

@@ -1,0 +1,1 @@
+"""Where a request arrives: routes, keys, limits and replies."""

@@ -1,1 +1,0 @@
-"""From generated tokens to text, reasoning and tool calls."""

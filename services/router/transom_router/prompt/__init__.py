@@ -1,0 +1,1 @@
+"""From a checked request to token ids and sampling settings."""

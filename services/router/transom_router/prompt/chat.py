@@ -1,0 +1,172 @@
+"""Renders a chat and tokenises it. Only the template and media can produce special tokens: their spellings
+in a message stay text. So do markers, but for those that the system and the assistant write."""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from transom.checkpoint.tokenizer import read_named_tokens
+from transom.wire.media import Inspected, Media
+from transom_router.errors import ApiError
+from transom_router.formats.parser import Opening
+from transom_router.prompt.conversation import (
+    as_parts,
+    describe_tools,
+    in_call_order,
+    join,
+    map_strings,
+    to_fields,
+)
+from transom_router.prompt.splice import Run, Splicer
+from transom_router.prompt.template import template_source
+from transom_router.prompt.template_traits import ChatTemplate
+from transom_router.prompt.vocabulary import Vocabulary
+from transom_router.request.base import Json
+from transom_router.request.chat import ChatPrompt
+from transom_router.request.tools import Tool
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    media: list[Media]
+    opening: Opening
+
+
+class _Masks:
+    """Stand in for spellings while the template runs. They are plain, so that no filter changes them."""
+
+    def __init__(self, spellings: re.Pattern[str], cores: Collection[str]) -> None:
+        self._spellings, self._cores, self._secret = spellings, cores, secrets.token_hex(12)
+        self.used: dict[str, str] = {}
+
+    def hide(self, fields: Json, kept: Collection[str] = ()) -> Json:
+        def mask(found: re.Match[str]) -> str:
+            return found[0] if found[0] in kept else self._mask(found[0])
+
+        hidden: Json = map_strings(fields, partial(self._spellings.sub, mask))
+        return hidden
+
+    def hide_cores(self, owners: Iterable[Json]) -> None:
+        """Templates put names and keys in brackets, which could complete a spelling."""
+
+        def mask(text: str) -> str:
+            before, bracket, last = text.rpartition("<")
+            text = before + bracket + self._mask(last) if last in self._cores else text
+            first, bracket, after = text.partition(">")
+            return self._mask(first) + bracket + after if first in self._cores else text
+
+        for owner in owners:
+            owner["function"] = {key: map_strings(value, mask) for key, value in owner["function"].items()}
+
+    def hide_end(self, text: str, starts: Collection[str], longest: int) -> str:
+        """Templates trim parts and join them, so the next part could complete a spelling."""
+        end = len(text.rstrip())
+        for start in range(max(0, end - longest), end):
+            if text[start:end] in starts:
+                return text[:start] + self._mask(text[start:end]) + text[end:]
+        return text
+
+    def reveal(self, texts: Iterable[str]) -> list[str]:
+        spellings, masks = list(self.used), re.compile(rf"{self._secret}(\d+)x")
+        return [masks.sub(lambda found: spellings[int(found[1])], text) for text in texts]
+
+    def _mask(self, spelling: str) -> str:
+        return self.used.setdefault(spelling, f"{self._secret}{len(self.used)}x")
+
+
+class ChatEncoder:
+    def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
+        self._vocabulary, named = vocabulary, read_named_tokens(folder)
+        plain, for_tools = template_source(folder), template_source(folder, "tool_use")
+        self._plain = ChatTemplate(plain, named) if plain else None
+        self._for_tools = ChatTemplate(for_tools, named, is_for_tools=True) if for_tools else self._plain
+        cores = (spelling.removeprefix("<").removesuffix(">") for spelling in vocabulary.special_ids)
+        self._cores = {each for core in cores for each in (core, core.removeprefix("/")) if each}
+        self._starts = {each[:end] for each in vocabulary.special_ids for end in range(1, len(each))}
+        self._longest_start = max(map(len, self._starts), default=0)
+        self.writes_xml_calls = bool(self._for_tools and self._for_tools.writes_xml_calls)
+
+    def encode(self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected]) -> Prompt:
+        vocabulary, markers = self._vocabulary, self._vocabulary.markers.ids
+        # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
+        tools = chat.tools if chat.callable or "<tool_call>" in markers else []
+        if (template := self._for_tools if tools else self._plain) is None:
+            raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
+        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(chat, inspected)
+        messages = list(self._messages(chat, template, masks, splicer, has_tools=bool(tools)))
+        text = _render(chat, template, masks, messages, tools)
+        reasons = template.reasons or "<think>" in markers
+        opening = "answer" if chat.continue_final_message or not reasons else _opening(text)
+        if not (masks.used or inspected):
+            return Prompt(vocabulary.encode(text, context, add_special_tokens=False), [], opening)
+
+        texts, between = self._split(splicer.splice(text))
+        ids, *rest = vocabulary.encode_literally(masks.reveal(texts), context)
+        for part, following in zip(between, rest, strict=True):
+            ids += [part] if isinstance(part, int) else splicer.place(part, len(ids))
+            ids += following
+        return Prompt(ids, splicer.media(), opening)
+
+    def _messages(
+        self, chat: ChatPrompt, template: ChatTemplate, masks: _Masks, splicer: Splicer, *, has_tools: bool
+    ) -> Iterator[Json]:
+        for index, message in enumerate(in_call_order(chat.messages)):
+            place = template.place_of(message.role, is_first=not index, has_calls=bool(message.tool_calls))
+            if "system" in place and message.content and template.drops(place, has_tools):
+                where = "after the first message" if index else "at all"
+                reason = f"messages: this model's chat template shows no system message {where}"
+                raise ApiError(400, reason, param="messages")
+            content = splicer.mark(message.content, keep_parts=template.reads_parts(place, has_tools))
+            for part in as_parts(content)[:-1]:
+                if "text" in part:
+                    part["text"] = masks.hide_end(part["text"], self._starts, self._longest_start)
+            fields = to_fields(message, content)
+            own = {} if message.role in ("user", "tool") else {"content": fields.pop("content")}
+            hidden = masks.hide(fields)
+            yield {"role": hidden["role"]} | masks.hide(own, self._vocabulary.markers.ids) | hidden
+
+    def _split(self, parts: Iterable[str | int | Run]) -> tuple[list[str], list[int | Run]]:
+        """Plain texts, and the special token or the run of pads that stands between each two."""
+        texts, between = [""], list[int | Run]()
+        for part in parts:
+            if isinstance(part, str):
+                first, *rest = self._vocabulary.special.split(part)
+                texts[-1] += first
+                between += map(self._vocabulary.special_ids.__getitem__, rest[::2])
+                texts += rest[1::2]
+            else:
+                between.append(part)
+                texts.append("")
+        return texts, between
+
+
+def _render(
+    chat: ChatPrompt, template: ChatTemplate, masks: _Masks, messages: list[Json], shown: list[Tool]
+) -> str:
+    tools = masks.hide({"": [tool.model_dump(exclude_unset=True) for tool in shown]})[""]
+    masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
+    if not template.knows_tools:
+        messages, tools = describe_tools(messages, tools), []
+    end = secrets.token_hex(12)
+    if chat.continue_final_message:
+        messages[-1]["content"] = join(messages[-1]["content"], end)
+
+    variables = masks.hide(chat.template_variables()) | ({"tools": tools} if tools else {})
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+    try:
+        text = template.render(messages, variables)
+    except Exception as error:  # a template is a program, and fails on odd messages in any way
+        reason = masks.reveal([str(error)])[0][:600]
+        raise ApiError(400, f"the chat template refused the messages: {reason}", param="messages") from error
+    if chat.continue_final_message and end not in text:
+        raise ApiError(400, "the chat template does not show the message to be continued", param="messages")
+    return text.partition(end)[0]
+
+
+def _opening(prompt: str) -> Opening:
+    """Think tags also occur in instructions and in the history, so only the prompt's end counts."""
+    end = prompt[-64:].rstrip()
+    return "reasoning" if end.endswith("<think>") else "answer" if end.endswith("</think>") else "undecided"

@@ -1,0 +1,70 @@
+"""What a chat template can show. It is found by trial, since one may take parts in some messages only."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Literal
+
+from transom_router.formats.calls import FUNCTION
+from transom_router.prompt.conversation import Content, as_parts
+from transom_router.prompt.template import compile_template
+from transom_router.request.base import Json
+
+Place = Literal["first system", "system", "user", "assistant", "calling", "tool"]
+
+_FIRST, _SECOND = "First7f3a", "Second7f3a"
+_USER: Json = {"role": "user", "content": "a"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALLING: Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: Json = {"role": "tool", "tool_call_id": _CALL["id"], "content": "a"}
+_TOOL = {"name": "f", "description": "a", "parameters": {"type": "object", "properties": {}}}
+# A conversation for each place, and which of its messages is on trial.
+_TRIALS: dict[Place, tuple[list[Json], int]] = {
+    "first system": ([{"role": "system"}, _USER], 0),
+    "system": ([_USER, {"role": "system"}], 1),
+    "user": ([_USER], 0),
+    "assistant": ([_USER, {"role": "assistant"}, _USER], 1),
+    "calling": ([_USER, _CALLING, _RESULT], 1),
+    "tool": ([_USER, _CALLING, _RESULT], 2),
+}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str], *, is_for_tools: bool = False) -> None:
+        self._template = compile_template(source, special_tokens)
+        self.knows_tools = is_for_tools or ("<tool_call>" in source and "tools" in source)
+        self.writes_xml_calls = self.knows_tools and FUNCTION in source
+        self.reasons = "think>" in source
+        self.reads_parts, self.drops = cache(self._reads_parts), cache(self._drops)
+        self._needs_parts = False  # for the trials that decide it
+        self._needs_parts = self._drops("user", False) and self._reads_parts("user", False)
+
+    def render(self, messages: list[Json], variables: Json) -> str:
+        if self._needs_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        return self._template.render({"tools": None, "documents": None} | variables, messages=messages)
+
+    def place_of(self, role: str, *, is_first: bool, has_calls: bool) -> Place:
+        """To a template that knows no tools, calls are an assistant's text, and results a user's."""
+        if role in ("system", "developer"):
+            return "first system" if is_first else "system"
+        if role == "assistant":
+            return "calling" if has_calls and self.knows_tools else "assistant"
+        return "tool" if role == "tool" and self.knows_tools else "user"
+
+    def _reads_parts(self, place: Place, has_tools: bool) -> bool:
+        """Others fail on a list, show only its first part, or print it whole."""
+        parts = [{"type": "text", "text": text, "unread7f3a": ""} for text in (_FIRST, _SECOND)]
+        shown = self._try(place, parts, has_tools) or ""
+        return _FIRST in shown and _SECOND in shown and "unread7f3a" not in shown
+
+    def _drops(self, place: Place, has_tools: bool) -> bool:
+        shown = self._try(place, _FIRST, has_tools)
+        return shown is not None and _FIRST not in shown
+
+    def _try(self, place: Place, content: Content, has_tools: bool) -> str | None:
+        conversation, tried = _TRIALS[place]
+        messages = [m | {"content": content} if i == tried else m for i, m in enumerate(conversation)]
+        tools = [{"type": "function", "function": _TOOL}] if has_tools and self.knows_tools else None
+        with suppress(Exception):  # a template is a program, and refuses in any way
+            return self.render(messages, {"tools": tools, "add_generation_prompt": True})
+        return None

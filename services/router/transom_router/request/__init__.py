@@ -1,0 +1,1 @@
+"""The one chat request that every API is read into, and the bounds on reading it."""

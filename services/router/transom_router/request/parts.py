@@ -1,0 +1,107 @@
+"""The parts of a message's content, in OpenAI's, Xiaomi's and vLLM's spellings."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BeforeValidator
+
+from transom.checkpoint.spec import MediaKind
+from transom.wire.media import MediaOptions
+from transom_router.errors import ApiError
+
+_KINDS: dict[str, MediaKind] = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
+_UNSUPPORTED: tuple[str, ...] = (
+    "max_frames",
+    "max_tokens_per_frame",
+    "max_image_tokens",
+    "max_pixels",
+    "min_pixels",
+)
+_UNSUPPORTED += ("max_dynamic_patch", "min_dynamic_patch")
+_MOST_URL_CHARACTERS = 32_768
+_LEAST_FPS, _MOST_FPS = 0.01, 60
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class MediaPart:
+    kind: MediaKind
+    source: str
+    options: MediaOptions
+    origin: str = ""  # its place in a request of another API
+
+    @property
+    def url(self) -> str:
+        """Empty if the request holds the bytes."""
+        return self.source if self.source[:8].lower().startswith(("http://", "https://")) else ""
+
+
+def read_part(part: Any) -> str | MediaPart:
+    if isinstance(part, str | MediaPart):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
+        return text
+    if not isinstance(kind, str) or kind not in _KINDS:
+        known = f"text with a text string, or one of {', '.join(_KINDS)}"
+        raise ValueError(f"a part must be {known}; this one has type {kind!r:.100}")
+    fields = part[kind] if isinstance(part.get(kind), dict) else {"url": part.get(kind)}
+    source = fields.get("url") or fields.get("data")
+    if not isinstance(source, str) or not source.strip():
+        raise ValueError(f"a part of type {kind} needs {kind}.{'data' if kind == 'input_audio' else 'url'}")
+    media = MediaPart(_KINDS[kind], source.strip(), _options(_KINDS[kind], part | fields))
+    if len(media.url) > _MOST_URL_CHARACTERS:
+        raise ValueError(f"a URL may have at most {_MOST_URL_CHARACTERS} characters")
+    return media
+
+
+def image_part(url: str, origin: str, detail: str = "auto") -> MediaPart:
+    try:
+        part = read_part({"type": "image_url", "image_url": {"url": url, "detail": detail}})
+    except ValueError as error:
+        raise ApiError(400, f"{origin}: {error}", param=origin, code="invalid_media") from error
+    assert isinstance(part, MediaPart)
+    return replace(part, origin=origin)
+
+
+def simplest(parts: list[str | MediaPart]) -> str | list[str | MediaPart]:
+    """Agents send one text now plain and now as a part, and both must give the same prompt."""
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
+def on_new_lines(*contents: str | list[str | MediaPart]) -> str | list[str | MediaPart]:
+    """One content from several, which a template that joins parts with nothing must not run together."""
+    parts: list[list[str] | MediaPart] = []  # a text as its lines, since joining each at once is quadratic
+    for content in contents:
+        for index, part in enumerate([content] if isinstance(content, str) else content):
+            if not isinstance(part, str):
+                parts.append(part)
+            elif not index and parts and isinstance(parts[-1], list):
+                parts[-1].append(part)
+            else:
+                parts.append([part])
+    return simplest(["\n".join(part) if isinstance(part, list) else part for part in parts])
+
+
+def text_as_list(kind: str, parts: Any) -> BeforeValidator:
+    """Lets plain text stand for a list of `parts` with one of this kind."""
+    return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v, str | parts)
+
+
+def _options(kind: MediaKind, fields: dict[str, Any]) -> MediaOptions:
+    for name, known in (
+        ("detail", ("auto", "low", "high", "original")),
+        ("media_resolution", ("default", "max")),
+    ):
+        if fields.get(name) not in (None, *known):
+            raise ValueError(f"{name} must be one of {', '.join(known)}")
+    if given := [name for name in _UNSUPPORTED if fields.get(name) is not None]:
+        raise ValueError(f"{given[0]} is not supported")
+    fps = fields.get("fps") if kind == "video" else None
+    if fps is not None and not (type(fps) in (int, float) and _LEAST_FPS <= fps <= _MOST_FPS):
+        raise ValueError(f"fps must be a number from {_LEAST_FPS} to {_MOST_FPS}")
+    return MediaOptions(fps and float(fps), kind != "audio" and fields.get("detail") == "low")

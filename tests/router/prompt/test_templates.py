@@ -1,0 +1,136 @@
+"""Which template is used, and how it gets a message's parts."""
+
+import json
+import shutil
+from itertools import combinations, pairwise
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from tests.seeded import agent_mimo, small_mimo
+from transom.checkpoint.spec import read_spec
+from transom_router.errors import ApiError
+from transom_router.prompt.chat import ChatEncoder
+from transom_router.prompt.vocabulary import Vocabulary
+from transom_router.request.chat import ChatPrompt
+
+HI = [{"role": "user", "content": "Hi"}]
+SHOW_PARTS = "{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
+EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + SHOW_PARTS + "{% endif %}"
+
+
+def turns(content):
+    return "{% for m in messages %}<|im_start|>{{ m.role }}:" + content + "<|im_end|>{% endfor %}"
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+class Model:
+    def __init__(self, folder, template, files=None):
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        for name, source in (files or {}).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(source)
+        self.vocabulary = Vocabulary(folder, read_spec(folder))
+        self.encoder, self._folder = ChatEncoder(folder, self.vocabulary), folder
+
+    def tokens(self, messages, **fields):
+        return self.encoder.encode(ChatPrompt(messages=messages, **fields), 9999, {}).tokens
+
+    def text(self, messages, **fields):
+        return self.vocabulary.decode(self.tokens(messages, **fields), keep_special=True)
+
+    def reference(self, messages, **fields):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self._folder)
+        prompt = {"add_generation_prompt": not fields.get("continue_final_message")}
+        return tokenizer.apply_chat_template(messages, return_dict=False, **prompt, **fields)
+
+
+@pytest.fixture
+def folder(agent_folder, tmp_path):
+    return shutil.copytree(agent_folder, tmp_path / "model")
+
+
+NAMED = {"default": small_mimo.TEMPLATE, "rag": "a", "tool_use": agent_mimo.TEMPLATE}
+FILES = {
+    "chat_template.jinja": NAMED["default"],
+    "additional_chat_templates/tool_use.jinja": NAMED["tool_use"],
+}
+
+
+@pytest.mark.parametrize(
+    ("template", "files"),
+    [([{"name": name, "template": source} for name, source in NAMED.items()], {}), (NAMED, {}), ("a", FILES)],
+)
+def test_the_template_for_tools_is_found_wherever_transformers_finds_it(folder, template, files):
+    model = Model(folder, template, files)
+    assert model.tokens(HI) == model.reference(HI)
+    assert model.tokens(HI, tools=agent_mimo.TOOLS) == model.reference(HI, tools=agent_mimo.TOOLS)
+    assert model.encoder.writes_xml_calls
+
+
+@pytest.mark.parametrize(
+    "content", [EITHER, SHOW_PARTS, "{{ m.content | map(attribute='text') | join('|') }}"]
+)
+@pytest.mark.parametrize("continued", [False, True])
+def test_a_template_that_reads_parts_gets_them_as_in_transformers(folder, content, continued):
+    model = Model(folder, turns(content))
+    messages = [
+        {"role": role, "content": parts(" a <", "", "b\n", "c")} for role in ("system", "user", "assistant")
+    ]
+    fields = {"continue_final_message": continued}
+    assert model.tokens(messages, **fields) == model.reference(messages, **fields)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        "{{ m.content }}",
+        "{{ '' + m.content }}",
+        "{{ m.content if m.content is string }}",
+        "{{ m.content if m.content is string else m.content[0].text }}",
+    ],
+)
+def test_parts_become_lines_just_where_a_template_would_lose_or_garble_them(folder, system):
+    model = Model(
+        folder, turns("{% if m.role == 'system' %}" + system + "{% else %}" + EITHER + "{% endif %}")
+    )
+    text = model.text([{"role": role, "content": parts("a", "b")} for role in ("system", "user")])
+    assert text == "<|im_start|>system:a\nb<|im_end|><|im_start|>user:ab<|im_end|>"
+
+
+def test_a_template_that_reads_only_parts_still_shows_plain_text(folder):
+    assert Model(folder, turns(SHOW_PARTS)).text(HI) == "<|im_start|>user:Hi<|im_end|>"
+
+
+def test_tools_that_are_described_keep_their_line_breaks_beside_parts(folder):
+    model = Model(folder, turns(EITHER))
+
+    def text(content):
+        return model.text(
+            [{"role": role, "content": content} for role in ("system", "tool", "user")], **tools
+        )
+
+    tools = {"tools": agent_mimo.TOOLS}
+    assert text(parts("a", "b")) == text("ab")
+
+
+@pytest.mark.parametrize("spelling", ["<|im_end|>", "</think>"])
+def test_a_spelling_that_is_split_among_parts_stays_text(folder, spelling):
+    model = Model(folder, turns(EITHER))
+    whole = model.tokens([{"role": "user", "content": spelling}])
+    for cuts in combinations(range(len(spelling) + 1), 2):
+        pieces = [f" {spelling[start:end]}\n" for start, end in pairwise((0, *cuts, None))]
+        assert model.tokens([{"role": "user", "content": parts(*pieces)}]) == whole
+
+
+def test_a_message_that_the_template_would_leave_out_is_refused(folder):
+    model = Model(folder, turns("{{ m.content if m.role == 'user' or loop.first }}"))
+    system, begun = {"role": "system", "content": "Rules"}, {"role": "assistant", "content": "On"}
+    assert "Rules" in model.text([system, *HI])
+    with pytest.raises(ApiError, match="no system message after the first"):
+        model.tokens([*HI, system])
+    with pytest.raises(ApiError, match="message to be continued"):
+        model.tokens([*HI, begun], continue_final_message=True)

@@ -1,0 +1,155 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from transom.checkpoint.files import MTP_FILE, SINGLE_WEIGHT_FILE, WEIGHT_INDEX, tower_files, weight_files
+from transom.checkpoint.origin import Origin
+from transom.checkpoint.spec import read_spec
+from transom.checkpoint.support import check_supported
+from transom.errors import SetupError
+
+_TEXT_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
+AUDIO_TOKENIZER_FILES = ("audio_tokenizer/config.json", "audio_tokenizer/model.safetensors")
+_TOWER_FILES = ("preprocessor_config.json", "processor_config.json", *AUDIO_TOKENIZER_FILES)
+
+
+def fetch_model(model: str, revision: str | None = None, *, weights: bool) -> Path:
+    """Return a folder with the model's files, all of one commit, downloading any that are missing."""
+    if (folder := Path(model).expanduser()).is_dir():
+        _check_folder_revision(folder, revision)
+        check_supported(read_spec(folder))
+        if weights:
+            _refuse_pickle(model, {path.name for path in folder.iterdir()})
+        return folder
+    commit = commit_of(folder := _download_config(model, revision).parent)
+    check_supported(spec := read_spec(folder))  # before fetching gigabytes
+    listed = _list_files(model, folder, ("tokenizer.json", *BPE_FILES))
+    if weights:
+        _refuse_pickle(model, listed)
+    names = _text_files(listed)
+    if weights:
+        names += [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())]
+    for name in names:
+        if name in listed:
+            _download(model, commit, name)
+    if weights:
+        for path in weight_files(folder):
+            _download(model, commit, str(path.relative_to(folder)))
+    return folder
+
+
+def fetch_towers(model: str, revision: str | None = None) -> Path:
+    """As `fetch_model`, but of the weights only the files that hold the towers, and no tokenizer."""
+    if Path(model).expanduser().is_dir():
+        return fetch_model(model, revision, weights=True)
+    commit = commit_of(folder := _download_config(model, revision).parent)
+    check_supported(spec := read_spec(folder))
+    if not spec.media_kinds:
+        return folder
+    listed = _list_files(model, folder, _TOWER_FILES)
+    _refuse_pickle(model, listed)
+    for name in (WEIGHT_INDEX, *_TOWER_FILES):
+        if name in listed:
+            _download(model, commit, name)
+    for path in tower_files(folder, spec):
+        _download(model, commit, str(path.relative_to(folder)))
+    return folder
+
+
+def fetch_config(model: str, revision: str | None = None) -> Path:
+    """The config alone, which may also be given as a file. The model need not be one that can be served."""
+    if (path := Path(model).expanduser()).exists():
+        config = path / "config.json" if path.is_dir() else path
+        _check_folder_revision(config.parent, revision)
+        return config
+    return _download_config(model, revision)
+
+
+def commit_of(folder: Path) -> str | None:
+    """The hub's cache names a folder after its commit. Other folders have none."""
+    for path in (folder.absolute(), folder.resolve()):  # either may be a link
+        if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
+            return path.name
+    return None
+
+
+def origin_of(folder: Path, *, text: bool = True) -> Origin:
+    """`text` is false for a service that does not fetch the tokenizer and the template."""
+    if not text:
+        return Origin(commit_of(folder))
+    names = _text_files(_files_in(folder))
+    digests = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest()[:32] for name in names}
+    return Origin(commit_of(folder), digests)
+
+
+def _text_files(listed: set[str]) -> list[str]:
+    """The tokenizer comes last, so that a cache which has it has no template missing."""
+    patterns = [*_TEXT_FILES, *(["tokenizer.json"] if "tokenizer.json" in listed else BPE_FILES)]
+    return [name for pattern in patterns for name in sorted(listed) if fnmatchcase(name, pattern)]
+
+
+def _files_in(folder: Path) -> set[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return {str(path.relative_to(folder)) for path in paths if os.path.isfile(path)}
+
+
+def _check_folder_revision(folder: Path, revision: str | None) -> None:
+    if revision and revision != commit_of(folder):
+        raise SetupError(f"--revision {revision} needs a Hugging Face name, and {folder} is a folder")
+
+
+def _download_config(model: str, revision: str | None) -> Path:
+    """The one request that names a branch or a tag. The rest name the commit that it led to."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
+    return _download(model, revision or None, "config.json")
+
+
+def _download(model: str, revision: str | None, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        file = f"{name} at revision {revision}" if revision else name
+        raise SetupError(
+            f"{model!r} is not a folder, and fetching its {file} from the Hugging Face hub failed "
+            f"(check the name and the network, and set HF_TOKEN for a gated model): {error}"
+        ) from error
+
+
+def _list_files(model: str, folder: Path, one_of: tuple[str, ...]) -> set[str]:
+    """Without the hub, the cache must hold `one_of` those files."""
+    from huggingface_hub import model_info
+
+    try:
+        return {
+            file.rfilename
+            for file in model_info(model, revision=commit_of(folder), timeout=30).siblings or []
+        }
+    except Exception as error:  # perhaps offline, so what is cached must do
+        if (cached := _files_in(folder)).isdisjoint(one_of):
+            raise SetupError(
+                f"cannot list the files of {model!r} on the Hugging Face hub: {error}"
+            ) from error
+        return cached
+
+
+def _refuse_pickle(model: str, names: set[str]) -> None:
+    pickled = any(name.startswith("pytorch_model") for name in names)
+    if pickled and names.isdisjoint((WEIGHT_INDEX, SINGLE_WEIGHT_FILE)):
+        raise SetupError(
+            f"{model!r} has only pickled weights, which can run code and are never read; "
+            "load it with transformers and call save_pretrained to get safetensors"
+        )

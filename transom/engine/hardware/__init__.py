@@ -1,0 +1,1 @@
+"""A rank's GPU memory, host memory and CPUs."""

@@ -1,0 +1,122 @@
+"""A step's rows as one array of integers, so that it takes one copy and can lie in a graph's fixed buffer."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from transom.kernels.paged import MAX_DECODE_TOKENS
+from transom.wire.work import FED_BACK, Outline, Row
+
+_TOKEN_FIELDS, _ROW_FIELDS = 5, 9
+
+
+class Shape(NamedTuple):
+    """All that the host may know of a step. With padding, it is larger than the rows need."""
+
+    tokens: int
+    rows: int
+    decode_rows: int  # places for the rows of at most `decode_query_len` tokens
+    decode_query_len: int
+    prompt_rows: int  # places for the others
+    takes_media: bool
+    domains: int
+    domain_span: int  # the tokens that each cache domain brings to the experts, padding included
+
+    @classmethod
+    def of(cls, outline: Outline, domain_tokens: Sequence[int]) -> "Shape":
+        """With no padding."""
+        tokens, rows, longer_rows, has_media = outline
+        short = longer_rows[: bisect_right(longer_rows, MAX_DECODE_TOKENS)]
+        prompts, domains = len(longer_rows) - len(short), (len(domain_tokens), max(domain_tokens))
+        return cls(tokens, rows, rows - prompts, max(short, default=1), prompts, has_media, *domains)
+
+    def holds(self, outline: Outline) -> bool:
+        short = outline.rows - len(outline.longer_rows)
+        short += bisect_right(outline.longer_rows, self.decode_query_len)
+        return (
+            outline.tokens <= self.tokens
+            and outline.rows <= self.rows
+            and outline.rows - min(short, self.decode_rows) <= self.prompt_rows
+            and outline.has_media <= self.takes_media
+        )
+
+
+def pack(
+    rows: Sequence[Row], shape: Shape, domain_tokens: Sequence[int], spare_slot: int
+) -> NDArray[np.int64]:
+    counts = [len(row.tokens) + row.drafts for row in rows]
+    per_row = np.zeros((shape.rows, _ROW_FIELDS), np.int64)
+    per_row[:, 0] = spare_slot
+    per_token = np.zeros((_TOKEN_FIELDS, shape.tokens), np.int64)
+    per_token[2:] = -1
+    tokens: list[int] = []
+    fields: list[int] = []
+    for row, count in zip(rows, counts, strict=True):
+        if row.media_rows:
+            per_token[4, np.add(row.media_tokens, len(tokens))] = row.media_rows
+        tokens += row.tokens
+        if row.drafts:
+            tokens += [FED_BACK] * row.drafts
+        fields += (
+            row.slot,
+            FED_BACK if row.tokens[0] == FED_BACK else row.start,
+            count,
+            row.first_window_position,
+            row.first_full_write,
+            row.first_provisional,
+            row.sampling is not None,
+            row.sampling.seed if row.sampling else 0,
+        )
+    if rows:
+        per_row[: len(rows), :-1] = np.frombuffer(array("q", fields), np.int64).reshape(len(rows), -1)
+        temperatures = [row.sampling.temperature if row.sampling else 0.0 for row in rows]
+        per_row[: len(rows), -1] = np.array(temperatures, np.float64).view(np.int64)
+    offsets, owners = np.append(0, per_row[:, 2].cumsum()), np.arange(shape.rows).repeat(per_row[:, 2])
+    per_token[0, : len(tokens)] = array("q", tokens)
+    per_token[1:3, : len(tokens)] = owners, np.arange(len(tokens)) - offsets[owners]
+    attended = _place_for_attention(per_row[: len(rows), 2], shape)
+    return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, *attended, domain_tokens])
+
+
+def _place_for_attention(counts: NDArray[np.int64], shape: Shape) -> tuple[NDArray[np.int64], ...]:
+    """Each attention kernel has a fixed run of places. Return the row in each, and where its queries start.
+
+    rows      d d p p . .
+    places    d d . . | p p .
+    """
+    short = min(int((counts <= shape.decode_query_len).sum()), shape.decode_rows)
+    rows = np.arange(len(counts))
+    places = rows + (rows >= short) * (shape.decode_rows - short)
+    attended, queries = np.zeros((2, shape.decode_rows + shape.prompt_rows), np.int64)
+    attended[places], queries[places] = rows, counts
+    return attended, np.append(0, queries.cumsum())
+
+
+class Batch:
+    """Views of a packed step on the device. A padding row has no tokens, and a padding token no place."""
+
+    def __init__(self, packed: Tensor, shape: Shape) -> None:
+        self.shape = shape
+        places = shape.decode_rows + shape.prompt_rows
+        sizes = [_TOKEN_FIELDS * shape.tokens, _ROW_FIELDS * shape.rows, shape.rows + 1, places, places + 1]
+        per_token, per_row, self.offsets, self.attended, self.query_starts, self._domain_tokens = (
+            packed.split([*sizes, shape.domains])
+        )
+        # Fed-back tokens and starts, and all positions, are filled in by `Slots.resolve`.
+        fields = per_token.view(_TOKEN_FIELDS, shape.tokens).unbind()
+        self.tokens, self.owners, self.places, self.positions, self.media_rows = fields
+        fields = per_row.view(_ROW_FIELDS, shape.rows).unbind()
+        self.slots, self.starts, self.counts = fields[:3]
+        self.first_window_positions, self.first_full_writes, self.first_provisional = fields[3:6]
+        self.samples, self.seeds, self.temperatures = fields[6], fields[7], fields[8].view(torch.float64)
+
+    def live(self) -> Tensor:
+        """Which of the tokens that the experts see are real."""
+        span = torch.arange(self.shape.domain_span, device=self.offsets.device)
+        return span.lt(self._domain_tokens[:, None]).flatten()

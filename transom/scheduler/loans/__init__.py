@@ -1,0 +1,1 @@
+"""One worker reads a conversation's cached pages from another."""

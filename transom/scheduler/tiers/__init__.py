@@ -1,0 +1,1 @@
+"""KV in device memory, host memory and the store, and its moves between them."""
