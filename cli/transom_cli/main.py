@@ -40,8 +40,8 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 
-Model = Annotated[str, Parameter(help="A Hugging Face name or a folder.")]
-Revision = Annotated[str | None, Parameter(help="A branch, tag or commit of a Hugging Face model.")]
+Model = Annotated[str, Parameter(help="Serve this model, given as a Hugging Face name or a folder.")]
+Revision = Annotated[str | None, Parameter(help="Read this branch, tag or commit of a Hugging Face model.")]
 Service = Annotated[ServiceSettings, Parameter(name="*", group="Service")]
 Engine = Annotated[EngineConfig, Parameter(name="*", group="Engine")]
 Router = Annotated[RouterSettings, Parameter(name="*", group="Router")]
@@ -50,7 +50,7 @@ _MEDIA, _DEVICE = MediaSettings(), DeviceConfig()
 _SERVICE, _ENGINE, _ROUTER = ServiceSettings(), EngineConfig(), RouterSettings()
 
 Trace = Annotated[
-    list[Path], Parameter(consume_multiple=True, help="Trace files, gzipped or not, or folders of them.")
+    list[Path], Parameter(consume_multiple=True, help="Replay these trace files or folders, gzipped or not.")
 ]
 Load = Annotated[LoadSettings, Parameter(name="*", group="Load")]
 MadeUp = Annotated[ConversationSettings, Parameter(name="*", group="Without a trace")]
@@ -96,21 +96,21 @@ def serve(
     Parameters
     ----------
     prefill
-        Prefill workers.
+        Start this many prefill workers.
     decode
-        Decode workers.
+        Start this many decode workers.
     encoder
-        Encoders. By default, one if the model takes images, video or audio.
+        Start this many encoders. The default is one if the model takes images, video or audio.
     buckets
-        Prompt lengths at which to split the prefill workers into groups, such as 64K,256K.
+        Split the prefill workers into buckets at these prompt lengths, such as 64K,256K.
     prefill_tp
-        The prefill workers' --tp.
+        The prefill workers use this in place of --tp.
     decode_tp
-        The decode workers' --tp.
+        The decode workers use this in place of --tp.
     prefill_dp
-        The prefill workers' --dp.
+        The prefill workers use this in place of --dp.
     decode_dp
-        The decode workers' --dp.
+        The decode workers use this in place of --dp.
     """
     from transom_cli.serve.supervisor import supervise
 
@@ -140,18 +140,18 @@ def router(
     service: Service = _SERVICE,
     router: Router = _ROUTER,
 ) -> int:
-    """Run a router, the public API.
+    """Run a router, which serves the API and chooses the workers for each request.
 
     Parameters
     ----------
     prefill_url
-        A prefill worker's URL, as both the router and the decoders reach it. Repeat it for more.
+        The router and the decode workers reach a prefill worker at this URL. Repeat it for more.
     decode_url
-        A decode worker's URL. Repeat it for more.
+        The router reaches a decode worker at this URL. Repeat it for more.
     encoder_url
-        An encoder's URL, as the router and all workers reach it. Repeat it for more.
+        The router and all workers reach an encoder at this URL. Repeat it for more.
     workers_file
-        A file of more workers, with a role and a URL on each line. Changes take effect at once.
+        This file lists more workers, with a role and a URL on each line. Changes take effect at once.
     """
     from transom_router.service import run
 
@@ -166,13 +166,13 @@ def router(
 
 @app.command
 def prefill(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine: Engine = _ENGINE) -> int:
-    """Run a prefill worker."""
+    """Run a prefill worker, which computes prompts."""
     return _run_worker(PREFILL, model, service, engine)
 
 
 @app.command
 def decode(model: Model = DEFAULT_MODEL, *, service: Service = _SERVICE, engine: Engine = _ENGINE) -> int:
-    """Run a decode worker."""
+    """Run a decode worker, which generates answers."""
     return _run_worker(DECODE, model, service, engine)
 
 
@@ -184,7 +184,7 @@ def encoder(
     device: Annotated[DeviceConfig, Parameter(name="*", group="Device")] = _DEVICE,
     media: Media = _MEDIA,
 ) -> None:
-    """Run an encoder of images, video and audio."""
+    """Run an encoder, which turns images, video and audio into embeddings."""
     from transom.vital import run_and_exit
     from transom_encoder.service import Encoder
 
@@ -210,17 +210,17 @@ def chat(
     message
         Ask this and exit. Without it, each line of input is a turn.
     url
-        The server, if it is not on this machine.
+        The server is at this URL. By default, it is on this machine.
     port
-        The server's port on this machine.
+        Without --url, the server is at this port on this machine.
     api_key
-        The server's key, if it has one.
+        Send this key, if the server needs one.
     system
-        A system message.
+        Start the conversation with this system message.
     temperature
-        0 is greedy. By default, the model's own.
+        Sample at this temperature, where 0 is greedy. The default is the model's own.
     max_tokens
-        The longest answer.
+        An answer may have this many tokens.
     """
     from transom_cli.chat import converse
 
@@ -245,7 +245,7 @@ def bench(
 
 @app.command
 def plan(
-    model: Annotated[str, Parameter(help="A Hugging Face name, a folder or a config.json.")],
+    model: Annotated[str, Parameter(help="Plan for this Hugging Face name, folder or config.json.")],
     *,
     trace: Trace | None = None,
     revision: Revision = None,
@@ -274,9 +274,9 @@ def doctor(
     Parameters
     ----------
     model
-        A Hugging Face name or a folder, to check that it fits with these flags. No weights are fetched.
+        Check that this Hugging Face model or folder fits with these flags. No weights are fetched.
     nixl_backend
-        The workers' --nixl-backend.
+        Check the NIXL back end that the workers will use.
     """
     from transom_cli.doctor.report import run_doctor
 
@@ -292,7 +292,7 @@ def checkpoint(
     Parameters
     ----------
     folder
-        A new or empty folder.
+        Write into this folder, which must be new or empty.
     """
     from transom_cli.checkpoint.write import write_checkpoint
 

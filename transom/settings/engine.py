@@ -23,28 +23,30 @@ class SchedulingConfig:
     """The settings that a simulated worker has too."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto is float32, the exact mode, on a CPU and bfloat16 on a GPU."""
+    """The model computes in this type. auto is bfloat16 on a GPU, and the exact float32 on a CPU."""
     page_size: int = 64
-    """Tokens per KV page: a power of two from 4 to 256."""
+    """A page holds the KV of this many tokens. It must be a power of two from 4 to 256."""
     chunk_size: int | None = None
-    """Prompt tokens per step. By default, 512 on a CPU and 8192 on a GPU."""
+    """A step computes up to this many prompt tokens. The default is 512 on a CPU and 8192 on a GPU."""
     max_context: int | None = None
-    """Most tokens of prompt and output together. By default, what the model and --kv-memory allow."""
+    """A prompt and its answer may have this many tokens together. The default is the model's limit, or what
+    KV memory holds if that is less."""
     max_running: int | None = None
-    """Most requests that hold KV at once, per worker and data-parallel group. By default, 256 on a prefill
-    worker, and on a decoder as many of 2K tokens as fit in --kv-memory, from 256 to 4096."""
+    """This many requests may hold KV at once in each data-parallel group. The default is 256 on a prefill
+    worker. A decode worker takes as many 2K-token requests as its KV memory fits, from 256 to 4096."""
     kv_memory: str | None = None
-    """KV memory per worker, such as 512MiB. By default, 2GiB on a CPU, and on a GPU what the weights
-    and the largest step leave."""
+    """Each worker has this much KV memory, such as 512MiB, for full and window pages together. The default is
+    2GiB on a CPU, and on a GPU what the weights and the largest step leave."""
     window_memory: str | None = None
-    """Fixes the part of --kv-memory that holds window pages. By default, it follows the traffic."""
+    """Window pages get this fixed part of --kv-memory. By default, the split follows the traffic."""
     host_kv_memory: str | None = None
-    """Host memory per worker for KV that its device has no room for. By default, up to three times
-    --kv-memory on a GPU, and 0 on a CPU and in a plan."""
+    """Each worker uses this much host memory for KV that its device has no room for. The default is up to
+    three times --kv-memory on a GPU, and 0 on a CPU and in a plan."""
     local_prefill_tokens: int = 256
-    """A decoder prefills up to this many uncached tokens itself. 0 always disaggregates."""
+    """A decode worker computes up to this many uncached prompt tokens itself, and more of a follow-up if that
+    is quicker. With 0, every prompt goes to a prefill worker."""
     queue_patience: float = 10.0
-    """Cheaper prompts overtake one for this many times its own computing time. 0 keeps arrival order."""
+    """Cheaper prompts may overtake a prompt for this many times its computing time. 0 keeps their order."""
 
     def __post_init__(self) -> None:
         if self.page_size not in [2**power for power in range(2, 9)]:
@@ -73,11 +75,11 @@ class DeviceConfig:
     """An encoder's share of an engine's settings."""
 
     device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """The encoder runs on this device: auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto is float32 on a CPU and bfloat16 on a GPU."""
+    """The encoder computes in this type. auto is bfloat16 on a GPU and float32 on a CPU."""
     threads: int | None = None
-    """Threads that decode media, and those of a CPU's forward pass. By default, one for each core."""
+    """This many threads decode media, and run the model on a CPU. The default is one for each core."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
@@ -88,29 +90,31 @@ class DeviceConfig:
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     device: str = "auto"
-    """auto, cpu, cuda or cuda:N. A worker's ranks take consecutive GPUs from there on."""
+    """The worker runs on this device: auto, cpu, cuda or cuda:N. auto takes a GPU if there is one. Several
+    ranks take consecutive GPUs from there on."""
     kernels: Literal["auto", "triton", "cpu"] = "auto"
-    """triton on a CPU uses the interpreter, which is very slow."""
+    """These kernels run the model. auto suits the device. On a CPU, triton is interpreted and very slow."""
     threads: int | None = None
-    """Threads of each rank's CPU kernels. By default, its share of the cores."""
+    """Each rank's CPU kernels use this many threads. The default is the rank's share of the cores."""
     gpu_share: float = 1.0
-    """The part of its GPU that a worker fills when --kv-memory is not given."""
+    """A worker fills this fraction of its GPU's memory, unless --kv-memory is given."""
     bucket: str | None = None
-    """The prompt lengths that a prefill worker is meant for, such as 0-64K or 256K-. By default, all."""
+    """A prefill worker is meant for these prompt lengths, such as 0-64K or 256K-. The default is all."""
     kv_dtype: Literal["auto", "fp8"] = "auto"
-    """auto follows --dtype. fp8 holds more, and changes the output a little."""
+    """KV is kept in this type. auto follows --dtype. fp8 holds more, and changes the output a little."""
     graphs: Literal["auto", "on", "off"] = "auto"
-    """Steps are recorded once and replayed. A CPU replays only decode steps, unless this is on."""
+    """Steps run as CUDA graphs unless this is off. A CPU records only decode steps, unless this is on."""
     mtp: int | None = None
-    """Draft layers to use, from 0 to 3. By default, all that the checkpoint has."""
+    """This many MTP layers, from 0 to 3, make draft tokens. The default is all that the checkpoint has."""
     drafting: Drafting = "auto"
-    """auto stops drafting while it is slower than plain decoding."""
+    """This says when to make draft tokens. auto stops while they are slower than plain decoding."""
     prefill_mtp: Literal["on", "off"] = "on"
-    """off leaves the draft layers without the prompt's KV, which shows what that KV is worth."""
+    """With off, the MTP layers get no KV for the prompt. Use it to measure how much that KV helps."""
     mtp_state: Literal["normed", "raw"] = "normed"
-    """Whether draft layers get the model's state after its final norm, as in SGLang and vLLM, or before."""
+    """The MTP layers get the model's state after its final norm, as in SGLang and vLLM, or raw before it."""
     window_keys: int | None = None
-    """Keys that a window layer's query sees, itself included. MiMo's are 129 in SGLang and 128 in vLLM."""
+    """A window layer's query sees this many keys, its own included. For MiMo the default is 129, as in
+    SGLang, while vLLM uses 128."""
 
     def __post_init__(self) -> None:
         SchedulingConfig.__post_init__(self)

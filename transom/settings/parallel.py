@@ -12,15 +12,16 @@ _MOST_RANKS = 256
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     tp: int = 1
-    """Ranks that split each request's attention heads and dense layers. Each rank is a process and a GPU."""
+    """This many ranks split a request's attention heads and dense layers. A rank is one process and GPU."""
     dp: int = 1
-    """Groups of --tp ranks, each with its own requests and KV. Experts are spread over all the ranks."""
+    """A worker has this many data-parallel groups of --tp ranks, each with its own requests and KV cache.
+    Experts are spread over all the ranks."""
     nodes: int = 1
-    """Machines that share a worker's ranks equally. Each runs the same command."""
+    """A worker's ranks are spread equally over this many machines. Each runs the same command."""
     node_rank: int = 0
-    """This machine's number. Routers talk to machine 0."""
+    """This is the machine's number among --nodes. Routers talk to machine 0."""
     rendezvous: str | None = None
-    """With several machines, the HOST:PORT at which machine 0 awaits the others."""
+    """With several machines, machine 0 waits for the others at this HOST:PORT."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "tp", "dp", "nodes")

@@ -13,30 +13,30 @@ from transom.wire.status import NixlBackend
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
     host: str = "127.0.0.1"
-    """The address to listen on."""
+    """The service listens on this address. With serve, the router does, and workers stay on loopback."""
     port: int = 8000
-    """The port to listen on."""
+    """The service listens on this port. With serve, the router does, and workers take free ports."""
     revision: str | None = None
-    """A branch, tag or commit of a Hugging Face model, the same on all services. By default, main."""
+    """All services must load this branch, tag or commit of a Hugging Face model. The default is main."""
     revision_from: str | None = None
-    """URLs of other services with this flag, with spaces between them. Without --revision, take the commit
-    of the first that is running, so that a restart after a push still pairs with them."""
+    """Without --revision, the service takes the commit of the first running service at these URLs, so that it
+    still matches them after a push to the model. Put spaces between the URLs."""
     internal_secret: str | None = None
-    """Shared by all services, and checked on every internal call. Pass it as a variable, not a flag."""
+    """All services share this secret, and check it on every internal call. Pass it as a variable."""
     link_timeout: float = 10.0
-    """Seconds of silence after which a worker counts as lost, and a lease on KV runs out."""
+    """After this many seconds of silence, a worker counts as lost, and KV held for it is released."""
     queue_timeout: float = 600.0
-    """Seconds that a request may wait in a queue."""
+    """A request may wait in a queue for this many seconds."""
     drain_timeout: float = 30.0
-    """Seconds that a service which is told to stop gives its requests to finish or move."""
+    """A service that is told to stop gives its requests this many seconds to finish or migrate."""
     step_timeout: float | None = None
-    """Seconds after which a step that has not ended ends its worker. By default 600, or an encoder's 1800."""
+    """A worker exits if a step takes this many seconds. The default is 600, or 1800 for an encoder."""
     nixl_backend: NixlBackend = "UCX"
-    """What moves KV and embeddings, the same on all workers and encoders. AWS's EFA needs LIBFABRIC."""
+    """NIXL moves KV and embeddings with this, which must be the same everywhere. EFA needs LIBFABRIC."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe messages to print."""
+    """The log shows messages of this level and above."""
     log_format: Literal["text", "json"] = "text"
-    """json also logs each request, as text does at the debug level."""
+    """The log has this format. json logs each request, which text does only at the debug level."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:

@@ -27,12 +27,12 @@ class MooncakeAddress:
 @dataclass(frozen=True, kw_only=True)
 class StoreConfig:
     store: str | None = None
-    """The KV cache that workers share: a directory, which persists, mooncake://HOST:PORT or none. By default,
-    serve has a private one that goes when it ends, and other commands have none."""
+    """Workers share KV in this store: a directory, which persists, mooncake://HOST:PORT or none. By default,
+    serve makes a private directory that it deletes when it stops, and other commands have no store."""
     store_size: str = "4GiB"
-    """A directory's limit, or the memory that each worker lends to Mooncake."""
+    """A directory may grow to this size. With Mooncake, each worker adds this much memory to the store."""
     store_timeout: float = 2.0
-    """Seconds after which a store call counts as a miss, and the store as sick."""
+    """A store call that takes this many seconds counts as a miss, and the worker backs off from the store."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 0.01, "store_timeout")

@@ -12,28 +12,37 @@ from transom.kv.frames import ArenaSize
 from transom.kv.layout import POOLS
 from transom.wire.status import WAIT_BOUNDS, EngineInfo, ExpertUse, Load, Role, StoreUse, Transport, Waits
 
-_Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
-# Each metric's kind, name and meaning, and the fields that it reads.
-_TOTALS = (
-    (_Gauge, "running_requests", "Requests that hold KV pages", "running"),
-    (_Gauge, "waiting_requests", "Requests that wait for KV pages", "waiting"),
-    (_Gauge, "prompt_backlog_seconds", "Predicted time to compute the queued prompts", "backlog_seconds"),
-    (_Counter, "steps", "Engine steps", "steps"),
-    (_Counter, "replayed_steps", "Engine steps that ran as a recorded graph", "replayed_steps"),
-    (_Counter, "computed_tokens", "Tokens run through the model", "computed_tokens"),
-    (_Counter, "preemptions", "Requests paused for want of KV memory", "preemptions"),
-    (_Counter, "returning_tokens", "Prompt tokens that it had held before", "returning_tokens"),
-    (_Counter, "returning_missed_tokens", "Returning tokens computed again", "returning_missed_tokens"),
-    (_Counter, "drafted_tokens", "MTP drafts that were verified", "drafted_tokens"),
-    (_Counter, "accepted_tokens", "MTP drafts that were right", "accepted_tokens"),
+# Each gauge's name and meaning, and the field that it reads. A counter is named after its field.
+_GAUGES = (
+    ("running_requests", "This many requests hold KV pages.", "running"),
+    ("waiting_requests", "This many requests wait for KV pages.", "waiting"),
+    ("prompt_backlog_seconds", "The queued prompts are predicted to take this long.", "backlog_seconds"),
 )
+_COUNTERS = {
+    "steps": "The worker ran this many steps.",
+    "replayed_steps": "This many steps ran as a CUDA graph, or from a recording on a CPU.",
+    "computed_tokens": "The model computed this many tokens.",
+    "preemptions": "This many requests were paused because KV memory ran out.",
+    "returning_tokens": "The worker had cached this many prompt tokens for conversations that came back.",
+    "returning_missed_tokens": "This many returning tokens had to be computed again.",
+    "drafted_tokens": "This many draft tokens were verified.",
+    "accepted_tokens": "This many draft tokens were right.",
+}
 _STATES = ("free", "cached", "pinned", "quarantined")
 _STORE = (
-    (_Counter, "bytes", "KV moved", ("read_bytes", "written_bytes")),
-    (_Counter, "failures", "Calls that failed or ran late", ("failed_reads", "failed_writes")),
-    (_Counter, "abandoned_fetches", "Requests that stopped waiting", ("abandoned_fetches",)),
-    (_Counter, "missing_pages", "Expected pages that were gone or damaged", ("missing_pages",)),
+    ("bytes", "This many bytes of KV went from or to the store.", ("read_bytes", "written_bytes")),
+    ("failures", "This many store calls failed or ran late.", ("failed_reads", "failed_writes")),
+    ("abandoned_fetches", "This many requests stopped waiting for the store.", ("abandoned_fetches",)),
+    ("missing_pages", "This many pages that the store should have were gone or damaged.", ("missing_pages",)),
 )
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"transom_{name}", meaning, labels=["role", *labels])
+
+
+def _counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"transom_{name}", meaning, labels=["role", *labels])
 
 
 class _LoadCollector(Collector):
@@ -42,12 +51,14 @@ class _LoadCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         loads = list(self._loads)
-        for kind, name, meaning, field in _TOTALS:
-            metric = kind(f"transom_{name}", meaning, labels=["role"])
+        totals: list[tuple[GaugeMetricFamily | CounterMetricFamily, str]]
+        totals = [(_gauge(name, meaning), field) for name, meaning, field in _GAUGES]
+        totals += [(_counter(name, meaning), name) for name, meaning in _COUNTERS.items()]
+        for metric, field in totals:
             metric.add_metric([self._role], sum(getattr(load, field) for load in loads))
             yield metric
-        yield from self._collect_arena(loads, "", "on the device")
-        yield from self._collect_arena(loads, "host_", "in host memory")
+        yield from self._collect_arena(loads, "", "KV memory")
+        yield from self._collect_arena(loads, "host_", "Host memory")
         if engine := self._engine():
             yield from self._collect_room(loads, engine)
         yield self._collect_waits([load.waits for load in loads])
@@ -58,8 +69,8 @@ class _LoadCollector(Collector):
             yield from self._collect_experts(experts)
 
     def _collect_arena(self, loads: list[Load], prefix: str, where: str) -> Iterator[Metric]:
-        frames = _Gauge(f"transom_{prefix}kv_frames", f"KV frames {where}", labels=["role", "state"])
-        pages = _Gauge(f"transom_{prefix}kv_pages", f"KV pages {where}", labels=["role", "pool", "state"])
+        frames = _gauge(f"{prefix}kv_frames", f"{where} has this many frames.", "state")
+        pages = _gauge(f"{prefix}kv_pages", f"{where} has this many pages.", "pool", "state")
         for metric, name, labels in [(frames, "frames", []), *((pages, pool, [pool]) for pool in POOLS)]:
             uses = [getattr(load, prefix + name) for load in loads]
             for state in _STATES:
@@ -67,10 +78,10 @@ class _LoadCollector(Collector):
         yield from (frames, pages)
 
     def _collect_room(self, loads: list[Load], engine: EngineInfo) -> Iterator[Metric]:
-        per_frame = _Gauge("transom_kv_pages_per_frame", "Pages that fill a frame", labels=["role", "pool"])
+        per_frame = _gauge("kv_pages_per_frame", "A frame holds this many pages.", "pool")
         for pool in POOLS:
             per_frame.add_metric([self._role, pool], engine.arena.per_frame(pool))
-        taken = _Gauge("transom_occupancy", "The share that running requests take", labels=["role", "limit"])
+        taken = _gauge("occupancy", "Running requests take this share of a limit, from 0 to 1.", "limit")
         memory = fmean(_memory_taken(load, engine.arena) for load in loads)
         taken.add_metric([self._role, "memory"], memory)
         places = fmean(load.running / engine.max_running for load in loads)
@@ -78,48 +89,41 @@ class _LoadCollector(Collector):
         yield from (per_frame, taken)
 
     def _collect_waits(self, waits: list[Waits]) -> Metric:
-        metric = HistogramMetricFamily(
-            "transom_queue_seconds", "Waits for KV pages and a turn", labels=["role"]
-        )
+        meaning = "Requests that the worker could take waited this long for their KV pages and their turn."
+        metric = HistogramMetricFamily("transom_queue_seconds", meaning, labels=["role"])
         counts = accumulate(map(sum, zip(*(each.counts for each in waits), strict=True)))
         buckets = list(zip([*map(str, map(float, WAIT_BOUNDS)), "+Inf"], counts, strict=True))
         metric.add_metric([self._role], buckets, sum(each.seconds for each in waits))
         return metric
 
     def _collect_transports(self, transports: Collection[Transport]) -> Iterator[Metric]:
-        taken = _Gauge(
-            "transom_kv_transport",
-            "1 for each transport by which it has read its peers' GPU or host memory",
-            labels=["role", "memory", "transport"],
-        )
+        meaning = "This is 1 for each transport by which the worker has read others' GPU or host memory."
+        taken = _gauge("kv_transport", meaning, "memory", "transport")
         for transport in transports:
             taken.add_metric([self._role, *transport], 1)
-        slow = _Gauge("transom_gpu_kv_over_tcp", "Whether it has read a peer's GPU by TCP", labels=["role"])
+        slow = _gauge("gpu_kv_over_tcp", "This is 1 once the worker has read another's GPU by TCP.")
         slow.add_metric([self._role], any(transport.is_gpu_over_tcp for transport in transports))
         yield from (taken, slow)
 
     def _collect_store(self, stores: list[StoreUse]) -> Iterator[Metric]:
-        sick = _Gauge("transom_store_sick", "Whether calls are held back", labels=["role", "direction"])
+        sick = _gauge("store_sick", "This is 1 while the worker backs off from the store.", "direction")
         for direction in ("read", "write"):
             sick.add_metric(
                 [self._role, direction], any(getattr(use, f"{direction}_problem") for use in stores)
             )
         yield sick
-        for kind, name, meaning, fields in _STORE:
-            metric = kind(f"transom_store_{name}", meaning, labels=["role", "direction"])
+        for name, meaning, fields in _STORE:
+            metric = _counter(f"store_{name}", meaning, "direction")
             for direction, field in zip(("read", "write"), fields, strict=False):
                 metric.add_metric([self._role, direction], sum(getattr(use, field) for use in stores))
             yield metric
 
     def _collect_experts(self, experts: ExpertUse) -> Iterator[Metric]:
-        tokens = _Counter(
-            "transom_expert_tokens", "Tokens routed to a rank's experts", labels=["role", "rank"]
-        )
+        tokens = _counter("expert_tokens", "This many tokens went to a rank's experts.", "rank")
         for rank, count in enumerate(experts.rank_tokens):
             tokens.add_metric([self._role, str(rank)], count)
-        balance = _Gauge(
-            "transom_expert_balance", "Mean load over the highest; 1 is even", labels=["role", "over"]
-        )
+        meaning = "This averages each layer's mean load over its highest, in the last busy 0.5 s. 1 is even."
+        balance = _gauge("expert_balance", meaning, "over")
         balance.add_metric([self._role, "ranks"], experts.rank_balance)
         balance.add_metric([self._role, "experts"], experts.expert_balance)
         yield from (tokens, balance)

@@ -19,9 +19,9 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 @dataclass(frozen=True, kw_only=True)
 class LoadSettings:
     concurrency: int | None = None
-    """Run this many conversations at once, each starting when another ends. By default, as recorded."""
+    """Keep this many conversations running at once. By default, they start as recorded."""
     duration: float | None = None
-    """Seconds to measure. With --concurrency, conversations repeat with new text, after a warm-up."""
+    """Measure for this many seconds. With --concurrency, warm up first and repeat the conversations."""
     requests: int | None = None
     """Stop after this many requests."""
     scale: float = 1.0
@@ -29,11 +29,11 @@ class LoadSettings:
     speed: float = 1.0
     """Divide all start times and pauses by this."""
     max_pause: float = 60.0
-    """The longest pause between a conversation's turns, in recorded seconds."""
+    """Cut each pause between a conversation's turns to this many seconds, before --speed applies."""
     ttft_limit: float = 5.0
     """A request counts towards goodput if its first token takes at most this many seconds."""
     itl_limit: float = 0.1
-    """And if its later tokens take at most this many seconds each, on average."""
+    """A request counts towards goodput only if its later tokens average at most this many seconds each."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "concurrency", "requests", "scale")
@@ -48,17 +48,17 @@ class LoadSettings:
 @dataclass(frozen=True, kw_only=True)
 class ConversationSettings:
     conversations: int = 8
-    """How many conversations."""
+    """Make up this many conversations."""
     turns: int = 4
-    """Turns in each."""
+    """Each conversation has this many turns."""
     system_tokens: int = 256
-    """The length of the system message that they all share."""
+    """All conversations share a system message of this many tokens."""
     message_tokens: int = 64
-    """The length of each user message."""
+    """Each user message has this many tokens."""
     answer_tokens: int = 32
-    """The length of each answer."""
+    """Each answer has this many tokens."""
     think_time: float = 0.0
-    """The mean pause between an answer and the next message, in seconds. Pauses vary at random."""
+    """A follow-up comes this many seconds after an answer, on average. Pauses vary at random."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "conversations", "turns", "message_tokens", "answer_tokens")
@@ -72,21 +72,21 @@ class ConversationSettings:
 @dataclass(frozen=True, kw_only=True)
 class Target:
     url: str | None = None
-    """The server, with or without /v1, if it is not on this machine."""
+    """The server is at this URL, with or without /v1. By default, it is on this machine."""
     port: int = 8000
-    """The server's port on this machine."""
+    """Without --url, the server is at this port on this machine."""
     api_key: str | None = None
-    """The server's key, if it has one."""
+    """Send this key, if the server needs one."""
     served_model_name: str | None = None
-    """The model to ask for. By default, the first that the server lists."""
+    """Ask for this model. The default is the first that the server lists."""
     api: Literal["auto", "chat", "completions"] = "auto"
-    """chat sends words, completions sends token ids. auto is completions for a trace, else chat."""
+    """chat sends words, and completions sends token ids. auto is completions for a trace, and else chat."""
     allow_eos: bool = False
     """Leave out ignore_eos, for servers that refuse it. Answers may then be shorter."""
     timeout: float = 900.0
-    """Seconds after which a request counts as failed."""
+    """A request counts as failed after this many seconds."""
     seed: int | None = None
-    """Chooses the text. By default it is new in each run, so that no run hits an earlier one's cache."""
+    """This seed chooses the text. By default it is new, so that no run hits an earlier one's cache."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 0.001, "timeout")
@@ -119,7 +119,7 @@ class Target:
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
     json: Path | None = None
-    """Also write the figures to this file, or with - print them as JSON alone."""
+    """Also write the figures to this file as JSON. With -, print the JSON in place of the table."""
     plot: Path | None = None
     """Draw latencies and the hit rate in this .png, .svg or .pdf file."""
 

@@ -9,11 +9,11 @@ from transom.settings.flags import require_at_least
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
     layout: Literal["flash", "v2.5", "pro"] = "v2.5"
-    """The release whose config keys, tensors and files to imitate. v2.5 takes images, video and audio."""
+    """Imitate this release's config keys, tensors and files. v2.5 takes images, video and audio."""
     size: Literal["tiny", "100m"] = "tiny"
-    """tiny has 3 layers. 100m has the release's own 48 or 70, and roughly 100 million parameters."""
+    """tiny has 3 layers. 100m has the release's own 48 or 70 layers, and about 100 million parameters."""
     weights: Literal["fp8", "bfloat16"] = "fp8"
-    """fp8 is as published. bfloat16 is the same model before quantisation."""
+    """fp8 is the published format. bfloat16 is the same model before quantisation."""
     seed: int = 0
     """The same seed and settings give the same bytes."""
 

@@ -14,21 +14,22 @@ _MOST_WORKERS = 256
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     gpu: GpuName = "h200"
-    """The type of GPU. cpu is one server core, for comparing with a local run."""
+    """Simulate this type of GPU. cpu stands for one server core, to compare a plan with a local run."""
     tp: int | None = None
-    """GPUs in each worker. By default, the least power of two that the weights fill to at most 60%."""
+    """A worker has this many GPUs. The default is the least power of two that the weights fill to 60%
+    or less."""
     prefill: int = 1
-    """Prefill workers."""
+    """Simulate this many prefill workers."""
     decode: int = 1
-    """Decode workers."""
+    """Simulate this many decode workers."""
     decode_kv_memory: str | None = None
-    """The decoders' KV memory, where it differs from --kv-memory."""
+    """Each decode worker has this much KV memory. The default is --kv-memory."""
     store_size: str = "0"
-    """The size of the store that all workers share."""
+    """All workers share a store of this size."""
     buckets: str | None = None
-    """Prompt lengths at which to split the prefill workers into groups, such as 64K,256K."""
+    """Split the prefill workers into buckets at these prompt lengths, such as 64K,256K."""
     policy: PolicyName = "transom"
-    """How the prefill worker is chosen."""
+    """Choose each request's prefill worker by this rule."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "tp", "decode")

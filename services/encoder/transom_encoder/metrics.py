@@ -10,19 +10,18 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
 
-        self.jobs = Gauge("transom_encoder_jobs", "Inspections and pieces in progress", registry=registry)
-        self.inspections = counter("media_inspections", "Items inspected", "outcome")
-        self.lookups = counter("embedding_cache_lookups", "Pieces looked for in the cache", "result")
+        meaning = "This many files are being inspected, or pieces of them encoded."
+        self.jobs = Gauge("transom_encoder_jobs", meaning, registry=registry)
+        self.inspections = counter("media_inspections", "The encoder inspected this many files.", "outcome")
+        self.lookups = counter("embedding_cache_lookups", "The cache had this many lookups.", "result")
         for outcome in ("ok", "invalid", "overloaded"):
             self.inspections.labels(outcome)
         for result in ("hit", "miss"):
             self.lookups.labels(result)
-        self._passes = counter("encoder_passes", "Forward passes of the towers")
-        self._units = counter(
-            "encoded_units", "Images, runs of frames and stretches of sound in those passes"
-        )
-        self._tokens = counter("encoded_tokens", "Embeddings that those passes made")
-        self._seconds = counter("encoder_busy_seconds", "Time spent in those passes")
+        self._passes = counter("encoder_passes", "The vision and audio models ran this many forward passes.")
+        self._units = counter("encoded_units", "This many images and parts of video or audio were encoded.")
+        self._tokens = counter("encoded_tokens", "The encoder made embeddings for this many tokens.")
+        self._seconds = counter("encoder_busy_seconds", "Forward passes took this many seconds.")
 
     def count_pass(self, units: int, tokens: int, seconds: float) -> None:
         self._passes.inc()

@@ -15,25 +15,25 @@ _LEAST_MEMORY = 64 * 2**20
 @dataclass(frozen=True, kw_only=True)
 class MediaSettings(FileLimits, TowerSettings):
     max_media_bytes: str = "512MiB"
-    """The largest file of an image, a video or a sound."""
+    """An image, video or audio file may be this large."""
     download_timeout: float = 60.0
-    """Seconds in which a file must arrive, redirects included."""
+    """A file must arrive within this many seconds, redirects included."""
     allow_private_media: str = ""
-    """Private networks that media may be fetched from, such as 10.0.0.0/8,127.0.0.1, or all."""
+    """Media may be fetched from these private networks, such as 10.0.0.0/8,127.0.0.1, or from all."""
     max_media_queue: int = 4096
-    """Most items and pieces that an encoder works on or holds waiting. Further ones get 429."""
+    """An encoder takes this many files and pieces of files at once. Further requests get 429."""
     media_spool: str = "8GiB"
-    """Temporary disk space for the files that an encoder has inspected lately."""
+    """An encoder keeps recent files in this much temporary disk space."""
     media_memory: str = "4GiB"
-    """Most memory for each process that decodes media. A file that needs more is refused."""
+    """Each process that decodes media may use this much memory. A file that needs more is refused."""
     media_timeout: float = 120.0
-    """Most seconds to open a file, or to decode a picture, a sound or a run of frames."""
+    """Opening a file, or decoding an image, a sound or a run of frames, may take this many seconds."""
     media_sandbox: Literal["on", "off"] = "on"
-    """The seccomp filter that keeps those processes from files, the network and other processes."""
+    """A seccomp filter keeps the processes that decode media from files, the network and other processes."""
     embedding_cache: str | None = None
-    """The folder in which a machine's encoders share embeddings. By default, one in /dev/shm."""
+    """A machine's encoders share embeddings in this folder. By default, it is under /dev/shm."""
     embedding_cache_size: str = "2GiB"
-    """That folder's limit, or half of its file system if that is less. 0 turns the cache off."""
+    """The embedding cache may take this much, but at most half of its file system. 0 turns it off."""
 
     def __post_init__(self) -> None:
         FileLimits.__post_init__(self)

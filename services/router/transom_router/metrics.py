@@ -22,19 +22,19 @@ class _FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         dispatcher = self._dispatcher
-        ready = GaugeMetricFamily("transom_ready_workers", "Workers that can serve", labels=["role"])
+        ready = GaugeMetricFamily("transom_ready_workers", "This many workers are ready.", labels=["role"])
         for role in ("prefill", "decode", "encoder"):
             ready.add_metric([role], sum(w.role == role and w.ready for w in dispatcher.fleet.workers))
         yield ready
-        meaning = "Requests of all routers that await their first token"
+        meaning = "This many requests, over all routers, wait for their first token."
         yield GaugeMetricFamily("transom_queued_requests", meaning, dispatcher.queued())
-        moved = CounterMetricFamily("transom_migrations", "Requests moved to other workers", labels=["cause"])
+        meaning = "This many streams migrated. The cause paused means that a client read too slowly."
+        moved = CounterMetricFamily("transom_migrations", meaning, labels=["cause"])
         for cause, count in dispatcher.migrations.items():
             moved.add_metric([cause], count)
         yield moved
-        given = CounterMetricFamily(
-            "transom_handovers", "Moves of KV from prefill to decode", labels=["outcome"]
-        )
+        meaning = "This many hand-overs of KV from a prefill worker to a decode worker have ended."
+        given = CounterMetricFamily("transom_handovers", meaning, labels=["outcome"])
         for outcome, count in dispatcher.handovers.items():
             given.add_metric([outcome], count)
         yield given
@@ -47,9 +47,9 @@ class _TokenCollector(Collector):
         self.generated, self.gap_seconds, self.gaps = 0, 0.0, [0] * (len(_SECONDS) + 1)
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily("transom_generated_tokens", "Output tokens", self.generated)
+        yield CounterMetricFamily("transom_generated_tokens", "Answers had this many tokens.", self.generated)
         buckets = zip([*map(floatToGoString, _SECONDS), "+Inf"], accumulate(self.gaps), strict=True)
-        meaning = "Between a request's later tokens"
+        meaning = "This much time passed between an answer's tokens."
         yield HistogramMetricFamily("transom_inter_token_seconds", meaning, list(buckets), self.gap_seconds)
 
 
@@ -61,31 +61,32 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
 
-        self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"transom_{name}", meaning, registry=registry)
+
+        self.requests = counter("requests", "This many generation requests have ended.", "outcome")
         for outcome in ("ok", "refused", "failed", "cancelled"):
             self.requests.labels(outcome)
-        self.in_progress = Gauge("transom_requests_in_progress", "Requests being served", registry=registry)
-        self.body_bytes = Gauge("transom_body_bytes", "Bytes of the budget for bodies", registry=registry)
-        self.discovery_sick = Gauge(
-            "transom_discovery_sick", "Whether Kubernetes cannot be watched", registry=registry
-        )
-        self._prompt = counter("prompt_tokens", "Prompt tokens")
-        self._cached = counter("cached_tokens", "Prompt tokens whose prefill was skipped")
-        self._mispredicted = counter("mispredicted_requests", "Requests whose hit was not the predicted one")
-        self._window_lost = counter("window_lost_tokens", "Prompt tokens computed again for want of a window")
-        self._rebuilt = counter("rebuilt_tokens", "Prompt tokens replayed to restore a window")
-        self._hits = counter("hit_tokens", "Cached prompt tokens, by the tier of their full KV", "tier")
+        self.in_progress = gauge("requests_in_progress", "The router is serving this many requests.")
+        self.body_bytes = gauge("body_bytes", "Request bodies take this many bytes of the router's budget.")
+        self.discovery_sick = gauge("discovery_sick", "This is 1 while the router cannot watch Kubernetes.")
+        self._prompt = counter("prompt_tokens", "Prompts had this many tokens.")
+        self._cached = counter("cached_tokens", "This many prompt tokens were cache hits.")
+        self._mispredicted = counter("mispredicted_requests", "The router mispredicted this many cache hits.")
+        self._window_lost = counter("window_lost_tokens", "Lost windows cut cache hits by this many tokens.")
+        self._rebuilt = counter("rebuilt_tokens", "Window rebuilds computed this many prompt tokens.")
+        self._hits = counter("hit_tokens", "This many cached tokens had full pages in this tier.", "tier")
         self._window_misses = counter(
-            "window_misses", "Requests that found full KV without its window", "remedy"
+            "window_misses", "This many requests found full pages without their window pages.", "remedy"
         )
         for remedy in ("rebuilt", "resumed_earlier"):
             self._window_misses.labels(remedy)
         for tier in TIERS:
             self._hits.labels(tier)
-        self._transferred = counter("transferred_bytes", "KV moved from prefill to decode")
+        self._transferred = counter("transferred_bytes", "Hand-overs moved this many bytes of KV.")
         self._first_token = Histogram(
             "transom_time_to_first_token_seconds",
-            "From a request's arrival to its first token",
+            "This much time passed between a request's arrival and its first token.",
             buckets=_SECONDS,
             registry=registry,
         )

@@ -13,33 +13,34 @@ class KubernetesSettings:
     kubernetes_selector: str | None = None
     """Find workers behind the Services with these labels, such as app.kubernetes.io/instance=demo."""
     kubernetes_namespace: str | None = None
-    """Those Services' namespace. By default the router's own, or with --kubeconfig, default."""
+    """Look for Services in this namespace, and not in the router's own (default, with --kubeconfig)."""
     kubeconfig: Path | None = None
-    """For a router outside the cluster. By default, its pod's service account is used."""
+    """A router outside the cluster connects with this file. By default, it uses its pod's service account."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings:
     served_model_name: str | None = None
-    """The name that requests give as their model. By default, MODEL as it was typed."""
+    """Requests give this name as their model. The default is MODEL as it was typed."""
     api_key: tuple[str, ...] = ()
-    """Require this key. Repeat it, or put spaces in its variable, for tenants that share no cache."""
+    """Requests must carry this key. For several tenants, which share no cache, repeat the flag or put spaces
+    between the keys in its variable."""
     admin_key: str | None = None
-    """The key that reads /status, which a server with --api-key shows to no tenant. Pass it as a variable."""
+    """On a server with --api-key, only this key can read /status. Pass it as a variable."""
     metrics_port: int | None = None
-    """Serve /metrics, which needs no key, on this port and not beside the API."""
+    """The router serves /metrics, which needs no key, on this port and not beside the API."""
     max_requests: int = 2048
-    """Most requests in progress at once. Further ones get 429."""
+    """A router serves this many requests at once. Further ones get 429."""
     max_queue: int = 1024
-    """Most requests that await their first token, over all routers. Further ones get 429."""
+    """This many requests, over all routers, may wait for their first token. Further ones get 429."""
     max_media_items: int = 512
-    """Most images, videos and sounds in one request."""
+    """A request may have this many images, videos and sounds."""
     max_migrations: int = 3
-    """Times that a request goes on elsewhere after a worker failed under it. Drains do not count."""
+    """A request may migrate this many times because its worker failed. Drains do not count."""
     migration_timeout: float = 120.0
-    """Seconds that a request whose worker was lost waits for another to be ready."""
+    """A request whose worker was lost waits this many seconds for another to be ready."""
     drain_delay: float = 0.0
-    """Seconds that a router which is told to stop still takes connections, until its load balancer knows."""
+    """A stopping router takes connections for this many more seconds, until its load balancer notices."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_requests", "max_queue")

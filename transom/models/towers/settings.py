@@ -7,8 +7,8 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class TowerSettings:
     vision_sinks: Literal["first-key", "softmax"] = "first-key"
-    """A bias on the first key's score, as in Xiaomi's code and vLLM, or an extra term, as in SGLang."""
+    """MiMo's vision sinks bias the first key (as in Xiaomi's code and vLLM) or join the softmax (SGLang)."""
     merger_norm: Literal["layer", "rms"] = "layer"
-    """The patch merger's norm: LayerNorm, as in Xiaomi's code and SGLang, or RMSNorm, as in vLLM."""
+    """MiMo's patch merger uses LayerNorm, as in Xiaomi's code and SGLang, or RMSNorm, as in vLLM."""
     audio_mask: Literal["causal", "none"] = "causal"
-    """The audio tokenizer's attention: as its config says, or unmasked, as in SGLang."""
+    """MiMo's audio tokenizer attends causally, as its config says, or with no mask, as in SGLang."""

@@ -16,9 +16,9 @@ _LONGEST_SECONDS = 1e9  # --max-duration may be inf
 @dataclass(frozen=True, kw_only=True)
 class FileLimits:
     max_pixels: int = 128_000_000
-    """Most pixels in an image or a video's frame."""
+    """An image or a video's frame may have this many pixels."""
     max_duration: float = 7200.0
-    """Most seconds of a video or a sound."""
+    """A video or a sound may last this many seconds."""
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_pixels", "max_duration")
