@@ -9,14 +9,6 @@ from tests.docs.pages import PAGES, Page
 from tests.docs.running import run_blocks
 
 
-@pytest.fixture(scope="session")
-def smollm_server(smollm_folder):
-    from tests.services.server import Server
-
-    with Server("HuggingFaceTB/SmolLM2-135M-Instruct", "--kv-memory=256MiB") as server:
-        yield server
-
-
 def without_helm(page):
     return [block for block in page.blocks_to_run() if not block.needs_helm]
 
