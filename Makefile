@@ -6,6 +6,8 @@ ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest -q --durations=10
+# One more process than cores, since tests of whole services often wait.
+SHARED := -n 3 --dist loadgroup --no-loadscope-reorder
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 OLD_TRITON := .venv/triton-3.6
 MOONCAKE_TESTS := tests/system/mooncake
@@ -27,10 +29,10 @@ serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) -n 2 --dist loadfile -m 'not long' --ignore $(COMPILE_TESTS) $(NEED_PROGRAMS) $(ARGS)
+	$(PYTEST) $(SHARED) -m 'not long' --ignore $(COMPILE_TESTS) $(NEED_PROGRAMS) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(PYTEST) -n 2 --dist loadfile -m long $(NEED_PROGRAMS) $(ARGS)
+	$(PYTEST) $(SHARED) -m long $(NEED_PROGRAMS) $(ARGS)
 
 test-compile: $(INSTALLED)
 	$(BIN)/pytest -q $(COMPILE_TESTS) $(ARGS)

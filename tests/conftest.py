@@ -1,15 +1,27 @@
 import os
 
 import pytest
+
+os.environ["OMP_NUM_THREADS"] = "1"  # here and in every child: spinning threads would starve other tests
+
 import torch
 
 os.environ["TRANSOM_STORE"] = "none"  # no test may read or fill the user's own
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # spinning threads would starve the other worker
-
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+pytest_plugins = ["tests.services.shared"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay in one process, and whole stacks go first, so that quick tests fill the end."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+    items.sort(key=lambda item: item.path.parent.name != "services")
 
 
 @pytest.fixture(scope="session")

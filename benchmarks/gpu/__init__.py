@@ -1,1 +1,1 @@
-"""Checks and times Transom on a GPU, in four stages: see docs/gpu.md."""
+"""Checks and times Transom on a GPU, in four stages: see docs/development/gpu-check.md."""

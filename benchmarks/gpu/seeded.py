@@ -105,8 +105,10 @@ class SeededCheckpoint(Checkpoint):
         whole, dtype = self.expected[name]
         shape = (*map(len, spans), *whole[len(spans) :])
         mean, deviation = self._moments(name)
-        torch.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
-        return torch.empty(shape, device=self._device).normal_(mean, deviation).to(dtype)
+        tensor = torch.empty(shape, device=self._device)
+        if not tensor.is_meta:  # a fake GPU has no values, and seeding a real one's generator is slow
+            torch.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
+        return tensor.normal_(mean, deviation).to(dtype)
 
     def _moments(self, name: str) -> tuple[float, float]:
         """Products keep the size of their inputs."""

@@ -14,6 +14,7 @@ def without_helm(page):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("smollm_server")
 @pytest.mark.parametrize("page", list(filter(without_helm, PAGES)), ids=str)
 def test_a_pages_blocks_run(page, smollm_server, tmp_path):
     run_blocks(without_helm(page), tmp_path, urlsplit(smollm_server.url).port)

@@ -7,6 +7,8 @@ import sys
 from itertools import product
 from pathlib import Path
 
+import pytest
+
 
 def compile_every_kind_of_call():
     import torch
@@ -31,6 +33,7 @@ def compile_every_kind_of_call():
     return [(binary.name, resource_usage(binary.asm["cubin"])) for binary, _ in kernels.compiled.values()]
 
 
+@pytest.mark.long
 def test_each_kernel_compiles_once_and_does_not_spill():
     """In a process of its own, since Triton chooses between interpreting and compiling at import."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -12,6 +12,7 @@ import pytest
 
 from transom.kernels.triton.tuning import Card
 
+pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 MIMO = ["mimo-full", "mimo-window"]
 

@@ -5,6 +5,7 @@ import os
 from datetime import timedelta
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -75,6 +76,7 @@ def run_rank(rank, meeting):
     dist.destroy_process_group()
 
 
+@pytest.mark.long
 def test_each_rank_sends_only_its_slice_between_domains(tmp_path):
     multiprocessing.set_forkserver_preload(["torch", __name__])  # imported once for all ranks
     torch.multiprocessing.start_processes(run_rank, (tmp_path / "meeting",), RANKS, start_method="forkserver")

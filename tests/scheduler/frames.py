@@ -12,6 +12,7 @@ class Frames:
         self.size, self.width = size, size.full_per_frame * size.window_per_frame
         self.writers, self.contents = {}, {pool: {} for pool in POOLS}
         self.last_kind, self.changes = {}, 0
+        self.audited = None
 
     def cells(self, pool, page):
         width = self.width // self.size.per_frame(pool)
@@ -54,6 +55,24 @@ def free_pages(arena, name):
 
 def check_arena(arena, pins, frames):
     """Each frame has one owner, each page one state and each pin a holder. What is free is poisoned."""
+    if (state := _state(arena, pins, frames)) != frames.audited:  # most actions change nothing here
+        _audit(arena, pins, frames)
+        frames.audited = state
+
+
+def _state(arena, pins, frames):
+    """A copy of all that the audit reads."""
+    return [*arena.free_frames], [
+        (
+            *(dict(pins[name]), pool.pins.copy(), pool.busy.copy(), [*pool.quarantined]),
+            *([*pool.page_of.values()], [*map(tuple, pool.holes.values())], [*pool.ranking.worths]),
+            *([*pool.keepers], [*frames.contents[name]], pool.frames, pool.used, pool.busy_pages),
+        )
+        for name, pool in arena.pools.items()
+    ]
+
+
+def _audit(arena, pins, frames):
     owners = list(arena.free_frames)
     for name, pool in arena.pools.items():
         assert all(pool.pins[page] == count for page, count in pins[name].items())

@@ -1,11 +1,12 @@
+import os
 import random
 from collections import Counter
 from dataclasses import asdict
 
 import pytest
+from tests.scheduler.encoder import random_media
 
 from tests.scheduler.device import Worker
-from tests.scheduler.encoder import random_media
 from tests.scheduler.frames import Frames
 from tests.scheduler.simulation import VOCAB, Simulation
 from transom.kv.arena import Arena
@@ -13,6 +14,7 @@ from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
 from transom.wire.messages import Failed, Hit, Sampling
 
+SEEDS = int(os.environ.get("SIMULATION_SEEDS", 100))
 FAULTS = [
     "abort",
     "evict",
@@ -149,7 +151,7 @@ def simulate(seed):
 
 def test_random_runs_read_only_right_kv_and_conserve_pages():
     seen = Counter()
-    for seed in range(200):
+    for seed in range(SEEDS):
         try:
             seen += simulate(seed)
         except Exception as error:

@@ -28,6 +28,7 @@ class Server(Stack):
             "TRANSOM_INTERNAL_SECRET": "test",
             "TRANSOM_STORE": "none",
             "TRANSOM_EMBEDDING_CACHE_SIZE": "0",
+            "TRANSOM_THREADS": "1",
         }
         self.variables = inherited | defaults | variables
         super().__init__(model, *flags, env=self.variables)

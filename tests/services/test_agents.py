@@ -23,8 +23,9 @@ from tests.seeded.agent_mimo import (
     THOUGHTS,
     TOOLS,
 )
-from tests.services.server import SMALL, Server, cached
+from tests.services.server import cached
 
+pytestmark = pytest.mark.xdist_group("agent_server")
 PAGE, SALTS = 8, count()
 OPENING = agent_mimo.DIALOGUE[:2]
 ANTHROPIC_TOOLS = [{"name": f["name"], "input_schema": f["parameters"]} for f in FUNCTIONS]
@@ -38,16 +39,8 @@ class Verdict(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """Every turn is handed over, so the last answer's KV must come through the store."""
-    folder, store = (
-        agent_mimo.overfit(tmp_path_factory.mktemp("overfitted")),
-        tmp_path_factory.mktemp("store"),
-    )
-    with Server(folder, *SMALL, "--kv-memory=32MiB", f"--store={store}") as running:
-        yield running
-        running.wait_until_idle()
-        assert "Traceback" not in running.log()
+def server(agent_server):
+    return agent_server
 
 
 @pytest.fixture

@@ -14,17 +14,15 @@ import pytest
 
 from benchmarks.stack import free_port, wait_for
 from tests.seeded.oracle import random_tokens
-from tests.services.server import SMALL, Server, cached, ids
+from tests.services.server import cached, ids
 
+pytestmark = pytest.mark.xdist_group("mimo_server")
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
-def server(mimo_folder):
-    with Server(mimo_folder, *SMALL, "--kv-memory=32MiB", "--local-prefill-tokens=8") as running:
-        yield running
-        running.wait_until_idle()
-        assert "Traceback" not in running.log()
+def server(mimo_server):
+    return mimo_server
 
 
 def chat(server, **options):

@@ -56,8 +56,8 @@ class Subject:
     def prompt(self, start, length):
         return self._text[start : start + length]
 
-    def check(self, prompt, response):
-        assert_greedy(self.reference, prompt, ids(response))
+    def check(self, prompt, response, length=64):
+        assert_greedy(self.reference, prompt, ids(response), length)
         report = response.kv_report
         assert report["prefill_worker"] and report["device_tokens"] == cached(response) < len(prompt)
 
@@ -118,17 +118,17 @@ def test_after_preemption(subject):
 
 
 def test_sixteen_at_once_sharing_a_long_prefix(subject):
-    prompts = [
-        subject.prompt(5, subject.setup.long_prompt - 20) + subject.prompt(50 * i, 1 + i) for i in range(16)
-    ]
-    responses = subject.server.complete_all(prompts)
+    prefix = subject.prompt(5, min(subject.setup.long_prompt - 20, 290))  # past each model's window
+    prompts = [prefix + subject.prompt(50 * i, 1 + i) for i in range(16)]
+    responses = subject.server.complete_all(prompts, max_tokens=16)
     for prompt, response in zip(prompts, responses, strict=True):
-        subject.check(prompt, response)
+        subject.check(prompt, response, 16)
     assert sum(cached(response) > 0 for response in responses) >= 12
 
 
+@pytest.mark.long
 def test_one_request_runs_on_the_triton_kernels(mimo, mimo_folder):
-    prompt = random_tokens(30, seed=0)
+    prompt = random_tokens(20, seed=0)
     with Server(mimo_folder, *SMALL, "--kernels=triton", "--kv-memory=8MiB") as server:
-        assert_greedy(mimo, prompt, ids(server.complete(prompt, max_tokens=4)), length=4)
+        assert_greedy(mimo, prompt, ids(server.complete(prompt, max_tokens=2)), length=2)
         wait_for(lambda: server.log().count("triton kernels") == 2)

@@ -15,6 +15,7 @@ from benchmarks.stack import wait_for
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
+pytestmark = pytest.mark.long
 SEEDS = count()
 
 

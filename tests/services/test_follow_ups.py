@@ -11,7 +11,7 @@ from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
 
 PAGE, ANSWER_TOKENS = 16, 470
-FLAGS = (f"--page-size={PAGE}", "--dtype=float32", "--kv-memory=32MiB", "--decode=2", "--threads=1")
+FLAGS = (f"--page-size={PAGE}", "--dtype=float32", "--kv-memory=32MiB", "--decode=2")
 
 
 def with_a_merge(source, folder):

@@ -1,42 +1,22 @@
 """What an orchestrator relies on: starting among its variables, probes, logs and stopping."""
 
-import asyncio
 import json
-import logging
 import signal
 import socket
 
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.services.server import SMALL, Server, engine_of, frozen, is_ready
-from transom.errors import SetupError
-from transom.serving.link import NOT_LISTENING
-from transom.serving.logs import configure_logging
-from transom.settings.service import ServiceSettings
-from transom.worker.shared_memory import require_shared_memory
-from transom_router.fleet.members import Fleet
-from transom_router.fleet.worker import Worker
-from transom_router.http.drain import Drain
-from transom_router.http.readiness import Readiness
+from tests.services.server import engine_of, frozen, is_ready
 
-SERVICE_LINKS = {
-    "TRANSOM_PORT": "tcp://10.96.0.7:8000",
-    "TRANSOM_PORT_8000_TCP": "tcp://10.96.0.7:8000",
-    "TRANSOM_PORT_8000_TCP_PORT": "8000",
-    "TRANSOM_SERVICE_HOST": "10.96.0.7",
-    "TRANSOM_SERVICE_PORT_HTTP": "8000",
-    "TRANSOM_STORE_PORT": "tcp://10.96.0.8:50051",
-    "TRANSOM_DECODE_SERVICE_PORT": "8000",
-}
+pytestmark = pytest.mark.xdist_group("mimo_server")
 SHORT = {"prompt": "hello", "max_tokens": 1}
 LONG = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True, "temperature": 0, "stream": True}
 
 
 @pytest.fixture(scope="module")
-def server(mimo_folder):
-    with Server(mimo_folder, *SMALL, "--kv-memory=32MiB", "--log-format=json", **SERVICE_LINKS) as server:
-        yield server
+def server(mimo_server):
+    return mimo_server
 
 
 def another_router(server, *flags):
@@ -82,33 +62,6 @@ def test_a_router_that_loses_its_decoder_stays_ready_and_says_when_to_retry(serv
         assert http.get("/ready").is_success and http.get("/accepting").is_success
 
 
-@pytest.mark.parametrize(
-    ("worker_problem", "discovery_problem", "accepts"),
-    [
-        (NOT_LISTENING, None, True),
-        ("it answered 401", None, False),
-        (NOT_LISTENING, "it answered 403", False),
-    ],
-)
-def test_a_router_that_starts_without_workers_accepts_unless_it_may_be_at_fault(
-    worker_problem, discovery_problem, accepts
-):
-    now, drain = 0.0, Drain(0, 0)
-    fleet = Fleet("", lambda: now)
-    fleet.workers.append(Worker("decode", "http://decoder", print, problem=worker_problem))
-    readiness = Readiness(fleet, drain)
-    readiness.discovery_problem = lambda: discovery_problem
-
-    def is_accepting():
-        return asyncio.run(readiness.accepting(None)).status_code == 200
-
-    assert not is_accepting()  # in a rollout, the old router serves until this one has met the workers
-    now = 10.0
-    assert is_accepting() == accepts and "no decode worker" in readiness.unready()
-    drain.has_begun = True
-    assert not is_accepting()
-
-
 @pytest.mark.parametrize("cause", ["timeout", "second signal"])
 def test_a_drain_is_bounded_and_says_why_a_stream_ends(server, cause):
     with another_router(server, f"--drain-timeout={1 if cause == 'timeout' else 600}") as (router, http):
@@ -141,23 +94,3 @@ def test_logs_and_metrics_account_for_a_request(server):
     assert found["decode"]["tokens"] == answer.usage.prompt_tokens and "private" not in server.log()
     assert server.metric("queue_seconds_count", decoder) == waits + 1
     assert server.metric("handovers_total", outcome="ok") == handovers + 1
-
-
-def test_a_routers_traceback_quotes_no_text(capsys, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    configure_logging("router", ServiceSettings(log_format="json", log_level="debug"))
-    assert not logging.getLogger("PIL.TiffImagePlugin").isEnabledFor(logging.INFO)
-    logging.captureWarnings(False)
-    prompt = "a private matter"
-    logging.getLogger(__name__).error("failed", exc_info=ExceptionGroup("", [KeyError(prompt)]))
-    exception = json.loads(capsys.readouterr().err)["exception"]
-    assert "KeyError" in exception and prompt not in exception
-
-
-def test_too_little_shared_memory_is_named_at_start_up(caplog):
-    with pytest.raises(SetupError, match=r"64 MiB free in /dev/shm.*sharedMemory"):
-        require_shared_memory(64 << 20, uses_nccl=True)
-    require_shared_memory(64 << 20, uses_nccl=False)
-    assert caplog.text == ""
-    require_shared_memory(1 << 20, uses_nccl=False)
-    assert "1 MiB free in /dev/shm" in caplog.text

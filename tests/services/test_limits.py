@@ -12,15 +12,13 @@ import pytest
 
 from benchmarks.limits import PAST_LIMITS
 from benchmarks.stack import wait_for
-from tests.services.server import SMALL, Server
+
+pytestmark = pytest.mark.xdist_group("agent_server")
 
 
 @pytest.fixture(scope="module")
-def server(agent_folder):
-    with Server(agent_folder, *SMALL, "--kv-memory=32MiB") as running:
-        yield running
-        running.wait_until_idle()
-        assert "Traceback" not in running.log()
+def server(agent_server):
+    return agent_server
 
 
 @pytest.mark.parametrize("name", PAST_LIMITS)

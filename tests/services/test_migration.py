@@ -11,6 +11,7 @@ from benchmarks.stack import wait_for
 from tests.seeded.oracle import random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, ids
 
+pytestmark = pytest.mark.long
 SALTS = count()
 SAMPLED = {"temperature": 1.0, "seed": 5, "presence_penalty": 0.5, "frequency_penalty": 0.1}
 # Long prompts keep prefillers busy, and long answers decoders.
@@ -51,9 +52,9 @@ def threads():
         yield pool
 
 
-@pytest.fixture(scope="module", params=["tcp", pytest.param("all", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=["tcp", "all"])
 def fleet(request, mimo_folder, threads):
-    flags = ["--kv-memory=32MiB", "--link-timeout=3", "--threads=1"]
+    flags = ["--kv-memory=32MiB", "--link-timeout=3"]
     with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags, UCX_TLS=request.param) as server:
         yield server, {role: answers(*stream_all(server, threads, role)) for role in WORK}
         assert "Traceback" not in server.log()

@@ -12,7 +12,7 @@ from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling
 
 TOKENS = 20
-FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4", "--threads=1")
+FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4")
 long = pytest.mark.long
 
 
@@ -20,7 +20,7 @@ def assert_single_rank_output(server, folder, model):
     """One request leaves every other cache domain idle. The crowd fills them unevenly."""
     alone = random_tokens(150, seed=0)
     crowd = [alone[:100] + random_tokens(1 + 9 * seed, seed) for seed in range(1, 6)]
-    single = LocalEngine(folder, mtp=0, kv_memory="256MiB")
+    single = LocalEngine(folder, mtp=0, kv_memory="48MiB")
     expected = single.generate([alone, *crowd], [Sampling(TOKENS)] * 6)
     assert_greedy(model, alone, expected[0], TOKENS)
 
@@ -46,8 +46,7 @@ def assert_single_rank_output(server, folder, model):
     ("layout", "sizes"),
     [
         ("v2.5", "--prefill-tp=2"),
-        pytest.param("flash", "--decode-tp=2", marks=long),
-        pytest.param("v2.5", "--tp=4", marks=long),
+        pytest.param("v2.5", "--prefill-tp=2 --decode-tp=4", marks=long),
         pytest.param("pro", "--prefill-tp=4 --decode-tp=2 --graphs=on", marks=long),
         pytest.param("flash", "--prefill-dp=2 --decode-tp=2 --decode-dp=2", marks=long),
     ],
@@ -72,7 +71,7 @@ def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafte
 @long
 def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_path):
     prompt = random_tokens(205, seed=0)
-    for tp, stored in [(4, 0), (1, 200), (2, 200)]:
+    for tp, stored in [(2, 0), (1, 200), (4, 200)]:
         with Server(drafter_folder, *FLAGS, f"--store={tmp_path}", f"--prefill-tp={tp}") as server:
             response = server.complete(prompt, TOKENS)
             assert_greedy(drafter, prompt, ids(response), TOKENS)

@@ -18,7 +18,7 @@ WORKER = (*SMALL, MEMORY, "--local-prefill-tokens=16")
 
 @pytest.fixture(scope="module")
 def server(mimo_folder):
-    with Server(mimo_folder, *WORKER, "--prefill=2", "--decode=2", "--threads=1") as running:
+    with Server(mimo_folder, *WORKER, "--prefill=2", "--decode=2") as running:
         yield running
         running.wait_until_idle()
         assert "Traceback" not in running.log()
@@ -39,6 +39,7 @@ def post(http, prompt, max_tokens=2):
     return http.post("/v1/completions", json=body | {"return_token_ids": True})
 
 
+@pytest.mark.long
 def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_short_of_memory(mimo_folder, tmp_path):
     """With one worker of each role, so that no placement depends on this machine's speed."""
     rng, trace = random.Random(1), tmp_path / "trace.jsonl"
@@ -49,7 +50,7 @@ def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_short_of_memory
             lengths = {"input_length": 512 * len(blocks), "output_length": 32}
             print(json.dumps({"timestamp": 0, "hash_ids": blocks} | lengths), file=file)
     load = [f"--trace={trace}", "--scale=8", "--concurrency=1", "--json=-"]
-    with Server(mimo_folder, *WORKER, "--threads=1") as alone:
+    with Server(mimo_folder, *WORKER) as alone:
         live = json.loads(run("bench", f"--url={alone.url}", *load).stdout)
     planned = json.loads(run("plan", mimo_folder, "--gpu=cpu", *WORKER, *load).stdout)
     assert planned["simulated"] and planned["requests"] == live["requests"] == len(turns)

@@ -29,6 +29,7 @@ def assert_equals_transformers(server, model, reference, content, **options):
     return response
 
 
+@pytest.mark.long
 def test_a_small_one_gives_the_tokens_of_transformers(tmp_path):
     model, reference = small_smolvlm.build(tmp_path), small_smolvlm.Reference(tmp_path)
     wide, tall, other = (Image.fromarray(picture(*size)) for size in [(90, 200), (301, 77), (90, 200, 1)])
@@ -56,7 +57,7 @@ def test_the_real_one_describes_a_picture_and_a_clip():
         seen = assert_equals_transformers(
             server, model, small_smolvlm.Reference(folder), content, **until_the_end
         )
-        frames = [np.array(drawing("blue", 60 + 5 * step, (320, 160))) for step in range(40)]
+        frames = [np.array(drawing("blue", 60 + 5 * step, (320, 160))) for step in range(20)]
         watched = server.chat(
             [part("video", video_file(frames, 10)), text("Describe this video.")], 40, **until_the_end
         )

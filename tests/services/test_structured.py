@@ -10,8 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.stack import wait_for
-from tests.services.server import Server, cached, ids
+from tests.services.server import cached, ids
 
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("smollm_server")]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -23,33 +24,29 @@ SCHEMA = {
     "required": ["name", "age", "role", "pets"],
     "additionalProperties": False,
 }
-ASKING = "Invent a person, in JSON."
+ASKING, REQUESTS = "Invent a person, in JSON.", 16
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}}
 
 
 @pytest.fixture(scope="module")
-def server(smollm_folder):
-    with Server(smollm_folder, "--dtype=float32", "--decode=2", "--threads=1", "--kv-memory=1GiB") as running:
-        yield running
-        running.wait_until_idle()
-        assert "Traceback" not in running.log()
+def server(smollm_server):
+    return smollm_server
 
 
 def ask(server, seed, **options):
     return server.chat(ASKING, 400, {"ignore_eos": False}, temperature=1, seed=seed, timeout=600, **options)
 
 
-@pytest.mark.parametrize("requests", [8, pytest.param(100, marks=pytest.mark.long)])
-def test_every_sampled_answer_is_valid_also_when_its_decoder_is_killed(server, requests):
+def test_every_sampled_answer_is_valid_also_when_its_decoder_is_killed(server):
     def read(seed):
         for chunk in ask(server, seed, stream=True, stream_options={"include_usage": True}, **FORMAT):
             streams[seed].append(chunk)
 
-    streams = [[] for _ in range(requests)]
-    with ThreadPoolExecutor(requests) as threads:
-        calm = list(threads.map(lambda seed: ask(server, seed, **FORMAT).choices[0], range(requests)))
-        readers = threads.map(read, range(requests))
-        wait_for(lambda: sum(len(chunks) > 3 for chunks in streams) > requests / 2)
+    streams = [[] for _ in range(REQUESTS)]
+    with ThreadPoolExecutor(REQUESTS) as threads:
+        calm = list(threads.map(lambda seed: ask(server, seed, **FORMAT).choices[0], range(REQUESTS)))
+        readers = threads.map(read, range(REQUESTS))
+        wait_for(lambda: sum(len(chunks) > 3 for chunks in streams) > REQUESTS / 2)
         psutil.Process(max(server.workers("decode"), key=lambda worker: worker["running"])["pid"]).kill()
         list(readers)
     for choice, (*chunks, _) in zip(calm, streams, strict=True):
@@ -58,8 +55,9 @@ def test_every_sampled_answer_is_valid_also_when_its_decoder_is_killed(server, r
         jsonschema.validate(json.loads(text), SCHEMA)
         assert text == choice.message.content
     moved = sum(chunks[-1].kv_report["migrations"] > 0 for chunks in streams)
-    print(f"{requests} valid, {len({choice.message.content for choice in calm})} different, {moved} moved")
+    print(f"{REQUESTS} valid, {len({choice.message.content for choice in calm})} different, {moved} moved")
     assert moved
+    server.wait_until_idle()
 
 
 def test_a_model_whose_template_has_no_tools_can_be_made_to_call_one(server):

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from benchmarks.stack import wait_for
+from tests.seeded import small_mimo
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, cached, engine_of, ids
 from tests.services.tiers import Model
@@ -22,33 +23,35 @@ def objects(store, pool):
 
 
 @pytest.mark.parametrize("name", ["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long)])
-def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(name, mimo_folder, tmp_path):
-    model, store = Model.named(name, mimo_folder), f"--store={tmp_path}"
-    with model.serve(store, "--host-kv-memory=0") as server:
-        assert model.ask(server) == {}
-
+def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(name, request, tmp_path):
+    model, store = Model.named(name, request), f"--store={tmp_path}"
     with model.serve(store, "--host-kv-memory=512MiB") as server:
-        assert model.ask(server) == {"store": model.hit}
+        assert model.ask(server, cache_salt="windowless") == {}
+        server.wait_until_idle()
+        lost_windows = objects(tmp_path, "window")
+        assert model.ask(server) == {}
         model.flush(server, 0)
         assert model.ask(server) == {"host": model.hit}
         assert model.report["predicted_tokens"] == model.hit
         assert server.metric("hit_tokens_total", tier="host") == model.hit
 
-    for path in objects(tmp_path, "window"):
+    for path in lost_windows:
         path.unlink()
     with model.serve(store) as server:
-        assert model.ask(server) == {"store": model.hit - model.replay, "rebuilt": model.replay}
+        rebuilt = model.ask(server, cache_salt="windowless")
+        assert rebuilt == {"store": model.hit - model.replay, "rebuilt": model.replay}
         assert server.metric("window_misses_total", remedy="rebuilt") == 1
         model.flush(server, 1, windows_only=True)
         read = server.workers("prefill")[0]["store"]["read_bytes"]
-        assert model.ask(server) == {"device": model.hit}
+        assert model.ask(server, cache_salt="windowless") == {"device": model.hit}
         window_bytes = model.layout.window_pages * model.layout.window_page_bytes
         assert server.workers("prefill")[0]["store"]["read_bytes"] - read == window_bytes
+        assert model.ask(server) == {"store": model.hit}
 
 
 @pytest.mark.long
 def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
-    model, keys = Model.named("small-mimo", mimo_folder), ["none", "a", "b", "c", "d"]
+    model, keys = Model.small(mimo_folder), ["none", "a", "b", "c", "d"]
 
     def ask(server, key, **extra):
         server.client.api_key = key
@@ -74,7 +77,7 @@ def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def running(mimo_folder, tmp_path_factory):
-    model, store = Model.named("small-mimo", mimo_folder), tmp_path_factory.mktemp("store")
+    model, store = Model.small(mimo_folder), tmp_path_factory.mktemp("store")
     with model.serve(f"--store={store}", "--store-timeout=3") as server:
         yield model, server, store
         assert "Traceback" not in server.log()
@@ -123,15 +126,15 @@ def test_a_store_that_hangs_costs_only_a_miss(running, only_in_the_store):
     os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
 
 
-def test_a_disk_that_takes_no_more_still_gives_hits(running, only_in_the_store):
+def test_a_disk_that_takes_no_more_still_gives_hits(running, only_in_the_store, request):
     model, server, store = running
     engine = engine_of(server.workers("prefill")[0])
     limits = engine.rlimit(resource.RLIMIT_FSIZE)
     engine.rlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    request.addfinalizer(lambda: engine.rlimit(resource.RLIMIT_FSIZE, limits))
     model.flush(server, next(SEEDS))
     assert "too large" in server.workers("prefill")[0]["store"]["write_problem"]
     assert model.ask(server) == {"store": model.hit} and not (store / "transom-kv/incoming").exists()
-    engine.rlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_another_salt_misses_in_the_store(running, only_in_the_store):
@@ -152,9 +155,12 @@ def test_the_next_turn_finds_the_answer_in_the_store(running, mimo):
     )
 
 
-def test_a_full_decoder_takes_kv_into_host_memory_over_tcp(mimo, mimo_folder):
-    flags = ["--kv-memory=8MiB", "--host-kv-memory=16MiB", "--max-running=1"]
-    with Server(mimo_folder, *SMALL, *flags, UCX_TLS="tcp") as server:
+@pytest.mark.long
+def test_a_full_decoder_takes_kv_into_host_memory_over_tcp(tmp_path):
+    """Its window pages are padded, so NIXL must keep their size and their stride apart."""
+    mimo = small_mimo.build_model(pattern=small_mimo.PADDED_PATTERN)
+    flags = ["--kv-memory=16MiB", "--host-kv-memory=16MiB", "--max-running=1"]
+    with Server(small_mimo.save(mimo, tmp_path), *SMALL, *flags, UCX_TLS="tcp") as server:
         stream, prompt = server.complete("hi", 3000, stream=True), random_tokens(203, seed=0)
         next(stream)
         with ThreadPoolExecutor() as threads:
@@ -165,3 +171,5 @@ def test_a_full_decoder_takes_kv_into_host_memory_over_tcp(mimo, mimo_folder):
             stream.close()
             assert_greedy(mimo, prompt, ids(waiting.result()))
         server.wait_until_idle()
+        assert_greedy(mimo, prompt[::-1], ids(server.complete(prompt[::-1])))  # straight to the device
+        assert server.log().count("frames of 5 full or 1 window pages") == 4

@@ -23,12 +23,21 @@ class Model:
     prompt: list[int]
 
     @classmethod
-    def named(cls, name, mimo_folder):
+    def small(cls, mimo_folder):
+        return cls(mimo_folder, 8, random_tokens(403, seed=0))
+
+    @classmethod
+    def named(cls, name, request):
+        """GPT-Neo keeps its first four layers, so that a rebuild is shorter than a quick prompt."""
         if name == "small-mimo":
-            return cls(mimo_folder, 8, random_tokens(403, seed=0))
-        folder = fetch_model("EleutherAI/gpt-neo-125m", weights=True)
+            return cls.small(request.getfixturevalue("mimo_folder"))
+        whole = fetch_model("EleutherAI/gpt-neo-125m", weights=True)
+        folder = request.getfixturevalue("tmp_path_factory").mktemp("gpt-neo")
+        kinds = {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2}
+        AutoModelForCausalLM.from_pretrained(whole, num_layers=4, **kinds).save_pretrained(folder)
+        (tokenizer := AutoTokenizer.from_pretrained(whole)).save_pretrained(folder)
         prose = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
-        return cls(folder, 32, AutoTokenizer.from_pretrained(folder)(prose, verbose=False).input_ids[:1700])
+        return cls(folder, 32, tokenizer(prose, verbose=False).input_ids[:900])
 
     def __post_init__(self):
         self.layout = KVLayout.of(read_spec(self.folder), self.page_size, 4)

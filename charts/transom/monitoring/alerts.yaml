@@ -1,4 +1,4 @@
-# $scope selects the release. docs/monitoring.md says what to do about each alert.
+# $scope selects the release. docs/operating.md says what to do about each alert.
 TransomNoRouter:
   severity: critical
   for: 5m

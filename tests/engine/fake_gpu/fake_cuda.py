@@ -223,6 +223,10 @@ class _Watch(TorchDispatchMode):
         super().__init__()
         self._cuda = cuda
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or PyTorch imports its compiler, and wraps every call
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
             return self._run(operator, args, kwargs or {})

@@ -180,7 +180,7 @@ def filled(towers, first, last=()):
     ("model", "weights", "peak", "held"), [("v2.5", 2.4, 1.6, 4.8), ("smolvlm", 0.2, 1.5, 2.4)]
 )
 def test_no_admitted_batch_needs_more_than_the_worst(folders, cuda, libraries, model, weights, peak, held):
-    """The figures are those of docs/media.md, in GiB."""
+    """The figures are those of docs/performance.md, in GiB."""
     towers = load_shapes(folders[model])
     reserve_peak(towers, GPU, *LIMITS)
     with cuda.counting() as worst:

@@ -78,7 +78,7 @@ def rules():
 
 
 def test_alerts_fire_when_they_should_and_are_explained(rules, tmp_path):
-    tests, manual = [], (ROOT / "docs/monitoring.md").read_text()
+    tests, manual = [], (ROOT / "docs/operating.md").read_text()
     for rule in rules["groups"][0]["rules"]:
         labels, series = CASES[rule["alert"]]
         assert f"`{rule['alert']}`" in manual

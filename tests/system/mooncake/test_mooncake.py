@@ -31,8 +31,8 @@ def put_a_new_prompt(model, server):
 
 
 @pytest.mark.parametrize("name", ["small-mimo", "gpt-neo"])
-def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, mimo_folder):
-    model, master = Model.named(name, mimo_folder), Master()
+def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, request):
+    model, master = Model.named(name, request), Master()
     with master.running(), model.serve(master.flag, "--store-size=512MiB") as first:
         assert model.ask(first) == {}
         first.wait_until_idle()
@@ -46,7 +46,7 @@ def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, mimo_fo
 
 
 def test_a_master_that_is_absent_frozen_or_killed_costs_only_misses(mimo_folder):
-    model, master = Model.named("small-mimo", mimo_folder), Master()
+    model, master = Model.small(mimo_folder), Master()
     with model.serve(master.flag, "--store-size=64MiB", "--store-timeout=2") as server:
         put_a_new_prompt(model, server)
         assert "no Mooncake master answers" in store_of(server)["read_problem"]
@@ -67,7 +67,7 @@ def test_a_master_that_is_absent_frozen_or_killed_costs_only_misses(mimo_folder)
 
 @pytest.mark.parametrize("host_memory", ["0", "16MiB"])
 def test_a_holder_that_is_frozen_or_killed_costs_only_misses(mimo_folder, host_memory):
-    model, master = Model.named("small-mimo", mimo_folder), Master()
+    model, master = Model.small(mimo_folder), Master()
     flags = ["--store-size=0", "--store-timeout=2", f"--host-kv-memory={host_memory}"]
     with (
         master.running(),
@@ -88,7 +88,7 @@ def test_a_holder_that_is_frozen_or_killed_costs_only_misses(mimo_folder, host_m
 
 def test_what_memory_has_no_room_for_comes_back_from_disk(mimo_folder, tmp_path):
     model, master = (
-        Model.named("small-mimo", mimo_folder),
+        Model.small(mimo_folder),
         Master("--enable_offload", "--offload_on_evict", "--default_kv_lease_ttl=500"),
     )
     settings = {"HEARTBEAT_INTERVAL_SECONDS": 1, "BUCKET_KEYS_LIMIT": 8, "LOCAL_BUFFER_SIZE_BYTES": 64 << 20}
