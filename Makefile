@@ -92,7 +92,8 @@ bench-parts: $(INSTALLED)
 # A GPU box often has PyTorch already and no way to install more, so its own Python is tried first.
 gpu-check:
 	@python=$(PYTHON); \
-	if ! $$python -c 'import torch, triton, transformers, pytest' 2>/dev/null; then \
+	ungathered=$$([ -d .gpu-packages ] || echo ', bitmath'); \
+	if ! $$python -c "import torch, triton, transformers, pytest$$ungathered" 2>/dev/null; then \
 		$(MAKE) $(INSTALLED) || exit; python=$(BIN)/python; \
 	fi; \
 	exec $$python -m benchmarks.gpu $(STAGES) --out $(OUT)

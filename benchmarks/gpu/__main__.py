@@ -24,7 +24,7 @@ async def run_stage(name: str, out: Path, toy: bool) -> list[str]:
     stage, planner = STAGES[name], Planner(out, toy)
     until = time.monotonic() + 60 * stage.minutes - GRACE_SECONDS
     with tempfile.TemporaryDirectory() as site:
-        if name == "services":
+        if name == "services" or not all(map(PathFinder.find_spec, stage.needs)):
             packages.unpack(Path(site))
         path = [*map(str, _SOURCES), site, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         variables = os.environ | {

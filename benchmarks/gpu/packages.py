@@ -1,4 +1,4 @@
-"""Gathers what the services need beyond a PyTorch image, for a GPU box that has no network.
+"""Gathers what the stages need beyond a PyTorch image, for a GPU box that has no network.
 
 Run `python -m benchmarks.gpu.packages` beforehand, and take the folder that it names along.
 """

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu.jobs import Job, Lanes
 
-_ENGINE_NEEDS = ("numpy", "safetensors", "tokenizers", "torch", "triton")
+_ENGINE_NEEDS = ("bitmath", "numpy", "safetensors", "tokenizers", "torch", "triton")
 _TEST_NEEDS = ("pytest", "transformers", "xdist")
 _SERVICE_NEEDS = (
     *("PIL", "av", "cyclopts", "fastapi", "httptools", "httpx", "jinja2", "llguidance", "msgspec", "nixl"),

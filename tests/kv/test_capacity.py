@@ -65,10 +65,14 @@ def test_sizes_are_read_as_people_write_them():
         "1.5 GiB": 3 << 29,
         "40Gi": 40 << 30,
         "2gb": 2 * 10**9,
+        "40G": 40 * 10**9,
+        "64k": 64_000,
+        "2GIB ": 2 << 30,
+        "16b": 16,
         "4096": 4096,
         "0": 0,
     }
     assert {text: parse_size("--kv-memory", text) for text in sizes} == sizes
-    for text in ("", "lots", "-1GiB", "1,5GiB", "3 pages"):
+    for text in ("", "lots", "-1GiB", "1,5GiB", "3 pages", "inf", "nan", "1e3", "8 bits", "1GBB"):
         with pytest.raises(SetupError, match="--kv-memory must be a size"):
             parse_size("--kv-memory", text)

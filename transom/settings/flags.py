@@ -6,17 +6,14 @@ from itertools import cycle, pairwise
 
 from transom.errors import SetupError
 
-_UNITS = {"": 1, "b": 1}
-for _power, _prefix in enumerate("kmgt", 1):
-    _UNITS |= {f"{_prefix}{suffix}": 1024**_power for suffix in ("i", "ib")}
-    _UNITS |= {f"{_prefix}{suffix}": 1000**_power for suffix in ("", "b")}
-
 
 def parse_size(flag: str, text: str) -> int:
-    parts = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
-    if not parts or parts[2] not in _UNITS:
+    import bitmath  # here, since most processes read no size
+
+    # It would also take signs, inf and bits, and it reads some letters by their case.
+    if not re.fullmatch(r"\s*\d+(\.\d+)?\s*([kmgt]i?)?b?\s*", text.lower()):
         raise SetupError(f"{flag} must be a size such as 512MiB or 40GiB, not {text!r}")
-    return int(float(parts[1]) * _UNITS[parts[2]])
+    return int(bitmath.parse_string(text.strip().upper().replace("I", "i"), bitmath.SI, strict=False).bytes)
 
 
 def parse_tokens(flag: str, text: str) -> int:
