@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from transom.engine.hardware.numa import online_nodes
 from transom.worker import shared_memory
 from transom_cli.doctor.finding import Finding, format_size
 
@@ -18,7 +17,8 @@ def check_shared_memory(free: int, *, uses_nccl: bool) -> Finding:
 
 
 def check_numa_balancing(root: Path) -> Finding:
-    if len(online_nodes(root)) < 2:
+    nodes = root / "sys/devices/system/node/online"  # such as 0 or 0-3
+    if not nodes.exists() or nodes.read_text().strip().isdigit():
         return Finding("ok", "one NUMA node, so it has no effect")
     switch = root / "proc/sys/kernel/numa_balancing"
     if not switch.exists() or switch.read_text().strip() == "0":

@@ -1,8 +1,6 @@
-import json
 import logging
 import os
-import subprocess
-import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,89 +8,48 @@ import torch
 
 from transom.engine.hardware import numa
 
-GPU = "0000:1b:00.0"
-CPUS = sorted(os.sched_getaffinity(0))
-FOREIGN_CPU = CPUS[-1] + 1
-
-BIND_AND_REPORT = """
-import json, logging, os, sys, threading
-from pathlib import Path
-from transom.engine.hardware.numa import bind_to_pci_device
-
-logging.basicConfig(level=logging.INFO)
-older = threading.Thread(target=threading.Event().wait, args=(60,), daemon=True)
-older.start()
-bind_to_pci_device(sys.argv[1], Path(sys.argv[2]))
-maps = Path("/proc/self/numa_maps")
-policy = maps.read_text().split()[1] if maps.exists() else None
-print(json.dumps([[sorted(os.sched_getaffinity(thread)) for thread in (0, older.native_id)], policy]))
-"""
-
-
-def make_tree(root, gpu_node, *cpu_lists):
-    files = {f"sys/devices/system/node/node{node}/cpulist": cpus for node, cpus in enumerate(cpu_lists)}
-    files["sys/devices/system/node/online"] = ",".join(map(str, range(len(cpu_lists))))
-    files[f"sys/bus/pci/devices/{GPU}/numa_node"] = gpu_node
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{content}\n")
-    return root
+GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """What would have been asked of the kernel."""
-    made = []
-    monkeypatch.setattr(os, "sched_setaffinity", lambda thread, cpus: made.append(cpus))
-    monkeypatch.setattr(numa, "_system_call", lambda name, *arguments: made.append(name))
-    return made
+def bind(tmp_path, monkeypatch):
+    """Binds a process that may use `allowed` to a card near `mask`. Returns each thread's new CPUs."""
+    card = SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(numa, "_PCI_DEVICES", tmp_path)
+
+    def bind(mask, allowed, device=GPU):
+        if mask:
+            (folder := tmp_path / "0000:1b:00.0").mkdir()
+            (folder / "local_cpus").write_text(f"{mask}\n")
+        bound = {}
+        monkeypatch.setattr(os, "sched_getaffinity", lambda thread: allowed)
+        monkeypatch.setattr(os, "sched_setaffinity", bound.__setitem__)
+        numa.bind_to_gpu(device)
+        return bound
+
+    return bind
 
 
-def test_a_gpus_node_and_its_cpus_are_read(tmp_path):
-    root = make_tree(tmp_path, 1, "0-3", "4-5,9,12-13", "")
-    assert numa.online_nodes(root) == {0, 1, 2}
-    assert numa.cpus_of(numa.node_of(GPU, root), root) == {4, 5, 9, 12, 13}
-    assert numa.cpus_of(2, root) == set()
+def test_every_thread_is_bound_within_the_existing_affinity(bind):
+    done = threading.Event()
+    (older := threading.Thread(target=done.wait, args=(60,), daemon=True)).start()
+    bound = bind("00000003,000000f0", {0, 4, 5, 32, 40})
+    done.set()
+    assert bound[older.native_id] == bound[threading.get_native_id()] == {4, 5, 32}
 
 
 @pytest.mark.parametrize(
-    "tree",
-    [(0, CPUS[0]), (-1, CPUS[0], FOREIGN_CPU), (1, CPUS[0], FOREIGN_CPU), None],
-    ids=["one node", "unknown node", "node outside the cpuset", "no NUMA"],
+    ("mask", "warns"),
+    [("f", False), ("c", True), (None, True)],
+    ids=["one node or an unknown one", "node outside the cpuset", "no such card"],
 )
-def test_nothing_is_bound_without_a_usable_node(tmp_path, calls, tree):
-    numa.bind_to_pci_device(GPU, make_tree(tmp_path, *tree) if tree else tmp_path)
-    assert calls == []
+def test_nothing_is_bound_without_a_usable_node(bind, caplog, mask, warns):
+    assert bind(mask, {0, 1}) == {}
+    assert ("not bound" in caplog.text) == warns
 
 
-def test_a_refused_memory_policy_leaves_the_threads_bound(tmp_path, calls, monkeypatch):
-    def refuse(*arguments):
-        raise PermissionError
-
-    monkeypatch.setattr(numa, "_system_call", refuse)
-    numa.bind_to_pci_device(GPU, make_tree(tmp_path, 1, FOREIGN_CPU, CPUS[0]))
-    assert calls and all(cpus == {CPUS[0]} for cpus in calls)
-
-
-def test_the_pci_address_is_spelt_as_in_sysfs(monkeypatch):
-    card = SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    assert numa.pci_address(torch.device("cuda", 0)) == GPU
-
-
-def test_a_cpu_is_left_alone_and_a_failure_is_only_logged(calls, caplog):
+def test_a_cpu_is_left_alone(bind, caplog):
     with caplog.at_level(logging.INFO):
-        numa.bind_to_gpu(torch.device("cpu"))
-        assert not caplog.text
-        numa.bind_to_gpu(torch.device("cuda", 99))
-    assert "not bound" in caplog.text and calls == []
-
-
-@pytest.mark.skipif(len(CPUS) < 2, reason="one CPU cannot show a binding")
-def test_every_thread_is_bound_within_the_existing_affinity(tmp_path):
-    root = make_tree(tmp_path, 0, f"{CPUS[-1]}-{FOREIGN_CPU}", CPUS[0])
-    command = [sys.executable, "-c", BIND_AND_REPORT, GPU, root]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    affinities, policy = json.loads(result.stdout)
-    assert affinities == [[CPUS[-1]], [CPUS[-1]]]
-    assert policy == "prefer:0" or "memory policy left as it is" in result.stderr
+        assert bind("1", {0, 1}, torch.device("cpu")) == {}
+    assert not caplog.text
