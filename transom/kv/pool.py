@@ -89,13 +89,6 @@ class PagePool:
         self._free(pages)
         self.on_evict(keys)
 
-    def pin(self, page: int) -> int:
-        self.pin_all((page,))
-        return page
-
-    def unpin(self, page: int) -> None:
-        self.unpin_all((page,))
-
     def pin_all(self, pages: Collection[int]) -> None:
         pins, busy, per_frame = self.pins, self.busy, self.per_frame
         for page in pages:
