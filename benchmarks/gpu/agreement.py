@@ -17,9 +17,10 @@ from unittest.mock import patch
 
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import own_tokens, seeded_rank
+from benchmarks.gpu.strict import plan_strictly
 from transom.engine import build
 from transom.engine.build import Engine
-from transom.engine.step.graph_plan import GraphPlan, plan_graphs
+from transom.engine.step.graph_plan import GraphPlan, plan_graphs, run_again
 from transom.kv.cache import KVCache
 from transom.kv.keys import pack_tokens
 from transom.scheduler.roles.decode import DecodeScheduler
@@ -95,7 +96,7 @@ def difference(ours: Run, theirs: Run) -> Difference:
 def padding_only(*arguments: Any, **options: Any) -> GraphPlan | None:
     """The same shapes, with each step's Python run again in place of its graph."""
     plan = plan_graphs(*arguments, **options)
-    return plan and plan._replace(record=lambda function: function)
+    return plan and plan._replace(record=run_again)
 
 
 def main() -> None:
@@ -103,7 +104,7 @@ def main() -> None:
     sizes, engines, runs, problems = TOY if machine.toy else REAL, [], [], []
     settings: dict[str, Any] = {"kv_memory": "32GiB", "max_running": len(sizes.prompts)}
     config = EngineConfig(graphs="on", drafting="always", **settings | machine.engine_settings)
-    for planner in (plan_graphs, padding_only, lambda *_, **__: None):
+    for planner in (plan_strictly, padding_only, lambda *_, **__: None):
         with patch.object(build, "plan_graphs", planner):
             engines.append(seeded_rank("decode", config, sizes.layers, machine.toy))
         runs.append(generate(engines[-1], sizes.prompts, sizes.outputs, nullcontext))

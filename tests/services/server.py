@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -12,10 +13,12 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.gpu.packages import ROOT
 from benchmarks.stack import Stack, free_port, wait_for
 
 SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
 TRANSOM = (sys.executable, "-m", "transom_cli")
+_STRICT_GRAPHS = (Path(__file__).with_name("strict_graphs"), ROOT)
 
 
 class Server(Stack):
@@ -30,6 +33,9 @@ class Server(Stack):
             "TRANSOM_EMBEDDING_CACHE_SIZE": "0",
             "TRANSOM_THREADS": "1",
         }
+        if "--graphs=on" in flags:
+            path = [*_STRICT_GRAPHS, *filter(None, [inherited.get("PYTHONPATH")])]
+            defaults["PYTHONPATH"] = os.pathsep.join(map(str, path))
         self.variables = inherited | defaults | variables
         super().__init__(model, *flags, env=self.variables)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=90)

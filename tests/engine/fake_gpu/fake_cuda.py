@@ -18,8 +18,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.gpu.strict import CaptureError, refuse_host_work
 from transom.engine import build
-from transom.engine.step.strict import CaptureError, refuse_host_work
 from transom.kernels.triton import router
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.tuning import Card

@@ -5,12 +5,12 @@ import torch
 import transformers
 
 from benchmarks.gpu.seeded import seeded_rank
+from benchmarks.gpu.strict import CaptureError
 from tests.engine.fake_gpu.fake_cuda import FakeCuda, WrongDevice
 from tests.engine.fake_gpu.steps import serve
 from tests.seeded.families import FAMILIES
 from transom.engine import build
 from transom.engine.step.batch import Batch
-from transom.engine.step.strict import CaptureError
 from transom.kernels.device import upload
 from transom.models.rope import Rope
 from transom.settings.engine import EngineConfig

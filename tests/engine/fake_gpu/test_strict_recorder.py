@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from benchmarks.gpu.strict import CaptureError, StrictRecorder, plan_strictly
 from tests.engine.local import LocalEngine
 from tests.seeded.oracle import assert_greedy, random_tokens
+from transom.engine import build
 from transom.engine.step import graph_plan
 from transom.engine.step.batch import Batch
-from transom.engine.step.strict import CaptureError, StrictRecorder
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.triton.backend import TritonKernels
 from transom.wire.messages import Sampling
@@ -87,7 +88,8 @@ def test_it_catches_a_model_that_uses_what_only_the_host_knows(mimo, mimo_folder
 
 
 @pytest.mark.long
-def test_triton_launches_replay_exactly(drafter, drafter_folder):
+def test_triton_launches_replay_exactly(drafter, drafter_folder, monkeypatch):
+    monkeypatch.setattr(build, "plan_graphs", plan_strictly)
     engine = LocalEngine(
         drafter_folder, kernels="triton", graphs="on", drafting="always", mtp=1, max_running=2
     )

@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.gpu.strict import StrictRecorder
 from tests.engine.local import LocalEngine
 from tests.seeded.families import FAMILIES
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.seeded.small_mimo import randomise
 from transom.engine.step import graph_plan
 from transom.engine.step.graphs import Graphs
-from transom.engine.step.strict import StrictRecorder
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.cpu.tape import Tape
 from transom.models.layers import Decoder

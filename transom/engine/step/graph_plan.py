@@ -1,13 +1,12 @@
 """Which shapes of step a worker records, and with what."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
 from transom.engine.step.batch import Shape
-from transom.engine.step.strict import StrictRecorder
 from transom.kernels.cpu.tape import Tape
 from transom.kernels.device import Recorder, cuda_recorder
 from transom.kernels.reference import Kernels
@@ -57,7 +56,12 @@ def plan_graphs(
     shapes += _decode_shapes(_ROW_BUCKETS, limits.max_running, verify_len, config.dp) if samples else []
     if device.type == "cuda":
         return GraphPlan(cuda_recorder(device), _by_cost(shapes), samples, False)
-    return GraphPlan(Tape if can_tape else StrictRecorder(kernels), _by_cost(shapes), samples, True)
+    return GraphPlan(Tape if can_tape else run_again, _by_cost(shapes), samples, True)
+
+
+def run_again(function: Callable[[], object]) -> Callable[[], object]:
+    """For steps that a CPU cannot record. They are padded like a GPU's, and their Python runs each time."""
+    return function
 
 
 def _decode_shapes(buckets: Iterable[int], slots: int, verify_len: int, domains: int) -> list[Shape]:

@@ -1,21 +1,25 @@
-"""Stands in for CUDA graphs on a CPU, and is as unforgiving.
+"""Stands in for CUDA graphs in tests and rehearsals on a CPU, and is as unforgiving.
 
 It notes a function's operators, collectives and kernel launches once, and repeats only those, so whatever a
 capture would freeze stays frozen. All its recordings share their scratch, and leave it full of NaN.
 """
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch._C._distributed_c10d import FakeWork, Work
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from transom.engine.step.graph_plan import GraphPlan, plan_graphs, run_again
 from transom.kernels.cpu.library import noting_calls
 from transom.kernels.cpu.scratch import Scratch
 from transom.kernels.reference import Kernels
@@ -28,9 +32,15 @@ class CaptureError(RuntimeError):
     pass
 
 
+def plan_strictly(kernels: Kernels, *arguments: Any, **options: Any) -> GraphPlan | None:
+    """In place of `plan_graphs`, it records the steps whose Python would be run again."""
+    plan = plan_graphs(kernels, *arguments, **options)
+    return plan._replace(record=StrictRecorder(kernels)) if plan and plan.record is run_again else plan
+
+
 class StrictRecorder:
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self._scratch = kernels, Scratch()
+        self._kernels, self._scratch = kernels, _Scratch()
 
     def __call__(self, function: Callable[[], object]) -> Callable[[], object]:
         recording = _Recording(self._scratch)
@@ -69,8 +79,28 @@ class _NoHostReads(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class _Scratch(Scratch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: dict[int, NDArray[np.uint8]] = {}  # by address
+
+    def lease(self, like: Tensor) -> Tensor:
+        storage = (leased := super().lease(like)).untyped_storage()
+        if leased.nbytes and storage.data_ptr() not in self.blocks:
+            memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+            self.blocks[storage.data_ptr()] = np.asarray(memory)
+        return leased
+
+    def unleased(self, tensor: Tensor) -> Tensor:
+        """The same bytes, without a hold on their block."""
+        if (block := self.blocks.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        values = torch.from_numpy(block).view(tensor.dtype)
+        return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 class _Recording(TorchDispatchMode):
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: _Scratch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], object]] = []
         self._scratch = scratch
