@@ -1,7 +1,5 @@
 """Passes tensors to the C kernels."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -15,26 +13,23 @@ from transom.kernels.reference import Experts, Kernels, Linear, Router
 class CpuKernels(Kernels):
     name = "cpu"
 
-    def __init__(self, threads: int, compiler_flags: Sequence[str] = ()) -> None:
-        self._flags = tuple(compiler_flags)
-        # A fused multiply-add could move a key across an FP8 rounding boundary.
-        self._rope_flags = (*self._flags, "-ffp-contract=off")
+    def __init__(self, threads: int) -> None:
         common_library().start_threads(threads)
-        self._sample = sample_library(self._flags).sample  # loaded now, as a tape may be its first caller
+        self._sample = sample_library().sample  # loaded now, as a tape may be its first caller
 
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return PackedLinear(token_library(self._flags, dtype), plain(weight), bias, dtype)
+        return PackedLinear(token_library(dtype), plain(weight), bias, dtype)
 
     def router(self, routing: Routing) -> Router:
-        return PackedRouter(token_library(self._flags, torch.float32), routing)
+        return PackedRouter(token_library(torch.float32), routing)
 
     def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
-        return PackedExperts(token_library(self._flags, dtype), plain(gate_and_up), plain(down), first, dtype)
+        return PackedExperts(token_library(dtype), plain(gate_and_up), plain(down), first, dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         assert weight.dtype == torch.float32
         out = torch.empty_like(x)
-        token_library(self._flags, x.dtype).rms_norm(*map(address, (x, weight, residual, out)), *x.shape, eps)
+        token_library(x.dtype).rms_norm(*map(address, (x, weight, residual, out)), *x.shape, eps)
         return out
 
     def silu_gate(self, gate_and_up: Tensor) -> Tensor:
@@ -46,9 +41,7 @@ class CpuKernels(Kernels):
     def _gate(self, function: str, gate_and_up: Tensor) -> Tensor:
         tokens, width = gate_and_up.shape
         out = gate_and_up.new_empty(tokens, width // 2)
-        getattr(token_library(self._flags, out.dtype), function)(
-            address(gate_and_up), address(out), *out.shape
-        )
+        getattr(token_library(out.dtype), function)(address(gate_and_up), address(out), *out.shape)
         return out
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
@@ -68,7 +61,7 @@ class CpuKernels(Kernels):
         tokens, width = qkv.shape
         query_heads = (width - kv_heads * value_dim) // key_dim - kv_heads
         queries = qkv.new_empty(tokens, query_heads, key_dim)
-        kv_library("rope.c", self._rope_flags, qkv.dtype, kv.keys.dtype, key_dim, value_dim).rope_and_write(
+        kv_library("rope.c", qkv.dtype, kv.keys.dtype, key_dim, value_dim).rope_and_write(
             *map(address, (qkv, rotation, batch.write_slots, queries)),
             *(kv.keys.data_ptr(), kv.values.data_ptr()),
             *(tokens, query_heads, kv_heads, 0 if rotation is None else rotation.shape[1] // 2),
@@ -88,7 +81,7 @@ class CpuKernels(Kernels):
         _, kv_heads, page_size, value_dim = kv.values.shape
         tokens, query_heads, key_dim = queries.shape
         out = queries.new_empty(tokens, query_heads, value_dim)
-        kv_library("attention.c", self._flags, out.dtype, kv.keys.dtype, key_dim, value_dim).attention(
+        kv_library("attention.c", out.dtype, kv.keys.dtype, key_dim, value_dim).attention(
             *(address(queries), kv.keys.data_ptr(), kv.values.data_ptr(), address(sinks), address(out)),
             *map(address, (batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows)),
             *(batch.page_table.data_ptr(), batch.lengths.shape[0], query_heads, kv_heads),

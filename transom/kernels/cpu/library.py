@@ -38,27 +38,24 @@ def common_library() -> ctypes.CDLL:
 
 
 @cache
-def token_library(flags: tuple[str, ...], dtype: torch.dtype) -> ctypes.CDLL:
-    return _load(["linear.c", "experts.c", "pointwise.c"], [*flags, _ELEMENT_FLAGS[dtype]])
+def token_library(dtype: torch.dtype) -> ctypes.CDLL:
+    return _load(["linear.c", "experts.c", "pointwise.c"], [_ELEMENT_FLAGS[dtype]])
 
 
 @cache
-def sample_library(flags: tuple[str, ...]) -> ctypes.CDLL:
-    return _load(["sample.c"], [*flags, _ELEMENT_FLAGS[torch.float32]])
+def sample_library() -> ctypes.CDLL:
+    return _load(["sample.c"], [_ELEMENT_FLAGS[torch.float32]])
 
 
 @cache
 def kv_library(
-    source: str,
-    flags: tuple[str, ...],
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    key_dim: int,
-    value_dim: int,
+    source: str, dtype: torch.dtype, kv_dtype: torch.dtype, key_dim: int, value_dim: int
 ) -> ctypes.CDLL:
     assert kv_dtype in (dtype, FP8)
     layout = [f"-DFP8_KV={int(kv_dtype == FP8)}", f"-DKEY_DIM={key_dim}", f"-DVALUE_DIM={value_dim}"]
-    return _load([source], [*flags, _ELEMENT_FLAGS[dtype], *layout])
+    # A fused multiply-add could move a key across an FP8 rounding boundary.
+    unfused = ["-ffp-contract=off"] if source == "rope.c" else []
+    return _load([source], [*unfused, _ELEMENT_FLAGS[dtype], *layout])
 
 
 def address(tensor: Tensor | None) -> int | None:
