@@ -1,18 +1,15 @@
 """Continuous batching: admission, chunking and preemption, shared by both roles."""
 
 from abc import ABC, abstractmethod
-from array import array
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 
-import numpy as np
-
 from transom.kv.cache import KVCache
-from transom.kv.keys import root_key
 from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.embeddings import Embeddings
 from transom.scheduler.feed import Feed
+from transom.scheduler.intake import Intake
 from transom.scheduler.loans.borrower import Borrower
 from transom.scheduler.meter import Meter
 from transom.scheduler.quarantine import QuarantineWatch
@@ -22,7 +19,6 @@ from transom.scheduler.tally import Tally
 from transom.scheduler.tiers.lookup import Tiers
 from transom.scheduler.tiers.store import StoreTraffic
 from transom.settings.limits import SchedulerConfig
-from transom.wire.media import media_marks
 from transom.wire.messages import (
     Abort,
     Failed,
@@ -37,14 +33,10 @@ from transom.wire.messages import (
     Prefill,
     Released,
     Returned,
-    Ticket,
     Watch,
 )
 from transom.wire.status import EngineInfo, Load, RankMemory
 from transom.wire.work import Copy, CopyEnded, Ended, ReadEnded, Row, Step, StepResult, StoreEnded, Transfer
-
-_REMEMBERED_TICKETS = 16384
-
 
 _Planned = tuple[Request, Row]
 
@@ -61,7 +53,6 @@ class Scheduler(ABC):
         self.config = config
         self.clock = clock
         self.outbox: list[tuple[str, Message]] = []
-        self.requests: dict[Ticket, Request] = {}
         self._meter = Meter(config.chunk_size)
         self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes, cache.returns), self._meter)
         self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience, clock)
@@ -72,6 +63,8 @@ class Scheduler(ABC):
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
         self._read_ids = count()
         self.embeddings = Embeddings(config, self._read_ids, clock, self._send, self._report_failure)
+        self._intake = Intake(config, cache.layout, self.embeddings)
+        self.requests = self._intake.requests
         self.borrower = Borrower(
             config, self.tiers, self._queue, self._meter, self._read_ids, clock, self._send
         )
@@ -82,7 +75,6 @@ class Scheduler(ABC):
         self._in_flight: deque[tuple[Step, list[_Planned]]] = deque()
         self._loading: dict[Copy, Request] = {}
         self._free_slots = list(reversed(range(config.max_running)))
-        self._ended: OrderedDict[Ticket, None] = OrderedDict()
         self._last_refusal: tuple[Request, int, tuple[int, ...]] | None = None
         self._tally = Tally(config.domain, self.tiers, self._meter, self._drafts)
         self._step_began = self._ticked_at = clock()
@@ -101,7 +93,7 @@ class Scheduler(ABC):
     def handle(self, sender: str, message: Message | Ended) -> None:
         match message:
             case Abort(ticket):
-                self._remember(ticket)  # it may have overtaken its submission
+                self._intake.remember_ended(ticket)  # it may have overtaken its submission
                 if request := self.requests.get(ticket):
                     self._end(request)
             case CopyEnded(copy):
@@ -278,32 +270,13 @@ class Scheduler(ABC):
 
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
-        if command.ticket in self.requests or command.ticket in self._ended:
+        if (request := self._intake.register(client, command, self.clock())) is None:
             return None
-        config, tokens = self.config, array("I", command.tokens)
-        sampling, generated = (
-            (command.sampling, command.generated) if isinstance(command, Generate) else (None, 0)
-        )
-        root = root_key(config.kv_format, command.salt)
-        layout, prompt_length = self.cache.layout, len(tokens) - generated
-        request = Request(command.ticket, client, tokens, root, layout, sampling, prompt_length, self.clock())
-        request.media, request.marks = command.media, media_marks(command.media, layout.page_size)
-        self.requests[request.ticket] = request
-        if command.domain != config.domain:
-            self._fail(request, "lost", f"this worker has no cache domain {command.domain}")
-        elif not tokens or np.frombuffer(command.tokens, np.uint32).max() >= config.vocab_size:
-            self._fail(request, "invalid", f"the prompt needs token ids from 0 to {config.vocab_size - 1}")
-        elif request.goal >= config.max_context:
-            reason = f"the request needs {request.goal + 1} tokens of context, over {config.max_context}"
-            self._fail(request, "invalid", reason)
-        elif not all(map(self.embeddings.can_hold, request.media)):
-            self._fail(request, "invalid", "the worker has no room for such embeddings")
-        elif len(self.requests) > config.max_running + config.max_waiting:
-            self._fail(request, "overloaded", f"{config.max_waiting} requests are already waiting")
-        else:
-            request.update_keys()
-            return request
-        return None
+        if refusal := self._intake.refusal(request, command):
+            self._fail(request, *refusal)
+            return None
+        request.update_keys()
+        return request
 
     def _enqueue(self, request: Request, holder: Holder | None = None) -> None:
         request.queued_at = self.clock()
@@ -419,7 +392,7 @@ class Scheduler(ABC):
 
     def _end(self, request: Request) -> None:
         del self.requests[request.ticket]
-        self._remember(request.ticket)
+        self._intake.remember_ended(request.ticket)
         self._waiting.pop(request, None)
         if self._store:
             self._store.fetcher.remove(request)
@@ -445,8 +418,3 @@ class Scheduler(ABC):
         request.seat = None
         if request.ticket in self.requests:
             self._enqueue(request)
-
-    def _remember(self, ticket: Ticket) -> None:
-        self._ended[ticket] = None
-        if len(self._ended) > _REMEMBERED_TICKETS:
-            self._ended.popitem(last=False)
