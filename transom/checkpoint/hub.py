@@ -1,9 +1,12 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import fnmatch
+import glob
 import hashlib
 import os
 import re
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from transom.checkpoint.files import MTP_FILE, SINGLE_WEIGHT_FILE, WEIGHT_INDEX, tower_files, weight_files
@@ -32,20 +35,16 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool) -> Pa
         if weights:
             _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
-    commit = commit_of(folder := _download_config(model, revision).parent)
+    folder = _download_config(model, revision).parent
     check_supported(spec := read_spec(folder))  # before fetching gigabytes
     listed = _list_files(model, folder, ("tokenizer.json", *BPE_FILES))
+    extras = [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())] if weights else []
     if weights:
         _refuse_pickle(model, listed)
-    names = _text_files(listed)
-    if weights:
-        names += [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())]
-    for name in names:
-        if name in listed:
-            _download(model, commit, name)
-    if weights:
-        for path in weight_files(folder):
-            _download(model, commit, str(path.relative_to(folder)))
+    # The tokenizer comes later, so that a cache which has it has no template missing.
+    _download(model, folder, _matching(folder, listed, [*_TEXT_FILES, *extras]))
+    tokenizer = _matching(folder, listed, _tokenizer_files(listed))
+    _download(model, folder, tokenizer + (weight_files(folder) if weights else []))
     return folder
 
 
@@ -53,17 +52,12 @@ def fetch_towers(model: str, revision: str | None = None) -> Path:
     """As `fetch_model`, but of the weights only the files that hold the towers, and no tokenizer."""
     if Path(model).expanduser().is_dir():
         return fetch_model(model, revision, weights=True)
-    commit = commit_of(folder := _download_config(model, revision).parent)
+    folder = _download_config(model, revision).parent
     check_supported(spec := read_spec(folder))
-    if not spec.media_kinds:
-        return folder
-    listed = _list_files(model, folder, _TOWER_FILES)
-    _refuse_pickle(model, listed)
-    for name in (WEIGHT_INDEX, *_TOWER_FILES):
-        if name in listed:
-            _download(model, commit, name)
-    for path in tower_files(folder, spec):
-        _download(model, commit, str(path.relative_to(folder)))
+    if spec.media_kinds:
+        _refuse_pickle(model, listed := _list_files(model, folder, _TOWER_FILES))
+        _download(model, folder, _matching(folder, listed, [WEIGHT_INDEX, *_TOWER_FILES]))
+        _download(model, folder, tower_files(folder, spec))
     return folder
 
 
@@ -88,15 +82,20 @@ def origin_of(folder: Path, *, text: bool = True) -> Origin:
     """`text` is false for a service that does not fetch the tokenizer and the template."""
     if not text:
         return Origin(commit_of(folder))
-    names = _text_files(_files_in(folder))
-    digests = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest()[:32] for name in names}
+    names = _files_in(folder)
+    digests = {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+        for path in _matching(folder, names, [*_TEXT_FILES, *_tokenizer_files(names)])
+    }
     return Origin(commit_of(folder), digests)
 
 
-def _text_files(listed: set[str]) -> list[str]:
-    """The tokenizer comes last, so that a cache which has it has no template missing."""
-    patterns = [*_TEXT_FILES, *(["tokenizer.json"] if "tokenizer.json" in listed else BPE_FILES)]
-    return [name for pattern in patterns for name in sorted(listed) if fnmatchcase(name, pattern)]
+def _tokenizer_files(names: set[str]) -> Sequence[str]:
+    return ["tokenizer.json"] if "tokenizer.json" in names else BPE_FILES
+
+
+def _matching(folder: Path, names: set[str], patterns: Sequence[str]) -> list[Path]:
+    return [folder / name for pattern in patterns for name in fnmatch.filter(sorted(names), pattern)]
 
 
 def _files_in(folder: Path) -> set[str]:
@@ -111,33 +110,47 @@ def _check_folder_revision(folder: Path, revision: str | None) -> None:
 
 def _download_config(model: str, revision: str | None) -> Path:
     """The one request that names a branch or a tag. The rest name the commit that it led to."""
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
-    return _download(model, revision or None, "config.json")
-
-
-def _download(model: str, revision: str | None, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise SetupError(f"the model {model!r} is neither a folder nor a Hugging Face name")
+    with _fetching(model, "config.json", revision):
+        return Path(hf_hub_download(model, "config.json", revision=revision or None))
+
+
+def _download(model: str, folder: Path, paths: list[Path]) -> None:
+    """Those that are missing, side by side."""
+    from huggingface_hub import snapshot_download
+
+    if names := [str(path.relative_to(folder)) for path in paths if not path.exists()]:
+        with _fetching(model, "files", commit := commit_of(folder)):
+            snapshot_download(model, revision=commit, allow_patterns=[*map(glob.escape, names)])
+            if missing := [name for name in names if not (folder / name).exists()]:
+                raise FileNotFoundError(f"the hub has no {missing[0]}, or is out of reach")
+
+
+@contextmanager
+def _fetching(model: str, what: str, revision: str | None) -> Iterator[None]:
     try:
-        return Path(hf_hub_download(model, name, revision=revision))
+        yield
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
-        file = f"{name} at revision {revision}" if revision else name
+        what = f"{what} at revision {revision}" if revision else what
         raise SetupError(
-            f"{model!r} is not a folder, and fetching its {file} from the Hugging Face hub failed "
+            f"{model!r} is not a folder, and fetching its {what} from the Hugging Face hub failed "
             f"(check the name and the network, and set HF_TOKEN for a gated model): {error}"
         ) from error
 
 
 def _list_files(model: str, folder: Path, one_of: tuple[str, ...]) -> set[str]:
-    """Without the hub, the cache must hold `one_of` those files."""
+    """Without the hub, the cache must hold `one_of` those files.
+
+    `snapshot_download` lists them too, but with no timeout, and it says nothing if that fails.
+    """
     from huggingface_hub import model_info
 
     try:
-        return {
-            file.rfilename
-            for file in model_info(model, revision=commit_of(folder), timeout=30).siblings or []
-        }
+        info = model_info(model, revision=commit_of(folder), timeout=30)
+        return {file.rfilename for file in info.siblings or []}
     except Exception as error:  # perhaps offline, so what is cached must do
         if (cached := _files_in(folder)).isdisjoint(one_of):
             raise SetupError(

@@ -1,10 +1,8 @@
 """Which tensors and files the towers need, and what their identity covers."""
 
 import json
-import shutil
-from types import SimpleNamespace
+from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,7 +12,7 @@ from tests.models.towers import small_towers
 from tests.models.towers.seeded import Sound, Video, batch, frames, sound
 from tests.models.towers.small_towers import REAL, load
 from tests.seeded.published_mimo import REAL_CONFIGS, TOWER_CONFIGS
-from transom.checkpoint.hub import fetch_model, fetch_towers
+from tests.services.hub import MODEL, Hub
 from transom.checkpoint.spec import parse_spec
 from transom.errors import SetupError
 from transom.models import load as text
@@ -103,24 +101,23 @@ def test_the_identity_covers_what_shapes_an_embedding_and_nothing_else(folder, t
     assert len({*seen, load(folder).identity}) == 7
 
 
-def test_an_encoder_fetches_only_the_shards_with_towers(checkpoint, tmp_path, monkeypatch):
+def test_an_encoder_fetches_only_the_shards_with_towers(checkpoint, tmp_path):
     def names(folder):
         return {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
 
-    def download(model, name, revision):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        return shutil.copy(checkpoint / name, tmp_path / name)
+    def fetch(call):
+        return Path(hub.fetch(call).stdout.strip())
 
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names(checkpoint)])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda model, revision, timeout: listing)
-    fetched = fetch_towers("someone/model")
-    assert {name for name in names(fetched) if name.endswith("tensors")} == {
+    with Hub(tmp_path) as hub:
+        hub.push(checkpoint)
+        fetched = fetch(f"fetch_towers('{MODEL}')")
+        for_encoder, identity = names(fetched), load(fetched).identity
+        assert names(fetch(f"fetch_model('{MODEL}', weights=True)")) == names(checkpoint)
+    assert {name for name in for_encoder if name.endswith("tensors")} == {
         "model_pp0_ep0_shard0.safetensors",
         TOKENIZER,
     }
-    assert load(fetched).identity == load(checkpoint).identity
-    assert names(fetch_model("someone/model", weights=True)) == names(checkpoint)
+    assert identity == load(checkpoint).identity
 
 
 def test_the_written_checkpoint_takes_a_video_with_sound_in_its_own_tokens(checkpoint):
