@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import asdict
 
 import pytest
-from tests.scheduler.encoder import random_media
 
 from tests.scheduler.device import Worker
+from tests.scheduler.encoder import random_media
 from tests.scheduler.frames import Frames
 from tests.scheduler.simulation import VOCAB, Simulation
 from transom.kv.arena import Arena

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -14,10 +13,12 @@ from transom.checkpoint.origin import Origin
 from transom.serving.link import LinkError
 from transom.transport.agent import _needs_polling
 from transom.transport.ucx import parse_choices
+from transom.wire.messages import Sampling
 from transom.wire.status import EncoderInfo, EngineInfo, Load, RankMemory, Transport, WorkerInfo
 from transom.worker.metrics import worker_registry
 from transom.worker.peers import _check_pairing
 from transom_cli.doctor.transfer import judge_transport
+from transom_router.fleet.flight import Flight
 from transom_router.fleet.members import Fleet, WrongWorker
 from transom_router.fleet.placement import Placer
 from transom_router.fleet.worker import Domain, Worker
@@ -91,7 +92,7 @@ def test_a_router_pairs_no_workers_with_different_back_ends():
         fleet.workers.append(worker := Worker(role, role, print))
         worker.domains[0] = Domain(worker, role, 0, engine(memory), 0, 0)
     assert "decode has 'format' over UCX; prefill has 'format' over LIBFABRIC" in fleet.unready()
-    assert Placer(fleet).place(SimpleNamespace(length=1, output_tokens=1, scores_prompt=False)) is None
+    assert Placer(fleet).place(Flight([0], Sampling(1))) is None
 
 
 def test_a_router_takes_no_encoder_of_another_commit():

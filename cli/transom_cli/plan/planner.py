@@ -35,7 +35,6 @@ from transom_prefill import PREFILL
 from transom_router.errors import ApiError
 from transom_router.fleet.dispatcher import DISPATCH_TICK_SECONDS
 from transom_router.fleet.flight import Flight
-from transom_router.fleet.report import KVReport
 from transom_router.settings import RouterSettings
 
 MakeCache = Callable[[KVLayout, ArenaSize], KVCache]
@@ -159,7 +158,7 @@ class Planner:
             self._clock.after(call.pause, partial(self._send, lane, call))
 
     def _send(self, lane: _Lane, call: Call) -> None:
-        workload, clock, report = self._workload, self._clock, KVReport()
+        workload, clock = self._workload, self._clock
         if not workload.admit(clock.now):
             return
         self._sent += 1
@@ -167,8 +166,7 @@ class Planner:
             self._tick()
         tokens = array("I", workload.tokens(call).tobytes())
         if workload.feeds_back:
-            lane.history = tokens[:] if call.opens else lane.history + tokens[lane.said :]
-            tokens, lane.said = lane.history, len(tokens)  # the router appends the answer
+            tokens, lane.said = tokens if call.opens else lane.history + tokens[lane.said :], len(tokens)
         outcome = Outcome(clock.now, len(tokens), workload.scaled(call.turn.output))
 
         def listen(update: Tokens | ApiError) -> None:
@@ -182,17 +180,19 @@ class Planner:
                 arrivals.append(clock.now)
                 if not update.finish:
                     return
-                outcome.cached_tokens, outcome.report = report.cached_tokens, asdict(report)
+                outcome.cached_tokens, outcome.report = flight.report.cached_tokens, asdict(flight.report)
+            if workload.feeds_back:
+                lane.history = tokens + flight.generated
             self.outcomes.append(outcome)
             self._ended_at = clock.now
             self._show_progress(len(self.outcomes), clock.now)
             backing_off = update.retry_after if isinstance(update, ApiError) else 0
             clock.after(backing_off, partial(self._queue_next, lane))
 
+        flight = Flight(tokens, Sampling(outcome.output_tokens), name=str(self._sent), listen=listen)
         try:
             self._router.check_room()
-            name, sampling = str(self._sent), Sampling(outcome.output_tokens)
-            self._router.submit(Flight(tokens, sampling, report=report, name=name, listen=listen))
+            self._router.submit(flight)
         except ApiError as error:
             listen(error)
 

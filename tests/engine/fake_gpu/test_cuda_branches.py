@@ -14,6 +14,7 @@ from transom.engine.step.batch import Batch
 from transom.kernels.device import upload
 from transom.models.rope import Rope
 from transom.settings.engine import EngineConfig
+from transom_decode import DECODE
 
 SMALL = {
     "device": "cuda:1",
@@ -54,7 +55,7 @@ def test_mimo_runs_on_its_own_gpu(role, settings):
 def test_the_other_families_do_too(config, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with FakeCuda() as cuda:
-        engine = build.build_engine(tmp_path, "decode", EngineConfig(**SMALL))
+        engine = build.build_engine(tmp_path, DECODE, EngineConfig(**SMALL))
         assert_steps_replay_without_waiting(cuda, engine, "decode")
 
 

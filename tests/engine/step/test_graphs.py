@@ -69,7 +69,7 @@ def test_a_batch_whose_logits_come_in_pieces_gives_the_same_tokens_and_scores(
         return outputs, load.accepted_tokens, scores
 
     *whole, scores = run()
-    for module in ("runner", "drafter", "graph_plan"):
+    for module in ("runner", "step.drafter", "step.graph_plan"):
         monkeypatch.setattr(f"transom.engine.{module}.USUAL_ROWS", 4)
     assert run() == (*whole, pytest.approx(scores, abs=1e-4)) and whole[1] and scores
 

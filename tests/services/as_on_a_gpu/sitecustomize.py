@@ -31,7 +31,10 @@ def _watch(frame, event, callee):
     if event == "call" and code.co_name == "use_in_this_thread":
         _say("context set", frame.f_back)
     elif event == "call":
-        if code.co_name in _DEVICE_CALLS or any(part in code.co_filename for part in _DEVICE_CODE):
+        is_mixed = code.co_filename.endswith("kernels/device.py")  # it also chooses the device
+        if code.co_name in _DEVICE_CALLS or (
+            not is_mixed and any(part in code.co_filename for part in _DEVICE_CODE)
+        ):
             _say("no context", frame)
     # An encoder's other threads work on tensors in host memory, which here look like the device's.
     elif event == "c_call" and _IS_ENGINE and _is_torch(callee):
