@@ -121,7 +121,7 @@ encoder:
   autoscaling:
     target: 16 # jobs for each encoder
 
-# A KV store that the workers share. Without one, a next turn prefills the last answer again.
+# A KV store that the workers share. It keeps KV that they have no room for, and across restarts.
 mooncake:
   enabled: false
   memoryPerWorker: 4GiB
