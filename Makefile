@@ -23,7 +23,7 @@ EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo 
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-proxy test-cluster images lint format bench bench-parts gpu-check gpu-rehearsal constraints
+.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-proxy test-cluster images lint format docs bench bench-parts gpu-check gpu-rehearsal constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
@@ -79,6 +79,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 # LLAMA_CPP names a checkout of llama.cpp with a native build.
 bench: $(INSTALLED)

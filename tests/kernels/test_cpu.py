@@ -1,17 +1,14 @@
 import platform
 import random
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
 
+from tests.kernels.builds import cpu_kernels_built_with
 from tests.kernels.copying import assert_copies_pages
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
-from transom.kernels.cpu import backend, library
-from transom.kernels.cpu import build as cpu_build
-from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.operands import FP8, Fp8Weight, Routing
 from transom.kernels.paged import allocate_pool
 from transom.kernels.reference import Kernels
@@ -27,11 +24,7 @@ if platform.machine() == "x86_64":
 @pytest.fixture(params=BUILDS)
 def build(request, monkeypatch):
     flags, dtype = BUILDS[request.param]
-    library.common_library()  # there is one thread pool for all builds
-    monkeypatch.setattr(cpu_build, "_FLAGS", [*cpu_build._FLAGS, *flags])
-    for name in ("token_library", "sample_library", "kv_library"):
-        monkeypatch.setattr(backend, name, cache(getattr(library, name).__wrapped__))
-    return CpuKernels(threads=2), dtype
+    return cpu_kernels_built_with(flags, monkeypatch), dtype
 
 
 def assert_close(actual, expected):

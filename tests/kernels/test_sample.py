@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.builds import cpu_kernels_built_with
 from transom.kernels.check_sampler import (
     assert_adjusts_alike,
     assert_samples_alike,
@@ -21,11 +22,11 @@ BUILDS = {"cpu": []} | ({"sse": ["-mno-avx"]} if platform.machine() == "x86_64" 
 
 
 @pytest.fixture(params=[*BUILDS, "triton"])
-def back_end(request, device):
+def back_end(request, device, monkeypatch):
     """The kernels, their device, and how many times more lines they can afford than the interpreter."""
     if request.param == "triton":
         return TritonKernels(), device, 10 if device.type == "cuda" else 1
-    return CpuKernels(2, BUILDS[request.param]), CPU, 6
+    return cpu_kernels_built_with(BUILDS[request.param], monkeypatch), CPU, 6
 
 
 def random_line(rng, size):

@@ -125,7 +125,8 @@ def test_renewal_keeps_a_lease_until_the_read_times_out(sim):
 
 
 def test_the_prefillers_refusal_reaches_the_client_at_once(sim):
-    sim.prefill.scheduler.config = replace(sim.prefill.scheduler.config, max_context=20)
+    scheduler = sim.prefill.scheduler
+    scheduler._intake._config = replace(scheduler.config, max_context=20)
     ticket = sim.submit(PROMPT)
     sim.run()
     assert sim.ended[ticket] == Failed(
