@@ -1,16 +1,13 @@
 """Starting and stopping."""
 
-import signal
 import socket
 import subprocess
 
 import httpx
-import openai
-import psutil
 import pytest
 
 from benchmarks.stack import free_port, wait_for
-from tests.services.server import SMALL, TRANSOM, Server, run
+from tests.services.server import TRANSOM, run
 
 
 @pytest.mark.parametrize(
@@ -36,22 +33,6 @@ def test_a_taken_port_a_missing_folder_and_an_absent_server_are_named(mimo_folde
     assert "cannot talk to" in run("chat", "hi", f"--port={free_port()}").stderr
     assert "printable ASCII" in run("chat", "hi", f"--port={free_port()}", "--api-key=é").stderr
     assert "needs TRANSOM_INTERNAL_SECRET" in run("decode", mimo_folder, "--host=0.0.0.0").stderr
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_supervisor(mimo_folder, stop):
-    with Server(mimo_folder, *SMALL, TRANSOM_KV_MEMORY="32MiB", TRANSOM_API_KEY="none") as server:
-        assert server.http.get("/v1/models").status_code == 401
-        processes = server.processes()
-        assert len(processes) == 6  # the supervisor, the router, two fronts and two engines
-        stream = server.complete("hi", 4000, stream=True)
-        next(stream)
-        server.process.send_signal(stop)
-        if stop == signal.SIGINT:
-            with pytest.raises(openai.APIError, match="shutting down"):
-                list(stream)
-            assert server.process.wait(30) == 0 and "Traceback" not in server.log()
-        wait_for(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes))
 
 
 def test_services_started_by_hand_refuse_to_pair_unlike_kv(mimo_folder):

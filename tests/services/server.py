@@ -19,6 +19,8 @@ from benchmarks.stack import Stack, free_port, wait_for
 SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
 TRANSOM = (sys.executable, "-m", "transom_cli")
 _STRICT_GRAPHS = (Path(__file__).with_name("strict_graphs"), ROOT)
+# Making a client takes 25 ms, and tests poll. No connection is kept, since services come and go.
+_SCRAPER = httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 class Server(Stack):
@@ -71,7 +73,7 @@ class Server(Stack):
             process.wait(60)
 
     def metrics_text(self, url=None):
-        return httpx.get(f"{url or self.url}/metrics", trust_env=False).text
+        return _SCRAPER.get(f"{url or self.url}/metrics").text
 
     def metric(self, name, url=None, **labels):
         text = self.metrics_text(url)
@@ -115,6 +117,10 @@ def engine_of(worker):
 
 def ranks_of(worker):
     return sorted(psutil.Process(worker["pid"]).children(), key=lambda rank: (rank.create_time(), rank.pid))
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.seeded.oracle import assert_greedy, random_tokens
-from tests.services.server import SMALL, Server, engine_of, frozen, ids
+from tests.services.server import SMALL, Server, engine_of, frozen, has_ended, ids
 
 pytestmark = pytest.mark.long
 SEEDS = count()
@@ -80,7 +80,7 @@ def test_killing_the_decoder_ends_its_stream_with_an_error(server, victim):
     both[victim].kill()
     with pytest.raises(openai.APIError, match="decode worker was lost"):
         list(stream)
-    wait_for(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in both.values()))
+    wait_for(lambda: all(map(has_ended, both.values())))
     with pytest.raises(openai.InternalServerError, match="no decode worker is ready"):
         server.complete(fresh_prompt())
     wait_for(lambda: decoder_state(server)["ready"])

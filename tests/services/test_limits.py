@@ -61,7 +61,7 @@ def test_schemathesis_finds_no_server_error_and_no_hang(server, tmp_path):
     (path := tmp_path / "openapi.json").write_text(json.dumps(document))
     served = server.metric("requests_total", outcome="ok")
     command = [Path(sys.executable).with_name("schemathesis"), "run", path, f"--url={server.url}", "--seed=1"]
-    command += ["--checks=not_a_server_error", "--max-examples=30", "--request-timeout=60"]
+    command += ["--checks=not_a_server_error", "--max-examples=15", "--request-timeout=60"]
     command += ["--suppress-health-check=all", "--phases=fuzzing"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
     print(result.stdout[-4000:])

@@ -20,7 +20,7 @@ import pytest
 from benchmarks.stack import wait_for
 from tests.encoder.samples import clip, image_file, picture, slow_video, sound_file, tone, video_file
 from tests.encoder.web import part, site, text
-from tests.services.server import SMALL, Server, cached, engine_of, frozen, ids
+from tests.services.server import SMALL, Server, cached, engine_of, frozen, has_ended, ids
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
@@ -332,7 +332,7 @@ def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, faul
             if process.is_running():
                 process.kill()
     assert answer.result().kv_report["migrations"] >= 1
-    wait_for(lambda: all(not r.is_running() or r.status() == psutil.STATUS_ZOMBIE for r in readers))
+    wait_for(lambda: all(map(has_ended, readers)))
 
 
 @pytest.mark.long

@@ -52,7 +52,7 @@ def threads():
         yield pool
 
 
-@pytest.fixture(scope="module", params=["tcp", "all"])
+@pytest.fixture(scope="module")
 def fleet(request, mimo_folder, threads):
     flags = ["--kv-memory=32MiB", "--link-timeout=3"]
     with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags, UCX_TLS=request.param) as server:
@@ -60,9 +60,15 @@ def fleet(request, mimo_folder, threads):
         assert "Traceback" not in server.log()
 
 
+# The transport matters only to a read whose source is lost, so decoders are lost on one of them.
 @pytest.mark.parametrize(
-    ("role", "fault"),
-    [("decode", "kill"), ("prefill", "kill"), ("decode", "stop"), ("prefill", "stop"), ("decode", "drain")],
+    ("fleet", "role", "fault"),
+    [
+        *(("tcp", "decode", fault) for fault in ("kill", "stop", "drain")),
+        *((transport, "prefill", fault) for transport in ("tcp", "all") for fault in ("kill", "stop")),
+    ],
+    indirect=["fleet"],
+    scope="module",
 )
 def test_output_equals_an_undisturbed_run(fleet, threads, role, fault):
     server, undisturbed = fleet

@@ -5,12 +5,13 @@ import shutil
 import signal
 import subprocess
 
+import openai
 import psutil
 import pytest
 
 from benchmarks.stack import wait_for
 from tests.seeded.oracle import random_tokens
-from tests.services.server import SMALL, TRANSOM, Server, frozen, ranks_of
+from tests.services.server import SMALL, TRANSOM, Server, frozen, has_ended, ranks_of
 from tests.services.sockets import listening_beyond_loopback
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
@@ -113,15 +114,23 @@ def test_the_store_outlives_a_worker_and_goes_once_sigterm_has_let_the_streams_e
 
 @pytest.mark.long
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGKILL])
-def test_no_ending_leaves_kv_past_the_next_start(mimo_folder, caches, tmp_path, ending):
-    flags = [*SMALL, "--kv-memory=8MiB", "--prefill=0", "--local-prefill-tokens=256"]
+def test_no_ending_leaves_a_process_or_kv_past_the_next_start(mimo_folder, caches, tmp_path, ending):
+    flags = [*SMALL, "--kv-memory=32MiB", "--prefill=0", "--local-prefill-tokens=256"]
     with Server(mimo_folder, *flags, TRANSOM_STORE="", XDG_CACHE_HOME=str(caches.parent)) as server:
         others = stored(caches)
         server.complete(PROMPT, 1)
         server.wait_until_idle()
         [own] = stored(caches) - others
+        processes, stream = server.processes(), server.complete("hi", 3000, stream=True)
+        assert len(processes) == 4  # the supervisor, the router, a front and its engine
+        next(stream)
         server.process.send_signal(ending)
+        if ending == signal.SIGINT:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            assert server.process.wait(30) == 0 and "Traceback" not in server.log()
         server.process.wait(30)
+        wait_for(lambda: all(map(has_ended, processes)))
     assert (caches / own).exists() == (ending == signal.SIGKILL)
     start_and_fail(caches, tmp_path)
     assert not (caches / own).exists()

@@ -7,13 +7,13 @@ from benchmarks.stack import free_port, wait_for
 from tests.engine.local import LocalEngine
 from tests.seeded import published_mimo
 from tests.seeded.oracle import assert_greedy, output_logits, random_tokens
-from tests.services.server import SMALL, Server, cached, frozen, ids, is_ready, ranks_of
+from tests.services.server import SMALL, Server, cached, frozen, has_ended, ids, is_ready, ranks_of
 from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling
 
-TOKENS = 20
+pytestmark = pytest.mark.long
+TOKENS = 12
 FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4")
-long = pytest.mark.long
 
 
 def assert_single_rank_output(server, folder, model):
@@ -45,10 +45,9 @@ def assert_single_rank_output(server, folder, model):
 @pytest.mark.parametrize(
     ("layout", "sizes"),
     [
-        ("v2.5", "--prefill-tp=2"),
-        pytest.param("v2.5", "--prefill-tp=2 --decode-tp=4", marks=long),
-        pytest.param("pro", "--prefill-tp=4 --decode-tp=2 --graphs=on", marks=long),
-        pytest.param("flash", "--prefill-dp=2 --decode-tp=2 --decode-dp=2", marks=long),
+        ("v2.5", "--prefill-tp=2 --decode-tp=4"),
+        ("pro", "--prefill-tp=4 --decode-tp=2 --graphs=on"),
+        ("flash", "--prefill-dp=2 --decode-tp=2 --decode-dp=2"),
     ],
 )
 def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
@@ -57,7 +56,6 @@ def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
         assert_single_rank_output(server, folder, model)
 
 
-@long
 def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafter, drafter_folder):
     with Server(drafter_folder, *FLAGS, "--decode-dp=2", "--graphs=on") as server:
         url = server.workers("decode")[0]["url"]
@@ -68,7 +66,6 @@ def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafte
         assert 0 < balances[0] <= balances[1] <= 1
 
 
-@long
 def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_path):
     prompt = random_tokens(205, seed=0)
     for tp, stored in [(2, 0), (1, 200), (4, 200)]:
@@ -79,34 +76,30 @@ def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_p
             server.wait_until_idle()
 
 
-def has_ended(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+@pytest.fixture(scope="module")
+def server(drafter_folder):
+    with Server(drafter_folder, *FLAGS, "--decode-tp=2", "--link-timeout=4") as running:
+        yield running
 
 
-@long
-@pytest.mark.parametrize("fault", ["killed", "frozen"])
-def test_a_lost_rank_takes_its_worker_down_and_the_stream_goes_on(drafter, drafter_folder, fault):
-    prompt = random_tokens(50, seed=0)
-    with Server(drafter_folder, *FLAGS, "--decode-tp=2", "--link-timeout=4") as server:
-        decoder = server.workers("decode")[0]
-        ranks, front = ranks_of(decoder), psutil.Process(decoder["pid"])
-        stream = server.complete(prompt, 300, stream=True)
-        output = [token for _ in range(5) for token in ids(next(stream))]
-        with frozen(ranks[1]):
-            if fault == "killed":
-                ranks[1].kill()
-            wait_for(lambda: all(map(has_ended, [front, *ranks])))
-        assert_greedy(drafter, prompt, output + [token for chunk in stream for token in ids(chunk)], 300)
-        assert server.workers("decode")[0]["id"] != decoder["id"]
-        assert ("rank 1 was silent for 4 s" if fault == "frozen" else "rank 1") in server.log()
+@pytest.mark.parametrize(("fault", "logged"), [("killed", "rank 1"), ("frozen", "rank 1 was silent for 4 s")])
+def test_a_lost_rank_takes_its_worker_down_and_the_stream_goes_on(server, drafter, fault, logged):
+    prompt, decoder = random_tokens(50, seed=0), server.workers("decode")[0]
+    ranks, front = ranks_of(decoder), psutil.Process(decoder["pid"])
+    stream = server.complete(prompt, 100, stream=True)
+    output = ids(next(stream))
+    with frozen(ranks[1]):
+        if fault == "killed":
+            ranks[1].kill()
+        wait_for(lambda: all(map(has_ended, [front, *ranks])))
+    assert_greedy(drafter, prompt, output + [token for chunk in stream for token in ids(chunk)], 100)
+    assert server.workers("decode")[0]["id"] != decoder["id"] and logged in server.log()
 
 
-@long
-def test_a_worker_spans_two_machines(drafter, drafter_folder):
+def test_a_worker_spans_two_machines(server, drafter):
     prompt, decoder_port = random_tokens(100, seed=0), free_port()
     spread = (*FLAGS, "--tp=2", "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
     with (
-        Server(drafter_folder, *FLAGS) as server,
         server.service("decode", *spread, "--node-rank=1") as (second, second_http),
         server.service("decode", *spread, port=decoder_port) as (first, _),
         server.service(
@@ -124,9 +117,7 @@ def test_a_worker_spans_two_machines(drafter, drafter_folder):
         assert first.wait(60) == 1
 
 
-@long
-def test_a_machine_of_another_role_is_refused(drafter_folder):
-    server = Server(drafter_folder)
+def test_a_machine_of_another_role_is_refused(server):
     spread = (*FLAGS, "--tp=2", "--nodes=2", f"--rendezvous=127.0.0.1:{free_port()}")
     with server.service("decode", *spread), server.service("prefill", *spread, "--node-rank=1") as (other, _):
         assert other.wait(120) == SETUP_EXIT_STATUS

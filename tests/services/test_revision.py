@@ -122,14 +122,14 @@ def test_serve_keeps_its_commit_and_a_store_gives_no_kv_of_other_weights(hub, mi
     weights = safetensors.torch.load_file(mimo_folder / "model.safetensors")
     tuned = safetensors.torch.save({name: tensor * 1.01 for name, tensor in weights.items()})
     old, prompt = hub.push(mimo_folder), random_tokens(100, seed=0)
-    flags = [*SMALL, "--kv-memory=8MiB", f"--store={tmp_path}/store"]
+    flags = [*SMALL, "--kv-memory=8MiB", f"--store={tmp_path}/store", "--prefill=0"]
     with Server(MODEL, *flags, **hub.variables) as server:
         hub.push(mimo_folder, {"model.safetensors": tuned})
-        before = {worker["pid"] for worker in server.workers()}
-        psutil.Process(min(before)).kill()
-        wait_for(lambda: {worker["pid"] for worker in server.workers()} - before - {None})
+        before = server.workers()[0]["pid"]
+        psutil.Process(before).kill()
+        wait_for(lambda: server.workers()[0]["pid"] not in (before, None))
         server.wait_until_idle()
-        assert [worker["commit"] for worker in server.workers()] == [old, old]
+        assert server.workers()[0]["commit"] == old
         assert cached(server.complete(prompt, 1)) == 0
         server.wait_until_idle()
     for revision, hit in (("main", 0), (old, 96)):

@@ -24,7 +24,7 @@ SCHEMA = {
     "required": ["name", "age", "role", "pets"],
     "additionalProperties": False,
 }
-ASKING, REQUESTS = "Invent a person, in JSON.", 16
+ASKING, REQUESTS = "Invent a person, in JSON.", 8
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}}
 
 

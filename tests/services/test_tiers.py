@@ -23,21 +23,33 @@ def objects(store, pool):
 
 
 @pytest.mark.parametrize("name", ["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long)])
-def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(name, request, tmp_path):
-    model, store = Model.named(name, request), f"--store={tmp_path}"
-    with model.serve(store, "--host-kv-memory=512MiB") as server:
+def test_every_tier_a_restart_and_a_rebuild_give_exact_output_and_only_to_its_tenant(name, request, tmp_path):
+    model, keys = Model.named(name, request), ["none", "b", "c", "d"]
+    flags = [f"--store={tmp_path}", "--admin-key=root"]
+
+    def ask_as(key):
+        server.client.api_key = key
+        try:
+            return model.ask(server)
+        finally:
+            server.client.api_key = "none"
+
+    with model.serve(*flags, "--host-kv-memory=512MiB", *(f"--api-key={key}" for key in keys)) as server:
+        server.http.headers["x-api-key"] = "root"
         assert model.ask(server, cache_salt="windowless") == {}
         server.wait_until_idle()
         lost_windows = objects(tmp_path, "window")
-        assert model.ask(server) == {}
+        assert model.ask(server) == ask_as("b") == {}
         model.flush(server, 0)
+        assert ask_as("c") == {}
         assert model.ask(server) == {"host": model.hit}
         assert model.report["predicted_tokens"] == model.hit
         assert server.metric("hit_tokens_total", tier="host") == model.hit
 
     for path in lost_windows:
         path.unlink()
-    with model.serve(store) as server:
+    with model.serve(*flags, TRANSOM_API_KEY=" ".join(keys)) as server:
+        server.http.headers["x-api-key"] = "root"
         rebuilt = model.ask(server, cache_salt="windowless")
         assert rebuilt == {"store": model.hit - model.replay, "rebuilt": model.replay}
         assert server.metric("window_misses_total", remedy="rebuilt") == 1
@@ -46,30 +58,10 @@ def test_output_is_exact_from_every_tier_after_a_restart_and_after_a_rebuild(nam
         assert model.ask(server, cache_salt="windowless") == {"device": model.hit}
         window_bytes = model.layout.window_pages * model.layout.window_page_bytes
         assert server.workers("prefill")[0]["store"]["read_bytes"] - read == window_bytes
-        assert model.ask(server) == {"store": model.hit}
+        assert [ask_as(key) for key in ("d", "b")] == [{}, {"store": model.hit}]
 
-
-@pytest.mark.long
-def test_tenants_share_nothing_in_any_tier(mimo_folder, tmp_path):
-    model, keys = Model.small(mimo_folder), ["none", "a", "b", "c", "d"]
-
-    def ask(server, key, **extra):
-        server.client.api_key = key
-        return model.ask(server, **extra)
-
-    with model.serve(
-        f"--store={tmp_path}", "--host-kv-memory=64MiB", "--admin-key=root", *(f"--api-key={k}" for k in keys)
-    ) as server:
-        server.http.headers["x-api-key"] = "root"
-        assert [ask(server, key) for key in ("none", "none", "a")] == [{}, {"device": model.hit}, {}]
-        model.flush(server, 0)
-        assert [ask(server, key) for key in ("b", "a")] == [{}, {"host": model.hit}]
-        assert ask(server, "a", cache_salt="own") == {}
-        server.wait_until_idle()
-    with model.serve(f"--store={tmp_path}", TRANSOM_API_KEY=" ".join(keys)) as server:
-        assert [ask(server, key) for key in ("c", "b")] == [{}, {"store": model.hit}]
         with pytest.raises(openai.AuthenticationError):
-            ask(server, "e")
+            ask_as("stranger")
         assert server.anthropic.models.list().data[0].id == server.model
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             server.anthropic.with_options(api_key="e").messages.create(model="", max_tokens=1, messages=[])
