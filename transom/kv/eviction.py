@@ -67,16 +67,18 @@ class Victims(NamedTuple):
 def next_victims(rankings: Sequence[Ranking[Any]], outlook: Outlook) -> Victims | None:
     """What has ended goes first, and then weighted age decides.
 
+    In a tie, what passes through goes first, since a request may be waiting for what is held.
+
     Under overload, guesses count as ended, and conversations that pass through go before those that are
     held. Of those the newest goes first, so that the others may last until their next turn.
     """
     now, horizon, is_overloaded = outlook
 
-    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, float]:
+    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, float, bool]:
         ranking, worth = head
         age = now + 1 - next(iter(ranking.queues[worth].values()))
         ended = is_overloaded or age * worth.ageing > horizon if worth.guess else age > horizon
-        return ended, age * worth.ageing
+        return ended, age * worth.ageing, worth.passing
 
     heads = [(ranking, worth) for ranking in rankings for worth, queue in ranking.queues.items() if queue]
     if not heads:
