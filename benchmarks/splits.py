@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.plans import add_common_options, print_heads, print_row, run_all, sessions_of
 from transom.checkpoint.hub import fetch_config
 from transom.checkpoint.spec import parse_spec, read_json
+from transom.kv.layout import KVLayout
 from transom.settings.engine import SchedulingConfig
 from transom_cli.bench.settings import LoadSettings
 from transom_cli.bench.summary import Summary
@@ -96,7 +97,8 @@ def simulate(config: Path, options: argparse.Namespace, run: Run) -> Summary:
         local_prefill_tokens=0,
         page_size=options.page_size,
     )
-    planner = Planner(parse_spec(read_json(config)), FleetSettings(tp=8), engine)
+    spec = parse_spec(read_json(config))
+    planner = Planner(spec, FleetSettings(tp=8), engine, layout=KVLayout.of(spec, engine.page_size, 2))
     return planner.run(workload_of(run.traffic, options), lambda *_: None)
 
 

@@ -65,6 +65,14 @@ def test_the_decoders_peak_counts_window_pages_too(plan):
     assert 0.4 < peak["kv_memory"] < 0.7
 
 
+def test_more_ranks_than_kv_heads_hold_copies(plan):
+    def max_running(tp):
+        fleet = FleetSettings(tp=tp, decode_kv_memory="3008MiB")
+        return plan(ConversationSettings(conversations=1, turns=1), fleet)["fleet"]["max_running"]["decode"]
+
+    assert [max_running(tp) for tp in (1, 4, 8)] == [1024, 1024, 512]
+
+
 @pytest.mark.parametrize("memory", ["64MiB", "8MiB"])
 def test_taking_runs_of_steps_as_one_changes_no_figure(plan, monkeypatch, memory):
     chats, coasted = ConversationSettings(conversations=12, answer_tokens=150, think_time=0.3), []

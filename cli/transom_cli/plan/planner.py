@@ -49,6 +49,12 @@ class _Lane:
     said: int = 0  # the user's tokens in it
 
 
+def _as_held(spec: ModelSpec, tp: int) -> ModelSpec:
+    """Each rank has room for whole KV heads, so more ranks than heads hold copies."""
+    full, windowed = (replace(s, kv_heads=-(-s.kv_heads // tp) * tp) for s in (spec.full, spec.windowed))
+    return replace(spec, full=full, windowed=windowed)
+
+
 class Planner:
     def __init__(
         self,
@@ -58,7 +64,7 @@ class Planner:
         make_cache: MakeCache = KVCache,
         layout: KVLayout | None = None,
     ) -> None:
-        """The last two let a benchmark try other ways of caching."""
+        """The last two let a benchmark try other ways of caching. Its layout is taken as it is."""
         self.outcomes: list[Outcome] = []
         self._fleet = fleet
         self._sent, self._ticking, self._decode_peak = 0, False, {"kv_memory": 0.0, "max_running": 0.0}
@@ -69,15 +75,17 @@ class Planner:
             n for n in (2**i for i in range(32)) if weight_bytes <= _WEIGHT_SHARE * n * gpu.memory
         )
         room = int(_USABLE_SHARE * self.tp * gpu.memory) - weight_bytes
-        cost = CostModel(spec, value_bytes, gpu, self.tp)
-        layout = layout or KVLayout.of(spec, config.page_size, value_bytes)
+        held = spec if layout else _as_held(spec, self.tp)
+        cost = CostModel(held, value_bytes, gpu, self.tp)
+        stored = layout or KVLayout.of(spec, config.page_size, value_bytes)
+        layout = layout or KVLayout.of(held, config.page_size, value_bytes)
         rank_layout = replace(
             layout,
             full_page_bytes=layout.full_page_bytes // self.tp,
             window_page_bytes=layout.window_page_bytes // self.tp,
         )
         store_size = parse_size("--store-size", fleet.store_size)
-        self._cluster = Cluster(SimulatedStore(store_size, layout) if store_size else None)
+        self._cluster = Cluster(SimulatedStore(store_size, stored) if store_size else None)
         self._clock = self._cluster.clock
         buckets, self.kv_memory = deal_buckets(fleet.buckets), dict[Role, int]()
         self.max_running: dict[Role, int] = {}
@@ -128,7 +136,7 @@ class Planner:
         ]
         workers = self._fleet.prefill
         return summary | {
-            "prefill_busy_share": busy / summary["seconds"] / max(1, workers),
+            "prefill_busy_share": min(1.0, busy / summary["seconds"] / max(1, workers)),
             "handed_over_share": len(handed_over) / max(1, summary["requests"]),
             "prefill_capacity": {
                 "requests_per_second": len(handed_over) * workers / busy if busy else None,
