@@ -100,7 +100,10 @@ def test_a_filter_keeps_all_of_equal_logits_or_none(kernels, device, options, ke
 
 def busy_step(count, vocab_size, device, logprobs):
     """Rows with every option, and with drafts of which some are right."""
-    sampling = Sampling(9, 0.7, 9, 0.9, 0.01, 0, 1.2, 0.1, 0.3, 3, (1,), ((2, 3.0),), logprobs)
+    filters = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "min_p": 0.01}
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.1, "frequency_penalty": 0.3}
+    others = {"min_tokens": 3, "stop_token_ids": (1,), "logit_bias": ((2, 3.0),), "logprobs": logprobs}
+    sampling = Sampling(9, **filters, **penalties, **others)
     rows = [
         replace(row(replace(sampling, seed=slot), history=[slot % 5, 3]), slot=slot, drafts=3 - slot % 4)
         for slot in range(count)

@@ -134,7 +134,7 @@ def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.dev
     biases: list[float] = []
     stops: list[tuple[int, int, int]] = []
     counted: list[tuple[int, int]] = []
-    for index in [i for i, o in enumerate(options) if o.logit_bias or o.min_tokens or _has_penalty(o)]:
+    for index in [i for i, o in enumerate(options) if _changes_logits(o)]:
         row, option = rows[index], options[index]
         lines = range(starts[index], starts[index] + counts[index])
         biased += [(line, token) for line in lines for token, _ in option.logit_bias]
@@ -177,6 +177,10 @@ def _verify(tokens: Tensor, row_lines: Tensor, drafts: Tensor) -> Tensor:
     misses = (sampled[:, :-1] != drafts) | (row_lines[:, 1:] < 0)
     sampled[:, 1:].masked_fill_(misses.cumsum(1) > 0, -1)
     return sampled
+
+
+def _changes_logits(option: Sampling) -> bool:
+    return bool(option.logit_bias or option.min_tokens) or _has_penalty(option)
 
 
 def _has_penalty(option: Sampling) -> bool:
