@@ -35,6 +35,7 @@ def test_a_taken_port_a_missing_folder_and_an_absent_server_are_named(mimo_folde
     assert "needs TRANSOM_INTERNAL_SECRET" in run("decode", mimo_folder, "--host=0.0.0.0").stderr
 
 
+@pytest.mark.long
 def test_services_started_by_hand_refuse_to_pair_unlike_kv(mimo_folder):
     urls = {name: f"http://127.0.0.1:{free_port()}" for name in ("router", "prefill", "decode")}
     flags = {

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from tests.engine.local import LocalEngine
 from tests.seeded import small_mimo
@@ -26,6 +27,23 @@ def test_output_is_exact_from_host_memory_and_from_a_mix(mimo, mimo_folder, leng
         assert engine.generate([prompt]) == [cold]
         found = engine.hits[-1]
         assert found == expected if expected else found.device_tokens == hit - found.host_tokens < hit
+
+
+def test_gpt_neo_is_exact_from_host_memory_and_after_a_rebuild(tmp_path):
+    """Its positions are learned, and its last layer has a window."""
+    layers = {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 12}
+    torch.manual_seed(0)
+    config = GPTNeoConfig(**layers, vocab_size=256, hidden_size=64, num_heads=4, initializer_range=0.2)
+    (model := GPTNeoForCausalLM(config).eval()).save_pretrained(tmp_path)
+    engine, prompt = LocalEngine(tmp_path, host_kv_memory="16MiB"), random_tokens(201, seed=0)
+    [cold] = engine.generate([prompt])
+    assert_greedy(model, prompt, cold)
+    for pool in ("full", "window"):
+        engine.evict("device", pool)
+    assert engine.generate([prompt]) == [cold] and engine.hits[-1].host_tokens == 200
+    for tier in ("device", "host"):
+        engine.evict(tier, "window")
+    assert engine.generate([prompt]) == [cold] and 0 < engine.hits[-1].rebuilt_tokens < 50
 
 
 @pytest.mark.parametrize(("pages_short", "exact"), [(0, True), (1, False)])

@@ -17,6 +17,7 @@ from benchmarks.gpu.packages import ROOT
 from benchmarks.stack import Stack, free_port, wait_for
 
 SMALL = ("--page-size=8", "--chunk-size=64", "--dtype=float32")
+ONE_WORKER = ("--prefill=0", "--local-prefill-tokens=256")  # which starts in half the time
 TRANSOM = (sys.executable, "-m", "transom_cli")
 _STRICT_GRAPHS = (Path(__file__).with_name("strict_graphs"), ROOT)
 # Making a client takes 25 ms, and tests poll. No connection is kept, since services come and go.

@@ -5,6 +5,7 @@ import pytest
 from tests.seeded.drafting_mimo import DRAFTS, continuation, prompt
 from tests.services.server import SMALL, Server, cached, ids
 
+pytestmark = pytest.mark.long
 EARLY, ALL = 128, 384
 FLAGS = (*SMALL, "--kv-memory=64MiB", "--drafting=always")
 
@@ -36,7 +37,6 @@ def test_early_drafts_are_as_good_as_later_ones(trained_folder):
             assert early == pytest.approx(later, rel=0.05)
 
 
-@pytest.mark.long
 def test_early_drafts_are_clearly_worse_without_prefill_mtp(trained_folder):
     with Server(trained_folder, *FLAGS, "--prefill-mtp=off") as server:
         early, later, _ = tokens_per_step(server, prompt(405, seed=0))

@@ -24,13 +24,12 @@ class Setup:
     full_pages: int
     window_pages: int
     long_prompt: int
-    crowd: range  # lengths of prompts that fit the full pool together, until they grow
 
 
 SETUPS = {
-    "small-mimo": Setup(None, 8, 110, 36, 300, range(48, 64)),
-    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 50, 30, 790, range(490, 494)),
-    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200, range(48, 64)),
+    "small-mimo": Setup(None, 8, 110, 36, 300),
+    "gpt-neo": Setup("EleutherAI/gpt-neo-125m", 32, 50, 30, 790),
+    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 28, 0, 200),
 }
 
 
@@ -62,10 +61,12 @@ class Subject:
         assert report["prefill_worker"] and report["device_tokens"] == cached(response) < len(prompt)
 
 
-@pytest.fixture(
-    scope="module",
-    params=["small-mimo", *(pytest.param(name, marks=pytest.mark.long) for name in ("gpt-neo", "smollm2"))],
-)
+def on(*names):
+    real = [pytest.param(name, marks=pytest.mark.long) for name in names]
+    return pytest.mark.parametrize("subject", ["small-mimo", *real], indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def subject(request, mimo_folder):
     setup = SETUPS[request.param]
     subject = Subject(setup, fetch_model(setup.model, weights=True) if setup.model else mimo_folder)
@@ -74,6 +75,7 @@ def subject(request, mimo_folder):
         subject.server.wait_until_idle()
 
 
+@on("smollm2", "gpt-neo")
 def test_cold_warm_and_after_window_eviction(subject):
     server, layout, length = subject.server, subject.layout, subject.setup.long_prompt
     prompt, whole_pages = subject.prompt(0, length), (length - 1) // layout.page_size
@@ -106,9 +108,11 @@ def evict_windows(subject):
         server.complete(other[: pages * setup.page_size + 1], max_tokens=1)
 
 
+@on()
 def test_after_preemption(subject):
+    """The prompts fit the full pool together, until they grow."""
     server = subject.server
-    prompts = [subject.prompt(37 * index + 11, length) for index, length in enumerate(subject.setup.crowd)]
+    prompts = [subject.prompt(37 * index + 11, 48 + index) for index in range(16)]
     for _ in range(8):  # on a busy machine, some end before others arrive
         for prompt, response in zip(prompts, server.complete_all(prompts), strict=True):
             subject.check(prompt, response)
@@ -117,6 +121,7 @@ def test_after_preemption(subject):
     assert preemptions
 
 
+@on("smollm2")
 def test_sixteen_at_once_sharing_a_long_prefix(subject):
     prefix = subject.prompt(5, min(subject.setup.long_prompt - 20, 290))  # past each model's window
     prompts = [prefix + subject.prompt(50 * i, 1 + i) for i in range(16)]

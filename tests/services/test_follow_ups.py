@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
 
+pytestmark = pytest.mark.long
 PAGE, ANSWER_TOKENS = 16, 470
 FLAGS = (f"--page-size={PAGE}", "--dtype=float32", "--kv-memory=32MiB", "--decode=2")
 

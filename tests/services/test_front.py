@@ -18,6 +18,7 @@ from tests.services.streams import HELLO, STREAMS, TOKENS
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
+pytestmark = pytest.mark.long
 PLACES, CONTEXT, POSITIONS, SECRET = 40, 131_072, 1_048_576, "Rumpelstiltskin"
 SMALL_REQUEST = {"prompt": "Hi", "max_tokens": 1}
 
@@ -199,7 +200,6 @@ def test_wrong_keys_and_full_routers_are_logged(server, capfd):
     assert "limit of 1 requests" in events[-1]["reason"] and SECRET not in log
 
 
-@pytest.mark.long
 def test_silent_streams_are_kept_alive_and_end_whole_or_with_their_apis_error(server):
     """A second router is stopped after its streams' headers have gone."""
     clients = server.client, server.anthropic, server.model

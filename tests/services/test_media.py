@@ -24,6 +24,7 @@ from tests.services.server import SMALL, Server, cached, engine_of, frozen, has_
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
+pytestmark = pytest.mark.long
 SEEDS = count()
 FLAGS = (*SMALL, "--kv-memory=512MiB", "--max-running=16", "--allow-private-media=127.0.0.1")
 
@@ -311,7 +312,7 @@ def test_a_client_that_leaves_stops_its_decoding(server):
     assert f"reader {reader.pid} was ended: its request has gone" in server.log()
 
 
-@pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=pytest.mark.long)])
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, fault):
     """The prefiller is held back until the encoders have inspected the items, of which both get some."""
     content = [*everything(next(SEEDS))[1:4], *(part("image", web.add(new_image())) for _ in range(5))]
@@ -335,12 +336,10 @@ def test_a_lost_encoder_is_replaced_in_the_middle_of_a_request(server, web, faul
     wait_for(lambda: all(map(has_ended, readers)))
 
 
-@pytest.mark.long
 def test_ranks_and_a_decoder_that_prefills_take_embeddings_too(server, folder):
-    expected = ids(server.chat(everything(), 16))
-    for flags in (
-        ["--prefill-tp=2"],
-        ["--prefill=0", "--local-prefill-tokens=9999", "--dp=2", "--graphs=on"],
-    ):
-        with Server(folder, *FLAGS, *flags) as other:
-            assert ids(other.chat(everything(), 16)) == expected
+    flags = ("--prefill-tp=2", "--decode-dp=2", "--graphs=on", "--local-prefill-tokens=128")
+    with Server(folder, *FLAGS, *flags) as other:
+        for content, is_handed_over in [(everything(), True), (everything(1)[1::2], False)]:
+            answer = other.chat(content, 16)
+            assert ids(answer) == ids(server.chat(content, 16))
+            assert bool(answer.kv_report["prefill_worker"]) == is_handed_over

@@ -1,4 +1,7 @@
-"""With two workers of each role, losing a busy one fails no request and changes no token."""
+"""With two workers of each role, losing a busy one fails no request and changes no token.
+
+KV moves by shared memory here. test_failures.py and the cluster's tests lose workers over TCP.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -53,22 +56,16 @@ def threads():
 
 
 @pytest.fixture(scope="module")
-def fleet(request, mimo_folder, threads):
+def fleet(mimo_folder, threads):
     flags = ["--kv-memory=32MiB", "--link-timeout=3"]
-    with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags, UCX_TLS=request.param) as server:
+    with Server(mimo_folder, *SMALL, "--prefill=2", "--decode=2", *flags) as server:
         yield server, {role: answers(*stream_all(server, threads, role)) for role in WORK}
         assert "Traceback" not in server.log()
 
 
-# The transport matters only to a read whose source is lost, so decoders are lost on one of them.
 @pytest.mark.parametrize(
-    ("fleet", "role", "fault"),
-    [
-        *(("tcp", "decode", fault) for fault in ("kill", "stop", "drain")),
-        *((transport, "prefill", fault) for transport in ("tcp", "all") for fault in ("kill", "stop")),
-    ],
-    indirect=["fleet"],
-    scope="module",
+    ("role", "fault"),
+    [("decode", "kill"), ("prefill", "kill"), ("decode", "stop"), ("prefill", "stop"), ("decode", "drain")],
 )
 def test_output_equals_an_undisturbed_run(fleet, threads, role, fault):
     server, undisturbed = fleet

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.stack import wait_for
 from tests.seeded.oracle import random_tokens
-from tests.services.server import SMALL, TRANSOM, Server, frozen, has_ended, ranks_of
+from tests.services.server import ONE_WORKER, SMALL, TRANSOM, Server, frozen, has_ended, ranks_of
 from tests.services.sockets import listening_beyond_loopback
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
@@ -115,7 +115,7 @@ def test_the_store_outlives_a_worker_and_goes_once_sigterm_has_let_the_streams_e
 @pytest.mark.long
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGKILL])
 def test_no_ending_leaves_a_process_or_kv_past_the_next_start(mimo_folder, caches, tmp_path, ending):
-    flags = [*SMALL, "--kv-memory=32MiB", "--prefill=0", "--local-prefill-tokens=256"]
+    flags = [*SMALL, "--kv-memory=32MiB", *ONE_WORKER]
     with Server(mimo_folder, *flags, TRANSOM_STORE="", XDG_CACHE_HOME=str(caches.parent)) as server:
         others = stored(caches)
         server.complete(PROMPT, 1)

@@ -7,7 +7,17 @@ from benchmarks.stack import free_port, wait_for
 from tests.engine.local import LocalEngine
 from tests.seeded import published_mimo
 from tests.seeded.oracle import assert_greedy, output_logits, random_tokens
-from tests.services.server import SMALL, Server, cached, frozen, has_ended, ids, is_ready, ranks_of
+from tests.services.server import (
+    ONE_WORKER,
+    SMALL,
+    Server,
+    cached,
+    frozen,
+    has_ended,
+    ids,
+    is_ready,
+    ranks_of,
+)
 from transom.errors import SETUP_EXIT_STATUS
 from transom.wire.messages import Sampling
 
@@ -47,7 +57,6 @@ def assert_single_rank_output(server, folder, model):
     [
         ("v2.5", "--prefill-tp=2 --decode-tp=4"),
         ("pro", "--prefill-tp=4 --decode-tp=2 --graphs=on"),
-        ("flash", "--prefill-dp=2 --decode-tp=2 --decode-dp=2"),
     ],
 )
 def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
@@ -56,12 +65,13 @@ def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
         assert_single_rank_output(server, folder, model)
 
 
-def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafter, drafter_folder):
-    with Server(drafter_folder, *FLAGS, "--decode-dp=2", "--graphs=on") as server:
+def test_data_parallel_attention_shares_experts_and_reports_their_balance(tmp_path):
+    folder, model = published_mimo.build("flash", tmp_path)
+    with Server(folder, *FLAGS, "--prefill-dp=2", "--decode-tp=2", "--decode-dp=2", "--graphs=on") as server:
         url = server.workers("decode")[0]["url"]
-        assert_single_rank_output(server, drafter_folder, drafter)
+        assert_single_rank_output(server, folder, model)
         wait_for(lambda: "transom_expert_balance" in server.metrics_text(url))
-        assert all(server.metric("expert_tokens_total", url, rank=rank) > 0 for rank in "01")
+        assert all(server.metric("expert_tokens_total", url, rank=rank) > 0 for rank in "0123")
         balances = [server.metric("expert_balance", url, over=over) for over in ("experts", "ranks")]
         assert 0 < balances[0] <= balances[1] <= 1
 
@@ -69,7 +79,7 @@ def test_data_parallel_attention_shares_experts_and_reports_their_balance(drafte
 def test_the_store_serves_workers_of_another_size(drafter, drafter_folder, tmp_path):
     prompt = random_tokens(205, seed=0)
     for tp, stored in [(2, 0), (1, 200), (4, 200)]:
-        with Server(drafter_folder, *FLAGS, f"--store={tmp_path}", f"--prefill-tp={tp}") as server:
+        with Server(drafter_folder, *FLAGS, *ONE_WORKER, f"--store={tmp_path}", f"--tp={tp}") as server:
             response = server.complete(prompt, TOKENS)
             assert_greedy(drafter, prompt, ids(response), TOKENS)
             assert (response.kv_report["store_tokens"], response.kv_report["rebuilt_tokens"]) == (stored, 0)

@@ -15,7 +15,7 @@ import safetensors.torch
 from benchmarks.stack import free_port, wait_for
 from tests.seeded.oracle import random_tokens
 from tests.services.hub import MODEL, Hub
-from tests.services.server import SMALL, TRANSOM, Server, cached, is_ready
+from tests.services.server import ONE_WORKER, SMALL, TRANSOM, Server, cached, is_ready
 from transom.checkpoint.hub import commit_of, fetch_config, fetch_model
 from transom.errors import SetupError
 from transom.serving.commit import settle_commit
@@ -72,6 +72,7 @@ def test_a_push_during_a_download_mixes_no_commits(hub, mimo_folder):
     assert subprocess.check_output([sys.executable, "-c", program], env=offline, text=True) == output
 
 
+@pytest.mark.long
 def test_a_router_takes_no_worker_of_another_commit(hub, start, mimo_folder):
     old, port, request = hub.push(mimo_folder), free_port(), {"prompt": "hi", "max_tokens": 1}
     decode_url = f"--decode-url=http://127.0.0.1:{port}"
@@ -97,6 +98,7 @@ def test_a_router_takes_no_worker_of_another_commit(hub, start, mimo_folder):
     assert early.get("/accepting").status_code == 503  # so a rolling restart sends it no clients
 
 
+@pytest.mark.long
 def test_services_that_start_after_a_push_take_the_running_commit(hub, start, mimo_folder):
     old, router_port, decode_port = hub.push(mimo_folder), free_port(), free_port()
     router_url, decode_url = (f"http://127.0.0.1:{port}" for port in (router_port, decode_port))
@@ -122,7 +124,7 @@ def test_serve_keeps_its_commit_and_a_store_gives_no_kv_of_other_weights(hub, mi
     weights = safetensors.torch.load_file(mimo_folder / "model.safetensors")
     tuned = safetensors.torch.save({name: tensor * 1.01 for name, tensor in weights.items()})
     old, prompt = hub.push(mimo_folder), random_tokens(100, seed=0)
-    flags = [*SMALL, "--kv-memory=8MiB", f"--store={tmp_path}/store", "--prefill=0"]
+    flags = [*SMALL, "--kv-memory=8MiB", f"--store={tmp_path}/store", *ONE_WORKER]
     with Server(MODEL, *flags, **hub.variables) as server:
         hub.push(mimo_folder, {"model.safetensors": tuned})
         before = server.workers()[0]["pid"]

@@ -12,6 +12,7 @@ from benchmarks.stack import free_port, wait_for
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, engine_of, frozen, run
 
+pytestmark = pytest.mark.long
 MEMORY = "--kv-memory=6MiB"
 WORKER = (*SMALL, MEMORY, "--local-prefill-tokens=16")
 
@@ -39,7 +40,6 @@ def post(http, prompt, max_tokens=2):
     return http.post("/v1/completions", json=body | {"return_token_ids": True})
 
 
-@pytest.mark.long
 def test_the_planned_hit_rate_is_within_two_points_of_a_live_run_short_of_memory(mimo_folder, tmp_path):
     """With one worker of each role, so that no placement depends on this machine's speed."""
     rng, trace = random.Random(1), tmp_path / "trace.jsonl"

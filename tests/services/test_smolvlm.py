@@ -14,12 +14,17 @@ from tests.services.server import SMALL, Server, ids
 
 
 @torch.inference_mode()
-def assert_equals_transformers(server, model, reference, content, **options):
+def assert_equals_transformers(server, model, reference, content, detail="auto", **options):
     """`content` holds text and Pillow images."""
     pictures = [item for item in content if not isinstance(item, str)]
-    ours = [text(item) if isinstance(item, str) else part("image", image_file(item)) for item in content]
+    ours = [
+        text(item) if isinstance(item, str) else part("image", image_file(item), detail=detail)
+        for item in content
+    ]
     theirs = [text(item) if isinstance(item, str) else {"type": "image"} for item in content]
-    inputs = reference.inputs([{"role": "user", "content": theirs}], pictures)
+    inputs = reference.inputs(
+        [{"role": "user", "content": theirs}], pictures, do_image_splitting=detail != "low"
+    )
     prompt = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": ours}]}).json()
     assert prompt["tokens"] == inputs["input_ids"][0].tolist()
     output = ids(response := server.chat(ours, 24, **options))
@@ -49,13 +54,14 @@ def drawing(colour, left, size):
 
 @pytest.mark.long
 def test_the_real_one_describes_a_picture_and_a_clip():
+    """Each tile takes seconds, so only the small one splits its pictures."""
     folder = small_smolvlm.real_folder()
     model = SmolVLMForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     until_the_end = {"extra": {"ignore_eos": False}, "timeout": 600}
     with Server(small_smolvlm.REAL) as server:
-        content = [drawing("red", 400, (800, 200)), "Describe this picture."]
+        content = [drawing("red", 200, (400, 300)), "What colour and shape is this?"]
         seen = assert_equals_transformers(
-            server, model, small_smolvlm.Reference(folder), content, **until_the_end
+            server, model, small_smolvlm.Reference(folder), content, "low", **until_the_end
         )
         frames = [np.array(drawing("blue", 60 + 5 * step, (320, 160))) for step in range(20)]
         watched = server.chat(

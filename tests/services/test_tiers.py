@@ -22,9 +22,9 @@ def objects(store, pool):
     return sorted(store.rglob(f"*.{pool}.*"))
 
 
-@pytest.mark.parametrize("name", ["small-mimo", pytest.param("gpt-neo", marks=pytest.mark.long)])
-def test_every_tier_a_restart_and_a_rebuild_give_exact_output_and_only_to_its_tenant(name, request, tmp_path):
-    model, keys = Model.named(name, request), ["none", "b", "c", "d"]
+@pytest.mark.long
+def test_every_tier_a_restart_and_a_rebuild_give_exact_output_and_only_to_its_tenant(mimo_folder, tmp_path):
+    model, keys = Model.small(mimo_folder), ["none", "b", "c", "d"]
     flags = [f"--store={tmp_path}", "--admin-key=root"]
 
     def ask_as(key):

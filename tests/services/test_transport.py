@@ -15,6 +15,7 @@ from tests.services.server import SMALL, TRANSOM, Server, cached, ids
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 
+pytestmark = pytest.mark.long
 AS_ON_A_GPU = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("as_on_a_gpu")), os.environ.get("PYTHONPATH")])
 )
@@ -73,7 +74,6 @@ def test_a_reader_without_a_context_is_caught(server, tmp_path):
         worker.wait(60)
 
 
-@pytest.mark.long
 def test_a_back_end_that_cannot_be_made_stops_the_start(server, tmp_path):
     worker = start_prefiller(server, log := tmp_path / "log", "--nixl-backend=LIBFABRIC", FI_PROVIDER="none")
     assert worker.wait(120) == 78

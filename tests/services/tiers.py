@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
-from transom.checkpoint.hub import fetch_model
 from transom.checkpoint.spec import read_spec
 from transom.kv.layout import KVLayout
 
@@ -25,19 +24,6 @@ class Model:
     @classmethod
     def small(cls, mimo_folder):
         return cls(mimo_folder, 8, random_tokens(403, seed=0))
-
-    @classmethod
-    def named(cls, name, request):
-        """GPT-Neo keeps its first four layers, so that a rebuild is shorter than a quick prompt."""
-        if name == "small-mimo":
-            return cls.small(request.getfixturevalue("mimo_folder"))
-        whole = fetch_model("EleutherAI/gpt-neo-125m", weights=True)
-        folder = request.getfixturevalue("tmp_path_factory").mktemp("gpt-neo")
-        kinds = {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2}
-        AutoModelForCausalLM.from_pretrained(whole, num_layers=4, **kinds).save_pretrained(folder)
-        (tokenizer := AutoTokenizer.from_pretrained(whole)).save_pretrained(folder)
-        prose = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
-        return cls(folder, 32, tokenizer(prose, verbose=False).input_ids[:900])
 
     def __post_init__(self):
         self.layout = KVLayout.of(read_spec(self.folder), self.page_size, 4)

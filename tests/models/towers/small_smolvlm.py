@@ -68,12 +68,12 @@ class Reference:
     def video(self, metadata) -> str:
         return SmolVLMProcessor.replace_video_token(self._names, {"video_metadata": [metadata]}, 0)
 
-    def inputs(self, messages, pictures) -> dict[str, torch.Tensor]:
+    def inputs(self, messages, pictures, **options) -> dict[str, torch.Tensor]:
         """For `generate`. The messages have a part {"type": "image"} for each of the pictures."""
         first, *rest = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         ).split("<image>")
-        texts, pixels = zip(*map(self.image, pictures), strict=True)
+        texts, pixels = zip(*(self.image(picture, **options) for picture in pictures), strict=True)
         prompt = first + "".join(text + after for text, after in zip(texts, rest, strict=True))
         ids = self.tokenizer(prompt, add_special_tokens=False, return_tensors="pt").input_ids
         return {"input_ids": ids, "pixel_values": torch.cat(pixels, dim=1)}

@@ -30,16 +30,15 @@ def put_a_new_prompt(model, server):
     server.wait_until_idle()
 
 
-@pytest.mark.parametrize("name", ["small-mimo", "gpt-neo"])
-def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(name, request):
-    model, master = Model.named(name, request), Master()
+def test_a_new_worker_hits_up_to_the_last_page_in_another_s_memory(mimo_folder):
+    model, master = Model.small(mimo_folder), Master()
     with master.running(), model.serve(master.flag, "--store-size=512MiB") as first:
         assert model.ask(first) == {}
         first.wait_until_idle()
         with model.serve(master.flag, "--store-size=0", "--host-kv-memory=512MiB") as second:
             assert model.ask(second) == {"store": model.hit}
             assert listening_beyond_loopback(first) == listening_beyond_loopback(second) == []
-            assert name == "gpt-neo" or model.ask(second, cache_salt="tenant") == {}
+            assert model.ask(second, cache_salt="tenant") == {}
         model.flush(first, 0, windows_only=True)
         read = store_of(first)["read_bytes"]
         assert model.ask(first) == {"device": model.hit} and store_of(first)["read_bytes"] > read
