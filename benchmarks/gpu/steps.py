@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Literal, NamedTuple, cast
+from unittest.mock import patch
 
 import torch
 from torch.profiler import profile
 
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import LAYERS, own_tokens, seeded_rank
+from benchmarks.gpu.strict import plan_strictly
+from transom.engine import build
 from transom.engine.build import Engine
 from transom.engine.share import rank_share
 from transom.kv.layout import POOLS
@@ -172,7 +175,8 @@ def main() -> None:
     role, way = cast(tuple[Role, str], choice.split("-"))
     bandwidth = machine.bandwidth()
     config, began = EngineConfig(graphs=_GRAPHS[way], **machine.engine_settings), time.perf_counter()
-    engine = seeded_rank(role, config, 2 if machine.toy else LAYERS, machine.toy)
+    with patch.object(build, "plan_graphs", plan_strictly):  # which changes nothing on a GPU
+        engine = seeded_rank(role, config, 2 if machine.toy else LAYERS, machine.toy)
     machine.record(
         "engine",
         name=choice,

@@ -36,7 +36,7 @@ def fetched(result):
 def test_each_service_fetches_only_its_files_and_then_asks_only_for_the_commit_and_its_list(hub, folder):
     hub.push(folder, TEXT | BPE | WEIGHTS | {"pytorch_model.bin": b"pickle"})
     assert fetched(hub.fetch(ROUTER)) == {*TEXT}
-    assert "fetching its files" in hub.fetch(WORKER, **OFFLINE).stderr
+    assert "fetching its model" in hub.fetch(WORKER, **OFFLINE).stderr
     assert fetched(hub.fetch(WORKER)) == {*TEXT, *WEIGHTS}
     hub.requests.clear()
     assert fetched(hub.fetch(WORKER)) == {*TEXT, *WEIGHTS}
@@ -54,11 +54,12 @@ def test_offline_a_cache_that_lacks_only_extras_will_do(hub, folder):
     ("files", "reason"),
     [
         ({"model.safetensors": None, "pytorch_model.bin": b"pickle"}, "only pickled weights"),
-        ({"model.safetensors": None, "model_mtp.safetensors": None}, "has no model.safetensors"),
+        ({"model.safetensors": None, "model_mtp.safetensors": None}, "fetching its model.safetensors"),
         ({"config.json": None}, "fetching its config.json"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_before_any_weights_come(hub, folder, files, reason):
-    hub.push(folder, TEXT | WEIGHTS | files)
+    held = hub.commits[hub.push(folder, TEXT | WEIGHTS | files)]
     assert reason in hub.fetch(WORKER).stderr
-    assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
+    weights = tuple(name for name in held if name.endswith((".safetensors", ".bin")))
+    assert not [path for path in hub.requests if path.endswith(weights)]

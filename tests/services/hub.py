@@ -50,15 +50,12 @@ class Handler(BaseHTTPRequestHandler):
         path, hub = unquote(urlsplit(self.path).path), self.server
         hub.requests.append(path)
         if path.startswith(f"/api/models/{MODEL}"):
-            revision, name = re.sub(f"/api/models/{MODEL}(/revision/|/tree/)?", "", path) or "main", None
+            revision, name = re.sub(f"/api/models/{MODEL}(/revision/)?", "", path) or "main", None
         else:
             revision, _, name = path.removeprefix(f"/{MODEL}/resolve/").partition("/")
         commit = hub.refs.get(revision, revision)
         if (files := hub.commits.get(commit)) is None:
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        elif name is None and "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
-            self.answer(200, json.dumps(tree).encode(), {})
         elif name is None:
             listing = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, json.dumps(listing).encode(), {})

@@ -103,11 +103,13 @@ def test_the_store_outlives_a_worker_and_goes_once_sigterm_has_let_the_streams_e
 
     stream = server.complete("hi", 100, stream=True, stream_options={"include_usage": True})
     next(stream)
+    processes = server.processes()
     with frozen(ranks_of(server.workers("decode")[0])[0]):
         server.process.terminate()
         wait_for(lambda: "draining 1 requests" in server.log() or server.process.poll() is not None)
     assert list(stream)[-1].usage.completion_tokens == 100
     server.process.wait(30)
+    wait_for(lambda: all(map(has_ended, processes)))
     assert stored(caches) == set()
     assert (caches / "store/transom-kv/kept").exists()
 

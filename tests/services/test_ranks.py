@@ -67,7 +67,7 @@ def test_every_size_gives_the_single_rank_output(layout, sizes, tmp_path):
 
 def test_data_parallel_attention_shares_experts_and_reports_their_balance(tmp_path):
     folder, model = published_mimo.build("flash", tmp_path)
-    with Server(folder, *FLAGS, "--prefill-dp=2", "--decode-tp=2", "--decode-dp=2", "--graphs=on") as server:
+    with Server(folder, *FLAGS, "--tp=2", "--dp=2", "--graphs=on") as server:
         url = server.workers("decode")[0]["url"]
         assert_single_rank_output(server, folder, model)
         wait_for(lambda: "transom_expert_balance" in server.metrics_text(url))

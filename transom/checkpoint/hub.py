@@ -1,7 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import fnmatch
-import glob
 import hashlib
 import os
 import re
@@ -119,14 +118,12 @@ def _download_config(model: str, revision: str | None) -> Path:
 
 
 def _download(model: str, folder: Path, paths: list[Path]) -> None:
-    """Those that are missing, side by side."""
-    from huggingface_hub import snapshot_download
+    """`snapshot_download` would list the files again, with no timeout, and hide why that failed."""
+    from huggingface_hub import hf_hub_download
 
-    if names := [str(path.relative_to(folder)) for path in paths if not path.exists()]:
-        with _fetching(model, "files", commit := commit_of(folder)):
-            snapshot_download(model, revision=commit, allow_patterns=[*map(glob.escape, names)])
-            if missing := [name for name in names if not (folder / name).exists()]:
-                raise FileNotFoundError(f"the hub has no {missing[0]}, or is out of reach")
+    for name in [str(path.relative_to(folder)) for path in paths if not path.exists()]:
+        with _fetching(model, name, commit := commit_of(folder)):
+            hf_hub_download(model, name, revision=commit)
 
 
 @contextmanager
@@ -142,10 +139,7 @@ def _fetching(model: str, what: str, revision: str | None) -> Iterator[None]:
 
 
 def _list_files(model: str, folder: Path, one_of: tuple[str, ...]) -> set[str]:
-    """Without the hub, the cache must hold `one_of` those files.
-
-    `snapshot_download` lists them too, but with no timeout, and it says nothing if that fails.
-    """
+    """Without the hub, the cache must hold `one_of` those files."""
     from huggingface_hub import model_info
 
     try:

@@ -24,6 +24,7 @@ _COMPILE_SECONDS = 300
 
 
 def find_compiler() -> list[str] | None:
+    """`sysconfig` names the compiler that built Python, which may be absent. Triton's search lacks zig."""
     if named := os.environ.get("CC"):
         return shlex.split(named)
     if found := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
