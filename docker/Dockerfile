@@ -18,14 +18,17 @@ FROM base AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
-FROM base AS router
+# Every image needs the router's packages, so they share this layer.
+FROM base AS common
 RUN cd /opt/transom/build && pip install -c constraints.txt $(python requirements.py router)
+
+FROM common AS router
 COPY --from=wheel /wheel /opt/transom/build/
 RUN pip install --no-deps /opt/transom/build/*.whl
 USER 10001
 
 # Kernels are compiled at start-up, for the machine that they run on, and kept under /cache/transom.
-FROM base AS worker
+FROM common AS worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
         gcc libc6-dev ibverbs-providers librdmacm1 libnuma1 libcurl4 libseccomp2 \
