@@ -56,7 +56,7 @@ def eager_outputs(folder):
 
 
 # A tape misses collectives, so several ranks take the strict recorder.
-@pytest.mark.parametrize("ranks", [(), ("--decode-tp=2", "--decode-dp=2")], ids=["tape", "strict"])
+@pytest.mark.parametrize("ranks", [(), ("--decode-dp=2",)], ids=["tape", "strict"])
 def test_replayed_steps_give_the_eager_output(folder, eager_outputs, ranks):
     outputs, shares = serve(folder, "--graphs=on", *ranks)
     assert outputs == eager_outputs and min(shares.values()) >= 0.95

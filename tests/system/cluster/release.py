@@ -8,7 +8,8 @@ import httpx
 import openai
 
 from benchmarks.stack import wait_for
-from tests.system.cluster.tools import CHART, Failed
+from tests.system.cluster.chart import CHART
+from tests.system.cluster.tools import Failed
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 

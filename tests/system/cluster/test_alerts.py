@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.system.cluster.tools import ROOT, of_kind, render, run
+from tests.system.cluster.chart import of_kind, render
+from tests.system.cluster.tools import ROOT, run
 
 _SCOPE = 'namespace="serving", app_kubernetes_io_instance="demo", transom_group="g", pod="p"'
 # For each alert: its own labels, and each series' healthy and sick values, one a minute.

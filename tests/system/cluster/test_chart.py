@@ -7,18 +7,8 @@ import tomllib
 import pytest
 import yaml
 
-from tests.system.cluster.tools import (
-    CHART,
-    EVERYTHING,
-    PRESETS,
-    ROOT,
-    Failed,
-    containers,
-    of_kind,
-    render,
-    run,
-    templates,
-)
+from tests.system.cluster.chart import CHART, EVERYTHING, PRESETS, containers, of_kind, render, templates
+from tests.system.cluster.tools import ROOT, Failed, run
 from transom_cli.main import app
 
 

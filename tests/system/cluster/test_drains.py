@@ -3,7 +3,7 @@
 import pytest
 
 from tests.router.fleet.simulation import World
-from tests.system.cluster.tools import PRESETS, containers, of_kind, render, templates
+from tests.system.cluster.chart import PRESETS, containers, of_kind, render, templates
 from transom_router.settings import RouterSettings
 
 _SHUTDOWN_SECONDS = 5  # to tell the streams that remain, and to exit

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.system.cluster.tools import Failed, containers, of_kind, render, templates
+from tests.system.cluster.chart import containers, of_kind, render, templates
+from tests.system.cluster.tools import Failed
 from transom_router.http.page import _FILES as PAGE
 
 EXPOSURES = ["ingress.enabled=true", "service.type=NodePort", "service.type=LoadBalancer"]

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.stack import wait_for
+from tests.system.cluster.chart import CHART, EVERYTHING, of_kind, render
 from tests.system.cluster.load import ask
 from tests.system.cluster.release import NAME, NAMESPACE, is_ready
-from tests.system.cluster.tools import CHART, EVERYTHING, of_kind, render
 
 _KINDS = {
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",

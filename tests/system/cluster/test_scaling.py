@@ -2,7 +2,8 @@
 
 import json
 
-from tests.system.cluster.tools import EVERYTHING, of_kind, render, run
+from tests.system.cluster.chart import EVERYTHING, of_kind, render
+from tests.system.cluster.tools import run
 
 _SCOPE = 'namespace="serving", app_kubernetes_io_instance="demo"'
 _GAP_BOUNDS = (0.01, 0.03, 0.15, 0.24, float("inf"))

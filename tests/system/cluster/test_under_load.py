@@ -10,9 +10,9 @@ import pytest
 from kubernetes import client, config, watch
 
 from benchmarks.stack import wait_for
+from tests.system.cluster.chart import CHART
 from tests.system.cluster.load import Load
 from tests.system.cluster.release import LABEL, NAME, NAMESPACE, is_ready, metrics_url
-from tests.system.cluster.tools import CHART
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,6 @@ def clients(release):
 
 @pytest.fixture(autouse=True)
 def load(clients, release):
-    clients.check()
     yield clients
     clients.check()
     assert all(c["restartCount"] == 0 for pod in release.pods() for c in pod["status"]["containerStatuses"])

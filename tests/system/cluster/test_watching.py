@@ -10,9 +10,10 @@ import pytest
 import yaml
 
 from benchmarks.stack import wait_for
+from tests.system.cluster.chart import CHART, EVERYTHING, of_kind, render
 from tests.system.cluster.load import Load
 from tests.system.cluster.release import NAME, NAMESPACE, metrics_url, role_of
-from tests.system.cluster.tools import CHART, EVERYTHING, PROMETHEUS, of_kind, render, run
+from tests.system.cluster.tools import PROMETHEUS, run
 
 
 @pytest.fixture(scope="module")
