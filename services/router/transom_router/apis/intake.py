@@ -123,7 +123,7 @@ class Intake:
         else:
             choices = self._preparer.completion(body, salt, order.context)
         shape = self._shape(_without_prompt(asked), Answer(order.id, self._name, choices, inspected.values()))
-        param = "response_format" if body.response_format.wanted else "tools"
+        param = body.format_param if body.answer_format else "tools"
         return _Plan(shape, param, isinstance(body, ChatBody) and bool(body.callable))
 
     def unread_shape(self, kind: type[Body], request_id: str) -> Shape:

@@ -14,9 +14,10 @@ from transom_router.formats.parser import Opening
 from transom_router.formats.pieces import Markers
 from transom_router.formats.schema_branches import keyword
 from transom_router.formats.text_formats import FORMATS
+from transom_router.request.answer_format import SchemaFormat
 from transom_router.request.base import Json
 from transom_router.request.chat import ChatPrompt
-from transom_router.request.tools import Function, SchemaFormat
+from transom_router.request.tools import Function
 
 _MOST_CHARACTERS = 4 << 20
 _MOST_PATTERN_CHARACTERS = 2000  # a long pattern compiles quickly, and then slows every step

@@ -36,7 +36,7 @@ class Preparer:
         *,
         is_loose: bool = False,
     ) -> list[Choice]:
-        markers, answer = self._vocabulary.markers, body.response_format.wanted
+        markers, answer = self._vocabulary.markers, body.answer_format
         tokens, media, opening = self._chats.encode(body, context, inspected)
         asked = body.max_completion_tokens or body.max_tokens
         if asked and body.fits_answer_to_context:
@@ -81,7 +81,7 @@ class Preparer:
         if top is not None and (1 + top) * body.n * total > _MOST_PROMPT_SCORES:
             message = f"at most {_MOST_PROMPT_SCORES} log probabilities of prompt tokens can be given at once"
             raise ApiError(400, message, param="logprobs")
-        grammar = Grammar(self._vocabulary.markers).for_text(body.response_format.wanted)
+        grammar = Grammar(self._vocabulary.markers).for_text(body.answer_format)
         choices = self._choices(body, prompts, salt, grammar, context, 1 if asked == 0 else asked)
         for choice in choices:
             choice.prompt_logprobs, choice.wants_output = top, asked != 0

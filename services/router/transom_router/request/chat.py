@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from transom_router.errors import ApiError
+from transom_router.request.answer_format import Formatted
 from transom_router.request.base import Body, Json
 from transom_router.request.messages import Message, forget_reasoning
 from transom_router.request.options import Options, Reasoning, Stops, Thinking
@@ -13,7 +14,6 @@ from transom_router.request.refused import WholeBody
 from transom_router.request.tools import (
     Choosing,
     Function,
-    ResponseFormat,
     Tool,
     ToolChoice,
     WithinToolLimits,
@@ -27,17 +27,16 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationBody(Options):
+class GenerationBody(Options, Formatted):
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Stops = []
-    response_format: ResponseFormat = ResponseFormat()
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
 
-class ChatPrompt(WholeBody):
+class ChatPrompt(WholeBody, Formatted):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     tools: Annotated[list[Tool], WithinToolLimits] = []
     tool_choice: Choosing = ToolChoice()
@@ -49,7 +48,6 @@ class ChatPrompt(WholeBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
-    response_format: ResponseFormat = ResponseFormat()
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
@@ -71,7 +69,7 @@ class ChatPrompt(WholeBody):
     @model_validator(mode="after")
     def _describe_format(self) -> Self:
         """A grammar enforces the schema, but only the model can heed its description."""
-        if (answer := self.response_format.wanted) and answer.description and self.messages:
+        if (answer := self.answer_format) and answer.description and self.messages:
             last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
             last.content = on_new_lines(last.content, answer.description)
         return self

@@ -1,4 +1,4 @@
-"""Tools, the choice among them, and the format of an answer."""
+"""Tools, and the choice among them."""
 
 import json
 from typing import Annotated, Any, Literal, NamedTuple
@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from transom_router.errors import ApiError
 from transom_router.request.base import Body, Json
 
+CUSTOM_INPUT = "input"
 _MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
 _MOST_SCHEMA_BYTES, _MOST_SCHEMA_DEPTH = 1 << 20, 64
 
@@ -41,11 +42,18 @@ ToolName = Annotated[str, Field(max_length=256, pattern=r"^[^<>\x00-\x1f]+$")]
 WithinToolLimits = BeforeValidator(_check_tools)
 
 
+class InputGrammar(Body):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Function(Body):
     name: ToolName
     description: str = ""
     parameters: Schema = {}
     strict: bool = False
+    # A custom tool takes one text. It is shown as a function whose only parameter is `CUSTOM_INPUT`.
+    input_grammar: InputGrammar | None = Field(default=None, exclude=True)
 
 
 def full_name(namespace: str, name: str) -> str:
@@ -103,20 +111,3 @@ def _name_of(tool: Any) -> str:
 
 
 Choosing = Annotated[ToolChoice, PlainValidator(_read_choice, Literal["auto", "none", "required"] | Json)]
-
-
-class SchemaFormat(Body):
-    value: Schema = Field(default={"type": "object"}, alias="schema")
-    strict: bool = True
-    description: str = ""
-
-
-class ResponseFormat(SchemaFormat):
-    """Chat completions put the schema under `json_schema`, and the other APIs beside the type."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: SchemaFormat | None = None
-
-    @property
-    def wanted(self) -> SchemaFormat | None:
-        return None if self.type == "text" else self.json_schema or self

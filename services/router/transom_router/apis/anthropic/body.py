@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from transom_router.errors import ApiError
+from transom_router.request.answer_format import ResponseFormat
 from transom_router.request.base import Body, Json, Unsupported, validate
 from transom_router.request.chat import ChatBody
 from transom_router.request.messages import forget_reasoning
@@ -14,7 +15,6 @@ from transom_router.request.options import Options, Stops, Thinking
 from transom_router.request.parts import MediaPart, image_part, on_new_lines, simplest, text_as_list
 from transom_router.request.tools import (
     Callers,
-    ResponseFormat,
     Schema,
     ToolChoice,
     ToolName,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from transom_router.errors import ApiError
+from transom_router.request.answer_format import ResponseFormat
 from transom_router.request.base import Body, Json, Unsupported, validate
 from transom_router.request.chat import ChatBody
 from transom_router.request.messages import Arguments
@@ -16,7 +17,6 @@ from transom_router.request.tools import (
     Callers,
     Choosing,
     Function,
-    ResponseFormat,
     Schema,
     ToolChoice,
     ToolName,
