@@ -12,7 +12,7 @@ Emit = Callable[[str], None]
 class Cursor:
     def __init__(self) -> None:
         self.text = ""  # not read yet
-        self.ended = False
+        self.ended = self.is_cut = False
         self.record: list[str] | None = None  # while it is set, it gets all that is read
 
     def take(self, *tags: str) -> Reading[str]:

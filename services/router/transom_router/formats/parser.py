@@ -38,9 +38,10 @@ class Parser:
     def is_done(self) -> bool:
         return self._syntax.calls_once and self.calls > 0 and not self.in_call
 
-    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+    def push(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Piece]:
+        """`is_cut` says that a limit on tokens ended the output, and not the model."""
         self._cursor.text += text
-        self._cursor.ended = last
+        self._cursor.ended, self._cursor.is_cut = last, is_cut
         next(self._reading, None)
         pieces, self._pieces = self._pieces, []
         return pieces
