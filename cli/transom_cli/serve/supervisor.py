@@ -75,7 +75,7 @@ class _Child:
         flags = [
             f"--{name.replace('_', '-')}={item}"
             for name, value in self.settings.items()
-            for item in (value if isinstance(value, list) else [value])
+            for item in (value if isinstance(value, list | tuple) else [value])
             if item is not None and name not in SECRETS
         ]
         # A session of its own keeps the terminal's Ctrl-C from a child, which would look like a crash.

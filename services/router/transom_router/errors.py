@@ -32,6 +32,15 @@ class ApiError(Exception):
         )
 
 
+class Overflow(ApiError):
+    """Gateways and agents know it by its first words, and then shorten their history."""
+
+    def __init__(self, context: int, cause: str, *, tokens: int = 0, param: str | None = None) -> None:
+        message = f"This model's maximum context length is {context} tokens. However, {cause}"
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self.context, self.tokens = context, tokens
+
+
 def internal_error() -> ApiError:
     return ApiError(500, "an internal error occurred; the router's log has the details")
 

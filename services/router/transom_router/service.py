@@ -22,6 +22,7 @@ from transom_router.fleet.members import Fleet
 from transom_router.fleet.placement import Placer
 from transom_router.http.drain import Drain
 from transom_router.http.metrics_port import serve_metrics_apart
+from transom_router.http.origins import allow_origins
 from transom_router.http.readiness import Readiness
 from transom_router.http.request_log import with_request_ids
 from transom_router.http.routes import Api
@@ -55,7 +56,7 @@ async def run(
     app = api.create_app(unready=readiness.unready)
     app.add_route("/accepting", readiness.accepting)
     share_commit(app, model, service)
-    server = http.Server(drain.watch(with_request_ids(app)))
+    server = http.Server(drain.watch(with_request_ids(allow_origins(app, settings.allow_origin))))
 
     links = Links(dispatcher, service)
     links.use("flags", fixed)

@@ -22,6 +22,11 @@ class KubernetesSettings:
 class RouterSettings:
     served_model_name: str | None = None
     """Requests give this name as their model. The default is MODEL as it was typed."""
+    model_alias: tuple[str, ...] = ()
+    """Requests may give this name too. * stands for any text, so '*' allows all names. Repeat it for more."""
+    allow_origin: tuple[str, ...] = ()
+    """Web pages from this origin, such as http://localhost:5173, may call the API. '*' allows every page.
+    Repeat it for more."""
     api_key: tuple[str, ...] = ()
     """Requests must carry this key. For several tenants, which share no cache, repeat the flag or put spaces
     between the keys in its variable."""
@@ -51,5 +56,8 @@ class RouterSettings:
             raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
         if self.admin_key is not None and not re.fullmatch("[!-~]+", self.admin_key):
             raise SetupError("--admin-key must be printable ASCII without spaces, and not empty")
+        for origin in self.allow_origin:
+            if not re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", origin):
+                raise SetupError(f"--allow-origin must be '*' or such as https://example.com, not {origin!r}")
         if self.admin_key in self.api_key:
             raise SetupError("--admin-key must differ from every --api-key")

@@ -6,10 +6,11 @@ check, the body is parsed again.
 
 import asyncio
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -64,16 +65,18 @@ class _Plan(NamedTuple):
 
 
 class Intake:
-    def __init__(self, name: str, folder: Path, spec: ModelSpec) -> None:
+    def __init__(self, name: str, aliases: Sequence[str], folder: Path, spec: ModelSpec) -> None:
         self._name, self._spec, self._vocabulary = name, spec, Vocabulary(folder, spec)
         self._chats = ChatEncoder(folder, self._vocabulary)
         self._preparer = Preparer(self._vocabulary, self._chats)
         self._grammars, self._lanes = GrammarCheck(folder, spec.vocab_size), Lanes()
-        self._skimmer = ThreadPoolExecutor(1)
+        self._skimmer, self._aliases = ThreadPoolExecutor(1), aliases
+        self.reasons = self._chats.reasons
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self._name:
+        if name and name != self._name and not any(fnmatchcase(name[:1024], each) for each in self._aliases):
             message = f"the model {name[:200]!r} is not served here; this server has {self._name!r}"
+            message += ", and answers to other names with --model-alias"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def prepare(self, order: Order) -> Shape:
@@ -156,6 +159,8 @@ class Intake:
             raise ApiError(400, "give either prompt or messages", param="prompt")
         if isinstance(asked, MessagesBody):
             return {"input_tokens": len(tokens)}
+        if isinstance(asked, ResponsesBody):
+            return {"object": "response.input_tokens", "input_tokens": len(tokens)}
         return {"count": len(tokens), "max_model_len": order.context, "tokens": tokens}
 
     async def _work(self, order: Order, work: Callable[[Order, Any, Any], Value]) -> Value:
@@ -165,8 +170,12 @@ class Intake:
             asked, characters = self._parse(order)
             body = asked.translate() if isinstance(asked, MessagesBody | ResponsesBody) else asked
             media = body.media() if isinstance(body, ChatPrompt) else []
-            check_characters(characters - sum(len(part.source) for _, part in media))
+            check_characters(characters - sum(len(part.source) for part in media), self._spec.max_positions)
             stop_if_abandoned()
+            if isinstance(body, ChatPrompt) and media:
+                order.attachments.require(body.newest_media())
+                body.leave_out(order.attachments.note_for)
+                media = body.media()
             if media and not order.attachments.inspected:
                 order.attachments.keep(media, order.tenant + getattr(body, "cache_salt", ""))
                 return None

@@ -10,7 +10,7 @@ from transom.wire.status import Load, WorkerInfo
 from transom_router.errors import ApiError
 from transom_router.fleet.flight import Flight
 from transom_router.fleet.members import Fleet
-from transom_router.fleet.placement import Placement, Placer
+from transom_router.fleet.placement import Placement, Placer, Quote
 from transom_router.fleet.worker import Job, Worker
 from transom_router.settings import RouterSettings
 
@@ -56,6 +56,16 @@ class Dispatcher:
 
     def resume(self, flight: Flight, cause: str = "lost") -> None:
         self._stranded[flight], flight.cause = self.fleet.clock(), cause
+
+    def restart(self, flight: Flight) -> None:
+        """Its last tokens were changed. Its decoder has the KV of all before them."""
+        if (placement := self._placements.get(flight)) is None:  # it had ended there
+            self.resume(flight, "paused")
+            return
+        decoder = placement.decoder
+        self._withdraw(flight, abort=True)
+        job = Job(flight.length, flight.length - 1, self.fleet.clock(), [])
+        self._launch(flight, Placement(decoder, None, Quote(decoder, job, 0, 0), 0))
 
     def cancel(self, flight: Flight) -> None:
         self._stranded.pop(flight, None)

@@ -1,7 +1,7 @@
 """One request's media. The router spools them, so it can give them to other encoders at any time."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -10,7 +10,7 @@ from transom.errors import MediaError
 from transom.wire.media import Inspect, Inspected, Media, MediaUse
 from transom.wire.messages import Abort, Ticket
 from transom.wire.status import split_peer_address
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.fleet.encoders import Encoder, EncoderLost, Encoders, pick
 from transom_router.fleet.worker import Worker
 from transom_router.generation.inline_media import decode_inline
@@ -20,6 +20,7 @@ from transom_router.request.spool import Spool
 from transom_router.settings import RouterSettings
 
 _MOST_AT_ONCE = 8
+_NOUNS = {"image": "An image", "video": "A video", "audio": "A sound", "file": "A file", "unknown": "A part"}
 _RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
 
 
@@ -58,6 +59,7 @@ class Attachments:
         self._spool, self._kinds = spool, spec.media_kinds
         self._encoders, self._settings, self._queue_seconds = encoders, settings, queue_seconds
         self._avoid: set[str] = set()
+        self._needed, self._unusable = set[str](), dict[str, str]()
         self._staging = asyncio.Lock()
         self._claim, self._inspectors = request_id, set[Worker]()
 
@@ -65,17 +67,32 @@ class Attachments:
     def inspected(self) -> dict[str, Inspected]:
         return {name: item.inspected for name, item in self._items.items() if item.inspected}
 
-    def keep(self, parts: Sequence[tuple[str, MediaPart]], salt: str) -> None:
+    def require(self, parts: Collection[MediaPart]) -> None:
+        """A fault in one of these is an error. In any other, it would end the conversation for good."""
+        self._needed = {part.origin for part in parts}
+
+    def note_for(self, part: MediaPart) -> str:
+        """What the model is told in place of a part that it does not get."""
+        if part.kind == "unknown":
+            self._give_up(part.origin, f"the type {part.name!r} is not known here")
+        reason = self._unusable.get(part.origin) or (
+            part.kind not in self._kinds and "this model cannot read it"
+        )
+        what = _NOUNS[part.kind] + (f" ({part.name})" if part.kind == "file" and part.name else "")
+        return f"[{what} was left out: {reason}.]" if reason else ""
+
+    def keep(self, parts: Sequence[MediaPart], salt: str) -> None:
         """It decodes them, so call it from a thread."""
         if len(parts) > (limit := self._settings.max_media_items):
             message = (
                 f"the request has {len(parts)} media items, over the limit of {limit} (--max-media-items)"
             )
             raise ApiError(400, message, param="messages")
-        for name, part in parts:
-            if part.kind not in self._kinds:
-                raise _invalid(name, f"this model takes no {part.kind}")
-        self._items = {name: self._keep(name, part, salt) for name, part in parts}
+        for part in parts:
+            try:
+                self._items[part.origin] = self._keep(part, salt)
+            except MediaError as error:
+                self._give_up(part.origin, str(error))
 
     async def stage(self, context: int) -> None:
         """Inspect every item. Stop as soon as they are known not to fit."""
@@ -104,17 +121,22 @@ class Attachments:
         while self._inspectors:
             self._inspectors.pop().send(Abort(Ticket(self._claim, 0)))
 
-    def _keep(self, name: str, part: MediaPart, salt: str) -> _Attachment:
+    def _give_up(self, name: str, reason: str) -> None:
+        if name in self._needed:
+            raise _invalid(name, reason)
+        self._unusable[name] = reason
+        if item := self._items.pop(name, None):
+            item.assign(None)
+
+    def _keep(self, part: MediaPart, salt: str) -> _Attachment:
+        assert part.kind not in ("file", "unknown")
         start, digest = self._spool.size, sha256(part.url.encode())
-        try:
-            for data in () if part.url else decode_inline(part):
-                stop_if_abandoned()
-                self._spool.append(data)
-                digest.update(data)
-        except MediaError as error:
-            raise _invalid(name, str(error)) from error
+        for data in () if part.url else decode_inline(part):
+            stop_if_abandoned()
+            self._spool.append(data)
+            digest.update(data)
         use = MediaUse(part.kind, part.options, salt)
-        return _Attachment(name, use, part.url, range(start, self._spool.size), digest.digest())
+        return _Attachment(part.origin, use, part.url, range(start, self._spool.size), digest.digest())
 
     async def _stage_all(self, items: list[_Attachment], seconds: float, context: int | None = None) -> None:
         waiting, rows = iter(items), 0
@@ -122,10 +144,15 @@ class Attachments:
         async def take_turns() -> None:
             nonlocal rows
             for item in waiting:
-                rows += sum((await self._stage(item)).pieces)
+                try:
+                    rows += sum((await self._stage(item)).pieces)
+                except MediaError as error:
+                    if item.inspected:  # the prompt holds it already
+                        raise _invalid(item.name, str(error)) from error
+                    self._give_up(item.name, str(error))
                 if context and rows > context:
-                    message = f"the media up to {item.name} take {rows} tokens, over the context of {context}"
-                    raise ApiError(400, message, param=item.name, code="context_length_exceeded")
+                    cause = f"the media up to {item.name} take {rows} tokens"
+                    raise Overflow(context, cause, tokens=rows, param=item.name)
 
         try:
             async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
@@ -138,16 +165,13 @@ class Attachments:
             raise ApiError(429, reason, code="overloaded") from None
 
     async def _stage(self, item: _Attachment) -> Inspected:
-        try:
-            for _ in range(1 + self._settings.max_migrations):
-                try:
-                    return await self._inspect(item)
-                except EncoderLost as error:
-                    self._avoid.add(item.address)
-                    reason = f"{item.name}: its encoder was lost: {error}"
-                    await asyncio.sleep(_RETRY_SECONDS)
-        except MediaError as error:
-            raise _invalid(item.name, str(error)) from error
+        for _ in range(1 + self._settings.max_migrations):
+            try:
+                return await self._inspect(item)
+            except EncoderLost as error:
+                self._avoid.add(item.address)
+                reason = f"{item.name}: its encoder was lost: {error}"
+                await asyncio.sleep(_RETRY_SECONDS)
         raise ApiError(503, reason, code="worker_lost")
 
     async def _inspect(self, item: _Attachment) -> Inspected:

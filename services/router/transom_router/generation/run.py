@@ -115,3 +115,5 @@ class Generation:
         elif self._unread > _MOST_UNREAD_TOKENS:
             self._paused.append(choice)
             self._dispatcher.cancel(choice)
+        elif choice.was_steered:
+            self._dispatcher.restart(choice)

@@ -43,6 +43,10 @@ class Detokenizer:
         self._pending, self._sent = [], 0
         return fresh
 
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._pending)
+
     def flush(self) -> str:
         return self._pending_text()[self._sent :]
 

@@ -123,7 +123,8 @@ class Reply(Response):
                 logger.exception("an answer failed")
             self._failure = error = cause if isinstance(cause, ApiError) else internal_error()
             self._sending_since = time.monotonic()
-            if self._streaming:
+            if self._streaming or (self._shape.streams(error) and await self._is_stream()):
+                await self._begin_stream(send)
                 await self._end_stream(send, self._lines(self._shape.failure(error)))
             else:
                 await error.response(self._shape.refusal(error))(scope, receive, send)

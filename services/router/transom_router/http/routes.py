@@ -33,14 +33,14 @@ from transom_router.http.page import add_page
 from transom_router.http.places import Places
 from transom_router.http.reply import Refusal, Reply, SpooledReply, outcome_of
 from transom_router.http.request_log import log_end
+from transom_router.http.unserved import why_unserved
 from transom_router.metrics import Metrics
 from transom_router.request.base import Body
 from transom_router.request.chat import ChatBody, CompletionBody
 from transom_router.request.spool import Spool, Spools
 from transom_router.settings import RouterSettings
 
-# A body may be only as large as a prompt could need.
-_BODY_BYTES_PER_TOKEN, _LEAST_BODY_LIMIT, _MAX_BODY_BYTES = 64, 8 << 20, 64 << 20
+_MAX_BODY_BYTES = 64 << 20  # even for a model without media, since agents send it their screenshots
 
 _GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -50,6 +50,7 @@ _GENERATING: dict[str, type[Body]] = {
 }
 _CONVERTING: dict[str, type[Body]] = {
     "/v1/messages/count_tokens": MessagesBody,
+    "/v1/responses/input_tokens": ResponsesBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
@@ -67,7 +68,7 @@ class Api:
         service: ServiceSettings,
     ) -> None:
         self._name, self._spec, self._keys = name, spec, Keys(settings)
-        self._intake, self._spools = Intake(name, folder, spec), Spools()
+        self._intake, self._spools = Intake(name, settings.model_alias, folder, spec), Spools()
         self._dispatcher, self._fleet, self._settings = dispatcher, dispatcher.fleet, settings
         self._encoders, self._queue_seconds = Encoders(self._fleet, service), service.queue_timeout
         self._started = int(time.time())
@@ -159,8 +160,7 @@ class Api:
         """A request takes its place only once its body has come, so that idle senders hold none."""
         tenant, body = self._keys.tenant(request), self._open_spool(cleanup)
         self._places.check_room()
-        limit = min(max(self._context() * _BODY_BYTES_PER_TOKEN, _LEAST_BODY_LIMIT), _MAX_BODY_BYTES)
-        await self._spools.receive(request, body, _MAX_BODY_BYTES if self._spec.media_kinds else limit)
+        await self._spools.receive(request, body, _MAX_BODY_BYTES)
         cleanup.enter_context(self._places.take())
         name, media = request.state.id, self._open_spool(cleanup)
         attachments = Attachments(
@@ -182,12 +182,15 @@ class Api:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "transom"}
         created = datetime.fromtimestamp(self._started, UTC).isoformat()
         anthropics = {"type": "model", "display_name": self._name, "created_at": created}
-        return card | anthropics | {"max_model_len": self._context()}
+        inputs = ["text", *sorted(self._spec.media_kinds)]
+        abilities = {"input_modalities": inputs, "supports_reasoning": self._intake.reasons}
+        return card | anthropics | abilities | {"max_model_len": self._context()}
 
 
 def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        reason = f": {why_unserved(request.url.path)}" if error.status_code == 404 else ""
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}{reason}")
     if not isinstance(error, ApiError | ClientDisconnect):
         error = internal_error()
     log_end(request, error)

@@ -23,10 +23,11 @@ from transom_router.prompt.conversation import (
 from transom_router.prompt.splice import Run, Splicer
 from transom_router.prompt.template import template_source
 from transom_router.prompt.template_traits import ChatTemplate
+from transom_router.prompt.turns import alternate, place_system_messages
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.base import Json
 from transom_router.request.chat import ChatPrompt
-from transom_router.request.tools import Tool
+from transom_router.request.tools import Function
 
 
 class Prompt(NamedTuple):
@@ -88,14 +89,16 @@ class ChatEncoder:
         self._starts = {each[:end] for each in vocabulary.special_ids for end in range(1, len(each))}
         self._longest_start = max(map(len, self._starts), default=0)
         self.writes_xml_calls = bool(self._for_tools and self._for_tools.writes_xml_calls)
+        self.reasons = bool(self._plain and self._plain.reasons) or "<think>" in vocabulary.markers.ids
+        self.reads_effort = bool(self._plain and self._plain.reads_effort)
 
     def encode(self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected]) -> Prompt:
         vocabulary, markers = self._vocabulary, self._vocabulary.markers.ids
         # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
-        tools = chat.tools if chat.callable or "<tool_call>" in markers else []
-        if (template := self._for_tools if tools else self._plain) is None:
+        tools = chat.toolbox.listed if chat.callable or "<tool_call>" in markers else []
+        if (template := self._for_tools if tools or chat.callable else self._plain) is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
-        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(chat, inspected)
+        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(inspected)
         messages = list(self._messages(chat, template, masks, splicer, has_tools=bool(tools)))
         text = _render(chat, template, masks, messages, tools)
         reasons = template.reasons or "<think>" in markers
@@ -113,12 +116,10 @@ class ChatEncoder:
     def _messages(
         self, chat: ChatPrompt, template: ChatTemplate, masks: _Masks, splicer: Splicer, *, has_tools: bool
     ) -> Iterator[Json]:
-        for index, message in enumerate(in_call_order(chat.messages)):
+        for index, message in enumerate(
+            in_call_order(place_system_messages(chat.messages, template, has_tools))
+        ):
             place = template.place_of(message.role, is_first=not index, has_calls=bool(message.tool_calls))
-            if "system" in place and message.content and template.drops(place, has_tools):
-                where = "after the first message" if index else "at all"
-                reason = f"messages: this model's chat template shows no system message {where}"
-                raise ApiError(400, reason, param="messages")
             content = splicer.mark(message.content, keep_parts=template.reads_parts(place, has_tools))
             for part in as_parts(content)[:-1]:
                 if "text" in part:
@@ -144,12 +145,16 @@ class ChatEncoder:
 
 
 def _render(
-    chat: ChatPrompt, template: ChatTemplate, masks: _Masks, messages: list[Json], shown: list[Tool]
+    chat: ChatPrompt, template: ChatTemplate, masks: _Masks, messages: list[Json], shown: list[Function]
 ) -> str:
-    tools = masks.hide({"": [tool.model_dump(exclude_unset=True) for tool in shown]})[""]
+    tools = [
+        masks.hide({"type": "function", "function": each.model_dump(exclude_unset=True)}) for each in shown
+    ]
     masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
     if not template.knows_tools:
-        messages, tools = describe_tools(messages, tools), []
+        messages, tools = describe_tools(messages, tools, template.shows_system("first system", False)), []
+    if template.needs_alternation:
+        messages = alternate(messages)
     end = secrets.token_hex(12)
     if chat.continue_final_message:
         messages[-1]["content"] = join(messages[-1]["content"], end)

@@ -31,7 +31,7 @@ def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def to_fields(message: Message, content: Content) -> Json:
-    fields: Json = {"role": "system" if message.role == "developer" else message.role, "content": content}
+    fields: Json = {"role": "system" if message.is_system else message.role, "content": content}
     text = "".join(part.get("text", "") for part in as_parts(content))
     # Without the field, templates take all before any closing think tag for reasoning.
     if message.reasoning_content or ("</think>" in text and not text.lstrip().startswith("<think>")):
@@ -46,7 +46,7 @@ def to_fields(message: Message, content: Content) -> Json:
     return fields | (message.model_extra or {})
 
 
-def describe_tools(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+def describe_tools(messages: Sequence[Json], tools: Sequence[Json], has_system: bool) -> list[Json]:
     """For a template that knows no tools: they, the calls and the results become text in the JSON form."""
     described: list[Json] = []
     after_result = False
@@ -68,7 +68,7 @@ def describe_tools(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json
         if described[0]["role"] == "system":
             described[0]["content"] = join(described[0]["content"], "\n\n", instructions)
         else:
-            described.insert(0, {"role": "system", "content": instructions})
+            described.insert(0, {"role": "system" if has_system else "user", "content": instructions})
     return described
 
 

@@ -11,7 +11,7 @@ may be tokenised wrongly near either end, so pieces overlap, and are joined wher
 import re
 from collections.abc import Callable, Iterator
 
-from transom_router.errors import ApiError
+from transom_router.errors import Overflow
 
 PIECE_CHARACTERS, _LARGEST_PIECE = 32 << 10, 512 << 10
 _OVERLAP_TOKENS = 16
@@ -19,7 +19,11 @@ _SPACE = re.compile(rf"\s{{0,{_LARGEST_PIECE}}}\S?")  # how a run of it splits d
 
 
 def encode_in_pieces(
-    text: str, encode: Callable[[str], list[int]], longest_token: int, size: int = PIECE_CHARACTERS
+    text: str,
+    encode: Callable[[str], list[int]],
+    longest_token: int,
+    size: int = PIECE_CHARACTERS,
+    context: int = 0,
 ) -> Iterator[list[int]]:
     width = _OVERLAP_TOKENS * longest_token
 
@@ -27,7 +31,7 @@ def encode_in_pieces(
         found = _SPACE.match(text, least)
         if (end := found.end() if found else len(text)) - start > _LARGEST_PIECE:
             message = f"the prompt has a run of over {_LARGEST_PIECE} characters that cannot be split"
-            raise ApiError(400, message, code="context_length_exceeded")
+            raise Overflow(context, message)
         return end
 
     size = max(size, 4 * width)

@@ -7,15 +7,18 @@ from dataclasses import replace
 
 from transom.wire.media import Inspected
 from transom.wire.messages import Sampling
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.formats.grammars import Grammar
 from transom_router.formats.json_schema import SchemaReader
 from transom_router.formats.parser import Parser, Syntax
-from transom_router.generation.choice import Choice
+from transom_router.generation.choice import Choice, ThinkingBudget
+from transom_router.generation.custom_input import CustomInputs
 from transom_router.generation.text import Detokenizer, StopScanner
 from transom_router.prompt.chat import ChatEncoder
+from transom_router.prompt.tool_order import ToolOrders
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.chat import MAX_CHOICES, ChatBody, CompletionBody
+from transom_router.request.tools import CustomFunction
 
 _COMPLETION_DEFAULT_TOKENS = 16
 # Every choice carries its prompt and its grammar to a worker, and gets its prompt's scores in one message.
@@ -25,7 +28,7 @@ _NEVER = -1e9
 
 class Preparer:
     def __init__(self, vocabulary: Vocabulary, chats: ChatEncoder) -> None:
-        self._vocabulary, self._chats = vocabulary, chats
+        self._vocabulary, self._chats, self._tool_orders = vocabulary, chats, ToolOrders()
 
     def chat(
         self,
@@ -37,11 +40,12 @@ class Preparer:
         is_loose: bool = False,
     ) -> list[Choice]:
         markers, answer = self._vocabulary.markers, body.answer_format
+        self._tool_orders.steady(body, salt)
         tokens, media, opening = self._chats.encode(body, context, inspected)
         asked = body.max_completion_tokens or body.max_tokens
-        if asked and body.fits_answer_to_context:
-            asked = max(1, min(asked, context - len(tokens)))
-        if asked == 0:
+        if asked and asked > context - len(tokens):  # agents name a cap without knowing the context
+            asked = None
+        if asked == 0 and not body.may_only_read:
             raise ApiError(400, "max_tokens: it must be at least 1", param="max_tokens")
         prompt = self._pack(tokens, asked, context, "messages")
         _check_total(body.n, len(prompt))
@@ -53,11 +57,15 @@ class Preparer:
             raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
         syntax = Syntax(markers, opening, tools, body.calls_once, calls_in_reasoning=not is_forced)
 
-        choices = self._choices(body, [prompt], salt, grammar, context, asked)
+        choices = self._choices(body, [prompt], salt, grammar, context, 1 if asked == 0 else asked)
+        custom = {function.name for function in body.callable if isinstance(function, CustomFunction)}
         for choice in choices:
             choice.media, choice.markers = media, markers
             choice.parser = Parser(syntax) if tools or opening != "answer" else None
-            if body.tools and not tools and (call := markers.ids.get("<tool_call>")) is not None:
+            choice.may_fill_context, choice.wants_output = asked is None, asked != 0
+            choice.custom_inputs = CustomInputs(custom) if custom else None
+            choice.budget = self._budget(body, choice.sampling.max_tokens) if opening != "answer" else None
+            if body.toolbox.listed and not tools and (call := markers.ids.get("<tool_call>")) is not None:
                 biases = dict(choice.sampling.logit_bias) | {call: _NEVER}
                 choice.sampling = replace(choice.sampling, logit_bias=tuple(biases.items()))
         return choices
@@ -86,6 +94,12 @@ class Preparer:
         for choice in choices:
             choice.prompt_logprobs, choice.wants_output = top, asked != 0
         return choices
+
+    def _budget(self, body: ChatBody, max_tokens: int) -> ThinkingBudget | None:
+        tokens = body.thinking_budget(max_tokens, template_reads_effort=self._chats.reads_effort)
+        if tokens is None or tokens >= max_tokens:
+            return None
+        return ThinkingBudget(tokens, self._vocabulary.encode("</think>", 64, add_special_tokens=False))
 
     def _pack(self, ids: list[int], asked: int | None, context: int, param: str) -> "array[int]":
         """A list takes ten times the memory, for as long as the request lasts."""
@@ -145,11 +159,11 @@ def _check_length(prompt_tokens: int, max_tokens: int | None, context: int, para
         answer = (
             f"max_tokens asks for {max_tokens} more" if max_tokens else "an answer needs at least one more"
         )
-        raise ApiError(
-            400,
-            f"the maximum context length is {context} tokens; the prompt has {prompt_tokens} and {answer}",
+        raise Overflow(
+            context,
+            f"the prompt has {prompt_tokens} and {answer}",
+            tokens=prompt_tokens,
             param=param if prompt_tokens >= context else "max_tokens",
-            code="context_length_exceeded",
         )
 
 

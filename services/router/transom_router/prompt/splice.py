@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from transom.wire.media import Inspected, Media, Pads
 from transom_router.errors import ApiError
-from transom_router.request.chat import ChatPrompt
 from transom_router.request.parts import MediaPart
 
 
@@ -18,8 +17,8 @@ class Run(NamedTuple):
 
 
 class Splicer:
-    def __init__(self, chat: ChatPrompt, inspected: Mapping[str, Inspected]) -> None:
-        self._names, self._inspected = {part: name for name, part in chat.media()}, inspected
+    def __init__(self, inspected: Mapping[str, Inspected]) -> None:
+        self._inspected = inspected
         self._mark = f"\ue001{secrets.token_hex(8)}"
         self._runs: dict[str, list[tuple[int, int]]] = {}
 
@@ -36,7 +35,7 @@ class Splicer:
                 ]
             for part in () if is_text else group:
                 assert isinstance(part, MediaPart)
-                name = self._names[part]
+                name = part.origin
                 parts += [{"type": part.kind}] if self._inspected[name].placeholder else []
                 parts.append({"type": "text", "text": f"{self._mark}{name}\ue001"})
         is_list = (keep_parts and parts) or not all("text" in part for part in parts)

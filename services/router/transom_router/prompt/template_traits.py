@@ -11,7 +11,7 @@ from transom_router.request.base import Json
 
 Place = Literal["first system", "system", "user", "assistant", "calling", "tool"]
 
-_FIRST, _SECOND = "First7f3a", "Second7f3a"
+_EARLIER, _FIRST, _SECOND = "Earlier7f3a", "First7f3a", "Second7f3a"
 _USER: Json = {"role": "user", "content": "a"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 _CALLING: Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -20,7 +20,7 @@ _TOOL = {"name": "f", "description": "a", "parameters": {"type": "object", "prop
 # A conversation for each place, and which of its messages is on trial.
 _TRIALS: dict[Place, tuple[list[Json], int]] = {
     "first system": ([{"role": "system"}, _USER], 0),
-    "system": ([_USER, {"role": "system"}], 1),
+    "system": ([{"role": "user", "content": _EARLIER}, {"role": "system"}], 1),
     "user": ([_USER], 0),
     "assistant": ([_USER, {"role": "assistant"}, _USER], 1),
     "calling": ([_USER, _CALLING, _RESULT], 1),
@@ -34,9 +34,11 @@ class ChatTemplate:
         self.knows_tools = is_for_tools or ("<tool_call>" in source and "tools" in source)
         self.writes_xml_calls = self.knows_tools and FUNCTION in source
         self.reasons = "think>" in source
-        self.reads_parts, self.drops = cache(self._reads_parts), cache(self._drops)
+        self.reads_effort = "reasoning_effort" in source
+        self.reads_parts, self.shows_system = cache(self._reads_parts), cache(self._shows_system)
         self._needs_parts = False  # for the trials that decide it
         self._needs_parts = self._drops("user", False) and self._reads_parts("user", False)
+        self.needs_alternation = self._render_or_none([_USER, _USER], False) is None
 
     def render(self, messages: list[Json], variables: Json) -> str:
         if self._needs_parts:
@@ -57,6 +59,11 @@ class ChatTemplate:
         shown = self._try(place, parts, has_tools) or ""
         return _FIRST in shown and _SECOND in shown and "unread7f3a" not in shown
 
+    def _shows_system(self, place: Place, has_tools: bool) -> bool:
+        """In its place. Others refuse it, leave it out, or move it to the start."""
+        shown = self._try(place, _FIRST, has_tools) or ""
+        return shown.find(_FIRST) > shown.find(_EARLIER)
+
     def _drops(self, place: Place, has_tools: bool) -> bool:
         shown = self._try(place, _FIRST, has_tools)
         return shown is not None and _FIRST not in shown
@@ -64,6 +71,9 @@ class ChatTemplate:
     def _try(self, place: Place, content: Content, has_tools: bool) -> str | None:
         conversation, tried = _TRIALS[place]
         messages = [m | {"content": content} if i == tried else m for i, m in enumerate(conversation)]
+        return self._render_or_none(messages, has_tools)
+
+    def _render_or_none(self, messages: list[Json], has_tools: bool) -> str | None:
         tools = [{"type": "function", "function": _TOOL}] if has_tools and self.knows_tools else None
         with suppress(Exception):  # a template is a program, and refuses in any way
             return self.render(messages, {"tools": tools, "add_generation_prompt": True})

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from transom.checkpoint.spec import ModelSpec, read_optional_json
 from transom.checkpoint.tokenizer import MARKERS, byte_symbols, load_tokenizer, read_named_tokens
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.formats.pieces import Markers
 from transom_router.prompt.long_text import encode_in_pieces
 from transom_router.request.lanes import stop_if_abandoned
@@ -103,20 +103,16 @@ class Vocabulary:
             return ids
 
         ids: list[int] = []
-        for piece in encode_in_pieces(text, encode, self._longest_token):
+        for piece in encode_in_pieces(text, encode, self._longest_token, context=context):
             ids += piece
             if taken + len(ids) > (most := context + _COUNTED_PAST_CONTEXT):
-                message = f"the maximum context length is {context} tokens; the prompt has over {most}"
-                raise ApiError(400, message, code="context_length_exceeded")
+                raise Overflow(context, f"the prompt has over {most} tokens", tokens=most)
         return ids
 
     def _check_length(self, characters: int, context: int) -> None:
         """Refuse what cannot fit however it is split, before spending time on it."""
         if characters > context * self._longest_token:
-            message = (
-                f"the prompt has {characters} characters, far over the maximum context of {context} tokens"
-            )
-            raise ApiError(400, message, code="context_length_exceeded")
+            raise Overflow(context, f"the prompt has {characters} characters")
 
 
 def _ends_in_config(folder: Path) -> list[GenerationDefaults]:

@@ -1,9 +1,9 @@
 """Reads a body. Unknown fields and nulls are ignored, unless ignoring them would change the result."""
 
 from itertools import chain
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import from_json
 
 from transom_router.errors import ApiError
@@ -35,6 +35,20 @@ class Body(BaseModel):
 BodyType = TypeVar("BodyType", bound=Body)
 
 
+def by_type(union: Any, default: str | None = None) -> PlainValidator:
+    """Reads an object as the member that has its `type`. One whose type is any text takes the rest."""
+    tags = {kind: get_args(kind.model_fields["type"].annotation) or (None,) for kind in get_args(union)}
+    kinds = {tag: kind for kind in tags for tag in tags[kind]}
+
+    def read(fields: Any) -> Any:
+        tag = (fields.get("type") or default) if isinstance(fields, dict) else None
+        if not (isinstance(tag, str) and (kind := kinds.get(tag, kinds.get(None)))):
+            raise ValueError(f"it must be an object with a type, such as {', '.join(filter(None, kinds))}")
+        return kind.model_validate(fields)
+
+    return PlainValidator(read, union)
+
+
 def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     fields = _read_json(raw.removeprefix(b"\xef\xbb\xbf"))
     if not isinstance(fields, dict):
@@ -43,9 +57,9 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     return validate(kind, fields)
 
 
-def validate(kind: type[BodyType], fields: Json) -> BodyType:
+def validate(kind: type[BodyType], fields: Json, context: object = None) -> BodyType:
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate(fields, context=context)
     except ValidationError as error:
         param, reason = first_problem(error)
         raise ApiError(400, f"{param}: {reason}", param=param, code="invalid_value") from error

@@ -1,23 +1,21 @@
 """A chat and a plain completion, with OpenAI's field names. The other APIs are translated into the chat."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
 from transom_router.errors import ApiError
 from transom_router.request.answer_format import Formatted
 from transom_router.request.base import Body, Json
 from transom_router.request.messages import Message, forget_reasoning
-from transom_router.request.options import Options, Reasoning, Stops, Thinking
+from transom_router.request.options import Options, Stops
 from transom_router.request.parts import MediaPart, on_new_lines
 from transom_router.request.refused import WholeBody
-from transom_router.request.tools import (
-    Choosing,
-    Function,
-    Tool,
-    ToolChoice,
-    WithinToolLimits,
-)
+from transom_router.request.thinking import ThinkingOptions
+from transom_router.request.toolbox import Toolbox, left_out_note
+from transom_router.request.tools import Choosing, Function, HostedTool, ToolChoice, Tools
 
 MAX_CHOICES = 128
 _Top = Annotated[int, Field(ge=0, le=20)]
@@ -36,81 +34,122 @@ class GenerationBody(Options, Formatted):
     return_token_ids: bool = False
 
 
-class ChatPrompt(WholeBody, Formatted):
+class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    tools: Annotated[list[Tool], WithinToolLimits] = []
+    tools: Tools = []
     tool_choice: Choosing = ToolChoice()
     parallel_tool_calls: bool = True
-    thinking: Thinking | None = None
-    enable_thinking: bool | None = None
-    reasoning: Reasoning = Reasoning()
-    reasoning_effort: str | None = Field(None, max_length=32)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
+    _toolbox: Toolbox = PrivateAttr()
 
     @model_validator(mode="after")
-    def _check_choice(self) -> Self:
-        known = {tool.function.name for tool in self.tools}
-        if unknown := [name for name in self.tool_choice.names or () if name not in known]:
-            raise ApiError(400, f"tool_choice: {unknown[0][:300]!r} is not in tools", param="tool_choice")
-        if self.tool_choice.mode == "required" and not known:
-            raise ApiError(
-                400, "tool_choice: a call is required, and there are no tools", param="tool_choice"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _apply_reasoning_context(self) -> Self:
+    def _tidy_messages(self) -> Self:
+        """Media are named by their places before anything moves them."""
+        for number, message in enumerate(self.messages):
+            for index, part in enumerate(
+                parts := [] if isinstance(message.content, str) else message.content
+            ):
+                if isinstance(part, MediaPart) and not part.origin:
+                    parts[index] = replace(part, origin=f"messages.{number}.content.{index}")
+        if self.messages[1:] and self.add_generation_prompt and not self.continue_final_message:
+            last = self.messages[-1]
+            if last.role == "assistant" and not (last.content or last.reasoning_content or last.tool_calls):
+                self.messages.pop()  # some agents send the empty turn that they are about to fill
         if self.reasoning.context == "current_turn":
             forget_reasoning(self.messages, kept_turns=0)
         return self
 
     @model_validator(mode="after")
+    def _settle_tools(self, info: ValidationInfo) -> Self:
+        """Another API's body brings its toolbox as the context."""
+        self._toolbox = toolbox = info.context or Toolbox()
+        for tool in self.tools:
+            toolbox.offer(tool if isinstance(tool, HostedTool) else tool.as_function())
+        if toolbox.left_out and self.messages:
+            first, note = self.messages[0], left_out_note(toolbox.left_out)
+            first.content = on_new_lines(
+                *((first.content, note) if first.is_system else (note, first.content))
+            )
+        for name in self.tool_choice.names or ():
+            if name in toolbox.deferred:
+                self._tell(toolbox.load(name))
+            elif name not in toolbox.callable and name not in toolbox.left_out:
+                raise ApiError(400, f"tool_choice: {name[:300]!r} is not in tools", param="tool_choice")
+        if self.tool_choice.mode == "required" and not self.callable:
+            hosted = f" but {toolbox.left_out[0]!r}, which this server cannot run" if toolbox.left_out else ""
+            message = f"tool_choice: a call is required, and there are no tools{hosted}"
+            raise ApiError(400, message, param="tool_choice")
+        return self
+
+    @model_validator(mode="after")
     def _describe_format(self) -> Self:
         """A grammar enforces the schema, but only the model can heed its description."""
-        if (answer := self.answer_format) and answer.description and self.messages:
-            last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
-            last.content = on_new_lines(last.content, answer.description)
+        if (answer := self.answer_format) and answer.description:
+            self._tell(answer.description)
         return self
+
+    def _tell(self, text: str) -> None:
+        if self.messages:
+            last = next((m for m in reversed(self.messages) if m.role == "user"), self.messages[0])
+            last.content = on_new_lines(last.content, text)
+
+    @property
+    def toolbox(self) -> Toolbox:
+        return self._toolbox
 
     @property
     def callable(self) -> list[Function]:
         mode, names, _ = self.tool_choice
-        functions = {tool.function.name: tool.function for tool in self.tools if mode != "none"}
-        return [functions[name] for name in dict.fromkeys(names or functions)]
+        functions = self.toolbox.callable if mode != "none" else {}
+        return [functions[name] for name in dict.fromkeys(names or functions) if name in functions]
 
     @property
     def calls_once(self) -> bool:
         return self.tool_choice.is_single or not self.parallel_tool_calls
 
     def template_variables(self) -> Json:
-        """With no switch set, thinking is as the template has it."""
-        effort, variables = self.reasoning_effort or self.reasoning.effort, self.chat_template_kwargs
-        switches = (
-            variables.get("enable_thinking"),
-            self.thinking and self.thinking.type != "disabled",
-            self.enable_thinking,
-            self.reasoning.enabled,
-            effort and effort != "none",
-        )
-        thinks = next((switch for switch in switches if switch is not None), None)
-        given = {"reasoning_effort": effort} | variables | {"enable_thinking": thinks}
-        return {name: value for name, value in given.items() if value is not None}
+        roles = (message.role for message in reversed(self.messages) if not message.is_system)
+        usual = {
+            "reasoning_effort": self.effort,
+            "enable_thinking": self.thinks(after_tool=next(roles, "") == "tool"),
+        }
+        return {
+            name: value
+            for given in (usual, self.chat_template_kwargs)
+            for name, value in given.items()
+            if value is not None
+        }
 
-    def media(self) -> list[tuple[str, MediaPart]]:
-        """Each is named by its place in the request."""
-        return [
-            (part.origin or f"messages.{number}.content.{index}", part)
-            for number, message in enumerate(self.messages)
-            if isinstance(message.content, list)
-            for index, part in enumerate(message.content)
-            if isinstance(part, MediaPart)
-        ]
+    def media(self) -> list[MediaPart]:
+        return [part for message in self.messages for part in _media_of(message)]
+
+    def newest_media(self) -> list[MediaPart]:
+        """What a user has just attached, and can still mend. Some agents send a tool's media as the user's."""
+        roles = [message.role for message in self.messages[-2:]]
+        return _media_of(self.messages[-1]) if roles[-1:] == ["user"] and "tool" not in roles else []
+
+    def leave_out(self, note_for: Callable[[MediaPart], str]) -> None:
+        """Each part that has a note gives its place to it."""
+        for message in filter(_media_of, self.messages):
+            runs: list[list[str | MediaPart]] = [[]]
+            for part in message.content:
+                if isinstance(part, MediaPart) and (note := note_for(part)):
+                    runs += [[note], []]
+                else:
+                    runs[-1].append(part)
+            message.content = on_new_lines(*runs)
+
+
+def _media_of(message: Message) -> list[MediaPart]:
+    return (
+        [] if isinstance(message.content, str) else [p for p in message.content if isinstance(p, MediaPart)]
+    )
 
 
 class ChatBody(GenerationBody, ChatPrompt):
-    fits_answer_to_context: ClassVar[bool] = False
+    may_only_read: ClassVar[bool] = False
 
     logprobs: bool = False
     top_logprobs: _Top = 0

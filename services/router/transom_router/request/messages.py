@@ -1,14 +1,21 @@
 """A chat's messages."""
 
+import re
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 from pydantic_core import from_json
 
 from transom_router.request.base import Body, Json, Unsupported
-from transom_router.request.parts import MediaPart, read_part
+from transom_router.request.parts import Content, MediaPart, read_part, simplest
+from transom_router.request.tools import CUSTOM_INPUT
 
-Content = str | list[str | MediaPart]
+# Claude Code's first system block changes with each request. Gateways join it to others, on any route.
+_BILLING_HEADER = re.compile(
+    r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*(?:;|(?=\s|\Z)))+ *(?:\r?\n)*", re.MULTILINE
+)
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "reasoning_text")
 _PARTS: TypeAdapter[list[str | MediaPart]] = TypeAdapter(
     Annotated[list[Annotated[Any, PlainValidator(read_part)]], Field(fail_fast=True)]
 )
@@ -48,6 +55,15 @@ class ToolCall(Body):
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_custom(cls, fields: Any) -> Any:
+        match fields:
+            case {"type": "custom", "custom": {"name": name, **rest}}:
+                function = {"name": name, "arguments": {CUSTOM_INPUT: rest.get("input") or ""}}
+                return fields | {"type": "function", "function": function}
+        return fields
+
 
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
@@ -61,19 +77,53 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Content, PlainValidator(_read_content, str | list[Json])] = ""
-    reasoning_content: str = Field(
-        "", validation_alias=AliasChoices("reasoning_content", "thinking", "reasoning")
-    )
+    reasoning_content: str = Field("", validation_alias=AliasChoices(*_REASONING_FIELDS))
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
     refusal: str = ""
+
+    @property
+    def is_system(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_reasoning(cls, fields: Any) -> Any:
+        """Gateways and other vendors' clients send it back in parts."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        lists = [fields.get(name) for name in ("content", "thinking_blocks", "reasoning_details")]
+        thoughts = (
+            "".join(map(_thought, filter(_is_thought, each))) for each in lists if isinstance(each, list)
+        )
+        if isinstance(parts := fields.get("content"), list):
+            fields = fields | {"content": [part for part in parts if not _is_thought(part)]}
+        reasoning = next(filter(None, chain(map(fields.get, _REASONING_FIELDS), thoughts)), None)
+        return fields | {"reasoning_content": reasoning} if reasoning else fields
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
         if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
-        self.content = self.content or self.refusal
+        parts: list[str | MediaPart] = [self.content] if isinstance(self.content, str) else self.content
+        if self.is_system:
+            parts = [kept for part in parts if (kept := _without_billing(part)) or not part]
+        self.content = simplest(parts) or self.refusal
         return self
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and str(part.get("type")).startswith(("thinking", "reasoning", "redacted_"))
+
+
+def _thought(part: Json) -> str:
+    return next(
+        (text for text in map(part.get, ("thinking", "reasoning", "text")) if isinstance(text, str)), ""
+    )
+
+
+def _without_billing(part: str | MediaPart) -> str | MediaPart:
+    return _BILLING_HEADER.sub("", part) if isinstance(part, str) else part
 
 
 def forget_reasoning(messages: list[Message], kept_turns: int) -> None:

@@ -1,6 +1,6 @@
 """The options that every generating route takes."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
@@ -14,18 +14,6 @@ Stops = Annotated[
     Field(max_length=64),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str]),
 ]
-
-
-class Thinking(Body):
-    type: Literal["enabled", "adaptive", "auto", "disabled"]
-
-
-class Reasoning(Body):
-    unsupported: ClassVar[Unsupported] = {"mode": ("standard",), "experimental": ({},), "exclude": (False,)}
-
-    context: Literal["auto", "all_turns", "current_turn"] = "auto"
-    effort: str | None = Field(default=None, max_length=32)
-    enabled: bool | None = None
 
 
 class SamplingBody(Body):

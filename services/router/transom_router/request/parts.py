@@ -1,7 +1,10 @@
 """The parts of a message's content, in OpenAI's, Xiaomi's and vLLM's spellings."""
 
+import re
+from base64 import b64decode
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -25,19 +28,26 @@ _UNSUPPORTED: tuple[str, ...] = (
 _UNSUPPORTED += ("max_dynamic_patch", "min_dynamic_patch")
 _MOST_URL_CHARACTERS = 32_768
 _LEAST_FPS, _MOST_FPS = 0.01, 60
+_TEXT_FILE = re.compile(
+    r"data:(?:text/|application/(?:json|xml|yaml|x-yaml|javascript))[^,]{0,200};base64,", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MediaPart:
-    kind: MediaKind
+    kind: MediaKind | Literal["file", "unknown"]  # no model reads the last two
     source: str
     options: MediaOptions
-    origin: str = ""  # its place in a request of another API
+    origin: str = ""  # its place in the request
+    name: str = ""  # of a file, or of an unknown type
 
     @property
     def url(self) -> str:
         """Empty if the request holds the bytes."""
         return self.source if self.source[:8].lower().startswith(("http://", "https://")) else ""
+
+
+Content = str | list[str | MediaPart]
 
 
 def read_part(part: Any) -> str | MediaPart:
@@ -46,6 +56,10 @@ def read_part(part: Any) -> str | MediaPart:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
         return text
+    if kind == "file" and isinstance(file := part.get(kind), dict):
+        return file_part(str(file.get("file_data") or ""), str(file.get("filename") or ""))
+    if isinstance(kind, str) and kind not in (*_KINDS, "text", "refusal"):
+        return unknown_part(kind)
     if not isinstance(kind, str) or kind not in _KINDS:
         known = f"text with a text string, or one of {', '.join(_KINDS)}"
         raise ValueError(f"a part must be {known}; this one has type {kind!r:.100}")
@@ -59,21 +73,38 @@ def read_part(part: Any) -> str | MediaPart:
     return media
 
 
-def image_part(url: str, origin: str, detail: str = "auto") -> MediaPart:
+def media_part(kind: str, url: str, origin: str, detail: str = "auto") -> MediaPart:
     try:
-        part = read_part({"type": "image_url", "image_url": {"url": url, "detail": detail}})
+        part = read_part({"type": kind, kind: {"url": url, "detail": detail}})
     except ValueError as error:
         raise ApiError(400, f"{origin}: {error}", param=origin, code="invalid_media") from error
     assert isinstance(part, MediaPart)
     return replace(part, origin=origin)
 
 
-def simplest(parts: list[str | MediaPart]) -> str | list[str | MediaPart]:
+def file_part(source: str, name: str = "", origin: str = "") -> str | MediaPart:
+    """A text, a picture or a sound may be sent as a file too."""
+    if header := _TEXT_FILE.match(source):
+        with suppress(ValueError):
+            text = b64decode(source[header.end() :] + "==").decode("utf-8-sig", errors="replace")
+            return "\n".join(filter(None, (name, text))) + "\n"
+    for kind in _KINDS.values():
+        if source.startswith(f"data:{kind}/"):
+            return MediaPart(kind, source, MediaOptions(), origin)
+    is_pdf = source.startswith("data:application/pdf")
+    return MediaPart("file", source, MediaOptions(), origin, name[:256] or "PDF" * is_pdf)
+
+
+def unknown_part(kind: str, origin: str = "") -> MediaPart:
+    return MediaPart("unknown", "", MediaOptions(), origin, kind[:100])
+
+
+def simplest(parts: list[str | MediaPart]) -> Content:
     """Agents send one text now plain and now as a part, and both must give the same prompt."""
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
 
 
-def on_new_lines(*contents: str | list[str | MediaPart]) -> str | list[str | MediaPart]:
+def on_new_lines(*contents: Content) -> Content:
     """One content from several, which a template that joins parts with nothing must not run together."""
     parts: list[list[str] | MediaPart] = []  # a text as its lines, since joining each at once is quadratic
     for content in contents:

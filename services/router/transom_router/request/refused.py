@@ -19,12 +19,11 @@ def _unless(value: object, names: str) -> Unsupported:
 CHANGE_THE_PROMPT: Unsupported = {
     **_any_value("chat_template input_ids prompt_embeds truncate_prompt_tokens task"),
     **_any_value("max_dynamic_patch min_dynamic_patch"),
-    **_unless([], "functions documents mcp_servers tools"),
+    **_unless([], "functions documents tools"),
     **_unless({}, "mm_processor_kwargs media_io_kwargs images_config video_config"),
     **_unless("", "system instructions suffix"),
     **_unless(False, "add_special_tokens continue_final_message use_audio_in_video"),
     "add_generation_prompt": (True,),
-    "truncation": ("disabled",),
 }
 CHANGE_THE_ANSWER: Unsupported = {
     **CHANGE_THE_PROMPT,
@@ -39,7 +38,6 @@ CHANGE_THE_ANSWER: Unsupported = {
     "top_logprobs": (0,),
     "modalities": (["text"],),
     "moderation": ("",),
-    "verbosity": ("medium",),
     "response_format": ({"type": "text"},),
     "text": ({}, {"format": {"type": "text"}}),
     "background_options": ({}, {"completion_window": "soonest"}),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.request.lanes import stop_if_abandoned
 
 MOST_CHARACTERS = 16 << 20
@@ -28,12 +28,11 @@ def screen(raw: bytes, positions: int) -> int:
         if quotes > 2 * (len(marks) + 1):
             break  # two strings have nothing between them, so parsing will fail by here
         if len(raw) > MOST_CHARACTERS:
-            check_characters(max(unquoted, wide.add(parts)))
+            check_characters(max(unquoted, wide.add(parts)), positions)
         if len(marks) > longest + _SPARE_VALUES:
             break
     if len(marks) > longest and b"," * longest in marks:
-        message = f"a list has over {longest} entries, and this model's maximum context is {positions} tokens"
-        raise ApiError(400, message, code="context_length_exceeded")
+        raise Overflow(positions, f"a list has over {longest} entries")
     if len(marks) > longest + _SPARE_VALUES:
         raise _too_large(f"{longest + _SPARE_VALUES} JSON values and keys")
     if marks.count(b"[") + marks.count(b"{") > _MOST_CONTAINERS:
@@ -43,10 +42,10 @@ def screen(raw: bytes, positions: int) -> int:
     return characters
 
 
-def check_characters(characters: int) -> None:
+def check_characters(characters: int, positions: int) -> None:
     if characters > MOST_CHARACTERS:
         message = f"beside its media, the request has over the limit of {MOST_CHARACTERS} characters"
-        raise ApiError(400, message, code="context_length_exceeded")
+        raise Overflow(positions, message)
 
 
 def mend_surrogates(raw: bytes) -> bytes:

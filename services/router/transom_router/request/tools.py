@@ -1,16 +1,24 @@
 """Tools, and the choice among them."""
 
 import json
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 from pydantic_core import to_json
 
-from transom_router.errors import ApiError
-from transom_router.request.base import Body, Json
+from transom_router.request.base import Body, Json, by_type
 
 CUSTOM_INPUT = "input"
-_MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
+MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
 _MOST_SCHEMA_BYTES, _MOST_SCHEMA_DEPTH = 1 << 20, 64
 
 
@@ -26,14 +34,8 @@ def _check_schema(schema: Json) -> Json:
 
 
 def _check_tools(tools: Any) -> Any:
-    for index, tool in enumerate(tools[:_MOST_TOOLS] if isinstance(tools, list) else ()):
-        kind = tool.get("type") if isinstance(tool, dict) else None
-        if kind not in (None, "function", "namespace") and not (kind == "custom" and "input_schema" in tool):
-            param = f"tools.{index}.type"
-            message = f"{param}: {kind!r:.100} is not supported; only tools with a JSON schema are"
-            raise ApiError(400, message, param=param, code="unsupported_parameter")
-    if isinstance(tools, list) and (len(tools) > _MOST_TOOLS or len(to_json(tools)) > _MOST_TOOL_BYTES):
-        raise ValueError(f"at most {_MOST_TOOLS} tools with {_MOST_TOOL_BYTES >> 20} MiB in all are allowed")
+    if isinstance(tools, list) and (len(tools) > MOST_TOOLS or len(to_json(tools)) > _MOST_TOOL_BYTES):
+        raise ValueError(f"at most {MOST_TOOLS} tools with {_MOST_TOOL_BYTES >> 20} MiB in all are allowed")
     return tools
 
 
@@ -54,6 +56,57 @@ class Function(Body):
     strict: bool = False
     # A custom tool takes one text. It is shown as a function whose only parameter is `CUSTOM_INPUT`.
     input_grammar: InputGrammar | None = Field(default=None, exclude=True)
+
+
+class CustomFunction(Function):
+    """It stands for a custom tool, whose client wants that one text and no JSON."""
+
+
+class InputFormat(Body):
+    """Chat completions put a grammar under `grammar`, and responses beside the type."""
+
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = Field(
+        default="lark", validation_alias=AliasChoices("syntax", AliasPath("grammar", "syntax"))
+    )
+    definition: str = Field(
+        default="", validation_alias=AliasChoices("definition", AliasPath("grammar", "definition"))
+    )
+
+
+class Custom(Body):
+    name: ToolName
+    description: str = ""
+    format: InputFormat = InputFormat()
+
+    def as_function(self) -> Function:
+        syntax, definition, text = self.format.syntax, self.format.definition, {"type": "string"}
+        if definition:
+            text["description"] = f"Plain text that matches this {syntax} grammar:\n{definition}"
+        return CustomFunction(
+            **self.model_dump(include={"name", "description"}, exclude_unset=True),
+            parameters={"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]},
+            input_grammar=InputGrammar(syntax=syntax, definition=definition) if definition else None,
+        )
+
+
+class HostedTool(Body):
+    """One that a vendor runs, or that only its own models know."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(max_length=256)
+
+    @model_validator(mode="after")
+    def _refuse_misspelling(self) -> Self:
+        if {"function", "parameters", "input_schema"} & (self.model_extra or {}).keys():
+            raise ValueError(f"{self.type!r} is not the type of a tool with a schema")
+        return self
+
+    @property
+    def label(self) -> str:
+        names = ((self.model_extra or {}).get(key) for key in ("name", "server_label", "mcp_server_name"))
+        return next((name[:256] for name in names if name and isinstance(name, str)), self.type)
 
 
 def full_name(namespace: str, name: str) -> str:
@@ -78,6 +131,27 @@ class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
 
+    def as_function(self) -> Function:
+        return self.function
+
+
+class CustomTool(Body):
+    type: Literal["custom"]
+    custom: Custom
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, fields: Any) -> Any:
+        """Some editors send it flat, as in responses."""
+        return {"custom": fields} | fields
+
+    def as_function(self) -> Function:
+        return self.custom.as_function()
+
+
+_Tool = Tool | CustomTool | HostedTool
+Tools = Annotated[list[Annotated[_Tool, by_type(_Tool, default="function")]], WithinToolLimits]
+
 
 class ToolChoice(NamedTuple):
     mode: str = "auto"  # or none, or required
@@ -92,21 +166,25 @@ def _read_choice(choice: Any) -> ToolChoice:
             return choice
         case "auto" | "none" | "required":
             return ToolChoice(choice)
+        case {"type": "auto" | "none" | "required" as mode}:
+            return ToolChoice(mode)
         case {"type": "allowed_tools"}:
             match choice.get("allowed_tools", choice):
-                case {"mode": "auto" | "required" as mode, "tools": [*tools]} if (
-                    0 < len(tools) <= _MOST_TOOLS
-                ):
+                case {"mode": "auto" | "required" as mode, "tools": [*tools]} if 0 < len(tools) <= MOST_TOOLS:
                     return ToolChoice(mode, tuple(map(_name_of, tools)))
     return ToolChoice("required", (_name_of(choice),), is_single=True)
 
 
 def _name_of(tool: Any) -> str:
     match tool:
-        case {"type": "function", "namespace": str(namespace), "name": str(name)}:
+        case {"type": "function" | "custom", "namespace": str(namespace), "name": str(name)}:
             return full_name(namespace, name)
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return name
+        case {"type": "function" | "custom", "name": str(name)} | {"server_label": str(name)}:
+            return name
+        case {"type": str(name)} if name not in ("function", "custom", "allowed_tools"):
+            return name  # a hosted tool, or the search for tools
     raise ValueError("it must be auto, none, required, a named function, or allowed_tools with functions")
 
 

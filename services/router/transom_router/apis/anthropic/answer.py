@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from transom_router.apis.common.shape import Answer, Shape, new_id
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.formats.pieces import Kind, Piece
 from transom_router.generation.choice import Delta
 from transom_router.request.base import Json
@@ -27,9 +27,11 @@ _SIGNATURE = "unsigned"  # clients drop thinking that has none
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    # Agents compact their history when they see these words.
-    lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": f"{lead}{error}"}}
+    message = str(error)
+    if isinstance(error, Overflow):  # on just these words an agent compacts, and the numbers say by how much
+        counted = f"{error.tokens} tokens > {min(error.context, error.tokens - 1)} maximum"
+        message = f"prompt is too long: {counted if error.tokens else message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _block(kind: Kind, text: str) -> Json:
@@ -110,6 +112,8 @@ class MessagesShape(Shape):
     def _stop(self) -> Json:
         [choice] = self.answer.choices
         reason = "stop_sequence" if choice.stops.matched else _STOP_REASONS[choice.finish or "stop"]
+        if choice.finish == "length" and choice.may_fill_context:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": choice.stops.matched}
 
     def _usage(self) -> Json:

@@ -1,112 +1,47 @@
 """The body of Anthropic's messages."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from transom_router.apis.anthropic.blocks import (
+    Blocks,
+    HostedResultBlock,
+    Shown,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    show_all,
+)
+from transom_router.apis.anthropic.tools import SchemaTool, Tool, ToolMode
 from transom_router.errors import ApiError
 from transom_router.request.answer_format import ResponseFormat
 from transom_router.request.base import Body, Json, Unsupported, validate
 from transom_router.request.chat import ChatBody
 from transom_router.request.messages import forget_reasoning
-from transom_router.request.options import Options, Stops, Thinking
-from transom_router.request.parts import MediaPart, image_part, on_new_lines, simplest, text_as_list
-from transom_router.request.tools import (
-    Callers,
-    Schema,
-    ToolChoice,
-    ToolName,
-    WithinToolLimits,
-    with_note,
-)
+from transom_router.request.options import Options, Stops
+from transom_router.request.parts import text_as_list
+from transom_router.request.thinking import Thinking
+from transom_router.request.toolbox import Toolbox
+from transom_router.request.tools import WithinToolLimits
 
-# Claude Code's first system block. It changes with each request, and would defeat the cache.
-# Gateways join it to the blocks that follow.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*(?:;|(?=\s|\Z)))+ *(?:\r?\n)?")
-
-
-class TextBlock(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ImageSource(Body):
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class ImageBlock(Body):
-    unsupported: ClassVar[Unsupported] = {"transformations": ({}, {"oversized_image": "downsize"})}
-
-    type: Literal["image"]
-    source: ImageSource
-
-
-class TextSource(Body):
-    type: Literal["text"]
-    data: str
-
-
-def _require_text(source: Any) -> Any:
-    if isinstance(source, dict) and source.get("type") != "text":
-        raise ValueError("only documents of plain text are supported, and not PDFs")
-    return source
-
-
-class DocumentBlock(Body):
-    unsupported: ClassVar[Unsupported] = {"citations": ({}, {"enabled": False})}
-
-    type: Literal["document"]
-    source: Annotated[TextSource, BeforeValidator(_require_text)]
-    title: str = ""
-    context: str = ""
-
-
-class ToolReferenceBlock(Body):
-    type: Literal["tool_reference"]
-    tool_name: str
-
-
-_Shown = TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock
-_ShownBlocks = Annotated[list[Annotated[_Shown, Field(discriminator="type")]], Field(fail_fast=True)]
-
-
-class ThinkingBlock(Body):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Body):
-    unsupported: ClassVar[Unsupported] = {"toolset_name": ()}
-
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json = {}
-
-
-class ToolResultBlock(Body):
-    unsupported: ClassVar[Unsupported] = {"toolset_name": ()}
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[_ShownBlocks, text_as_list("text", _ShownBlocks)] = []
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-
-_Block = Annotated[_Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-_Blocks = Annotated[list[_Block], Field(fail_fast=True)]
 _Texts = Annotated[list[TextBlock], Field(fail_fast=True)]
+
+
+class OutputConfig(Body):
+    unsupported: ClassVar[Unsupported] = {"task_budget": ()}
+
+    format: ResponseFormat | None = None
+    effort: str | None = Field(default=None, max_length=32)
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, text_as_list("text", _Blocks)] = []
+    content: Annotated[Blocks, text_as_list("text", Blocks)] = []
     clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: OutputConfig = OutputConfig()
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -117,87 +52,39 @@ class Turn(Body):
             raise ValueError("only a system message can have clear_at")
         return self
 
-    def translate(self, name: str) -> Iterator[Json]:
-        """Tool results become messages of their own, before whatever else the turn holds."""
-        shown, thoughts, calls = dict[str, _Shown](), list[str](), list[Json]()
-        for index, block in enumerate(self.content):
-            place = f"{name}.content.{index}"
-            if isinstance(block, _Shown):
-                shown[place] = block
-            elif self.role != ("user" if isinstance(block, ToolResultBlock) else "assistant"):
-                raise ApiError(400, f"{place}: the {self.role} cannot send a {block.type} block", param=place)
-            elif isinstance(block, ToolResultBlock):
-                content = _content({f"{place}.content.{i}": part for i, part in enumerate(block.content)})
-                result = on_new_lines("Error:" if block.is_error or block.status == "failed" else [], content)
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
-            elif isinstance(block, ThinkingBlock):
-                thoughts.append(block.thinking)
-            else:
-                calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
-        parts = _content(shown)
-        if self.role == "assistant":
+    def translate(self, name: str, toolbox: Toolbox) -> Iterator[Json]:
+        """Results become messages: before the rest of a user's turn, and within an assistant's."""
+        shown, thoughts, calls = dict[str, Shown](), list[str](), list[Json]()
+
+        def rest() -> Json:
+            parts = show_all(shown, toolbox)
+            if self.role != "assistant":
+                return {"role": self.role, "content": parts}
             is_text = isinstance(parts, list) and all(isinstance(part, str) for part in parts)
             said = "".join(map(str, parts)) if is_text else parts
-            yield {"role": self.role, "content": said, "reasoning": "".join(thoughts), "tool_calls": calls}
-        elif shown or (self.role == "user" and not self.content):
-            yield {"role": self.role, "content": parts}
+            return {"role": self.role, "content": said, "reasoning": "".join(thoughts), "tool_calls": calls}
 
-
-def _content(blocks: dict[str, _Shown]) -> str | list[str | MediaPart]:
-    """By their places. Templates know no documents or references, so these get lines of their own."""
-    runs: list[list[str | MediaPart]] = [[]]
-    for place, block in blocks.items():
-        if isinstance(block, TextBlock | ImageBlock):
-            runs[-1].append(_part(block, place))
-        else:
-            runs += [[_part(block, place)], []]
-    return on_new_lines(*runs)
-
-
-def _part(block: _Shown, place: str) -> str | MediaPart:
-    match block:
-        case ImageBlock(source=source):
-            return image_part(source.url if source.type == "url" else f"data:;base64,{source.data}", place)
-        case DocumentBlock():
-            return "\n".join(filter(None, (block.title, block.context, block.source.data)))
-        case ToolReferenceBlock():
-            return block.tool_name
-    return block.text
-
-
-class CustomTool(Body):
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: Schema
-    strict: bool | None = None
-    input_examples: list[Json] = Field([], fail_fast=True)
-    allowed_callers: Callers = ["direct"]
-
-    def translate(self) -> Json:
-        named = self.model_dump(include={"name", "description", "strict"})
-        if self.input_examples:
-            named["description"] = with_note(self.description or "", "Example inputs", self.input_examples)
-        return {"type": "function", "function": named | {"parameters": self.input_schema}}
-
-
-class ToolMode(Body):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    def translate(self) -> ToolChoice:
-        if self.type == "tool":
-            return ToolChoice("required", (self.name,), is_single=True)
-        return ToolChoice(
-            "required" if self.type == "any" else self.type, None, self.disable_parallel_tool_use
-        )
-
-
-class OutputConfig(Body):
-    unsupported: ClassVar[Unsupported] = {"task_budget": ()}
-
-    format: ResponseFormat | None = None
+        for index, block in enumerate(self.content):
+            place = f"{name}.content.{index}"
+            if isinstance(block, Shown):
+                shown[place] = block
+            elif self.role != ("user" if block.type == "tool_result" else "assistant"):
+                raise ApiError(400, f"{place}: the {self.role} cannot send a {block.type} block", param=place)
+            elif isinstance(block, ToolResultBlock | HostedResultBlock):
+                if calls:
+                    yield rest()
+                    shown, thoughts, calls = {}, [], []
+                yield {
+                    "role": "tool",
+                    "tool_call_id": block.tool_use_id,
+                    "content": block.result(place, toolbox),
+                }
+            elif isinstance(block, ThinkingBlock):
+                thoughts.append(block.thinking)
+            elif isinstance(block, ToolUseBlock):
+                calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
+        if shown or thoughts or calls or (self.role != "system" and not self.content):
+            yield rest()
 
 
 class KeptThinking(Body):
@@ -226,15 +113,15 @@ class ContextManagement(Body):
 
 
 class _Translated(ChatBody):
-    fits_answer_to_context: ClassVar[bool] = True  # clients must name a max_tokens, and name a huge one
+    may_only_read: ClassVar[bool] = True  # a max_tokens of 0 fills the cache
 
 
 class MessagesBody(Options):
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: Annotated[_Texts, text_as_list("text", _Texts)] = []
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = []
-    tools: Annotated[list[CustomTool], WithinToolLimits] = []
+    tools: Annotated[list[Tool], WithinToolLimits] = []
     tool_choice: ToolMode = ToolMode()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -242,34 +129,46 @@ class MessagesBody(Options):
     context_management: ContextManagement = ContextManagement()
 
     def translate(self) -> ChatBody:
-        messages = self._messages()
+        toolbox = self._toolbox()
+        messages = self._messages(toolbox)
+        efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
         last = messages[-1]
+        is_begun = last["role"] == "assistant" and bool(last["content"] or last["reasoning"])
         fields = {
             "messages": messages,
-            "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
+            "continue_final_message": is_begun and not last["tool_calls"],
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "tools": [tool.translate() for tool in self.tools],
             "tool_choice": self.tool_choice.translate(),
             "thinking": self.thinking,
+            "reasoning_effort": next(filter(None, reversed(efforts)), None),
             "response_format": self.output_config.format or self.output_format,
         }
-        chat = validate(_Translated, self.options() | fields)
+        chat = validate(_Translated, self.options() | fields, toolbox)
         for edit in self.context_management.edits:
             if edit.keep != "all" and edit.keep.type != "all":
                 forget_reasoning(chat.messages, edit.keep.value)
         return chat
 
-    def _messages(self) -> list[Json]:
-        texts = (_BILLING_HEADER.sub("", block.text) for block in self.system)
-        system = list[str | MediaPart](filter(None, texts))
-        messages: list[Json] = [{"role": "system", "content": simplest(system)}] if system else []
+    def _toolbox(self) -> Toolbox:
+        """No search for tools runs here. If one is asked for, the model is shown all that it could find."""
+        toolbox, defers = Toolbox(), not any(tool.type.startswith("tool_search") for tool in self.tools)
+        for tool in self.tools:
+            if isinstance(tool, SchemaTool):
+                toolbox.offer(tool.translate(), is_deferred=defers and tool.defer_loading)
+            elif not tool.type.startswith("tool_search"):
+                toolbox.offer(tool)
+        return toolbox
+
+    def _messages(self, toolbox: Toolbox) -> list[Json]:
+        system = [block.text for block in self.system if block.text]
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         last_asked = max(
             (number for number, turn in enumerate(self.messages) if turn.role == "user"), default=0
         )
         for number, turn in enumerate(self.messages):
             if turn.clear_at == "never" or number >= last_asked:
-                messages += turn.translate(f"messages.{number}")
+                messages += turn.translate(f"messages.{number}", toolbox)
         if not messages:
             raise ApiError(400, "messages: none has any content", param="messages")
         return messages

@@ -97,6 +97,10 @@ class Shape(ABC):
         """Events that add nothing to the answer. Without any, a silent stream gets a comment."""
         return []
 
+    def streams(self, error: ApiError) -> bool:
+        """Whether a stream that has not begun should begin, to report this as an event."""
+        return False
+
     def refusal(self, error: ApiError) -> Json:
         return error.body()
 

@@ -71,6 +71,7 @@ class ChatShape(_Choices):
     def __init__(self, answer: Answer, body: ChatBody, vocabulary: Vocabulary) -> None:
         super().__init__(answer, body, "chatcmpl-", "chat.completion" + ".chunk" * body.stream)
         self._body, self._vocabulary, self._calls = body, vocabulary, Counter[int]()
+        self._forms: dict[int, tuple[str, str]] = {}  # of each choice's last call
         self._has_logprobs = body.output_logprobs is not None
 
     def events(self, deltas: Sequence[Delta]) -> list[Json]:
@@ -87,11 +88,16 @@ class ChatShape(_Choices):
         for kind, text in delta.pieces:
             if kind == "call":
                 self._calls[delta.choice] += 1
-                function = {"name": text, "arguments": ""}
-                calls.append({"id": new_id("call_"), "type": "function", "function": function})
+                custom = self.answer.choices[delta.choice].custom_inputs
+                is_custom = custom and text in custom.names
+                form, field = self._forms[delta.choice] = (
+                    ("custom", "input") if is_custom else ("function", "arguments")
+                )
+                calls.append({"id": new_id("call_"), "type": form, form: {"name": text, field: ""}})
             elif kind == "arguments":
-                calls = calls or [{"function": {}}]
-                calls[-1]["function"]["arguments"] = text
+                form, field = self._forms[delta.choice]
+                calls = calls or [{form: {}}]
+                calls[-1][form][field] = text
             else:
                 name = "content" if kind == "text" else "reasoning_content"
                 message[name] = message.get(name, "") + text

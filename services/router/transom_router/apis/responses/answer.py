@@ -4,14 +4,22 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from transom_router.apis.common.shape import Answer, Shape, new_id
-from transom_router.apis.responses.body import ResponsesBody, pack_reasoning
-from transom_router.errors import ApiError
+from transom_router.apis.responses.body import ResponsesBody
+from transom_router.apis.responses.items import pack_reasoning
+from transom_router.errors import ApiError, Overflow
 from transom_router.formats.pieces import Kind, Piece
 from transom_router.generation.choice import Delta
 from transom_router.request.base import Json
+from transom_router.request.messages import read_arguments
 
-_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
-_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+# For each type of item: its id's prefix, the name of its text's events, and that text's field.
+_FORMS = {
+    "message": ("msg_", "output_text", "text"),
+    "reasoning": ("rs_", "reasoning_text", "text"),
+    "function_call": ("fc_", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc_", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc_", "", "arguments"),
+}
 
 
 def _failure_code(error: ApiError) -> str:
@@ -24,25 +32,37 @@ def _failure_code(error: ApiError) -> str:
 
 
 class _Item:
-    def __init__(self, kind: Kind, names: Json, index: int) -> None:
-        self.kind, self.names, self.texts = kind, names, list[str]()
-        self._id, self._call_id = new_id(_PREFIXES[kind]), new_id("call_")
-        self.place: Json = {"item_id": self._id, "output_index": index}
-        self.place |= {} if kind == "call" else {"content_index": 0}
+    def __init__(self, kind: Kind, head: Json, index: int, *, is_summarised: bool) -> None:
+        """A summary is the reasoning itself. Codex shows no other."""
+        self.kind, self.head, self.texts = kind, head, list[str]()
+        prefix, self.stream, self.field = _FORMS[head["type"]]
+        self._id, self._call_id = new_id(prefix), new_id("call_")
+        place: Json = {"item_id": self._id, "output_index": index}
+        self.place = place | ({} if kind == "call" else {"content_index": 0})
+        self.summary_place = place | {"summary_index": 0} if is_summarised and kind == "reasoning" else {}
         self.extras: Json = {"logprobs": []} if kind == "text" else {}
 
     def part(self) -> Json:
-        part: Json = {"type": _STREAMS[self.kind], "text": "".join(self.texts)}
+        part: Json = {"type": self.stream, "text": "".join(self.texts)}
         return part | ({"annotations": [], "logprobs": []} if self.kind == "text" else {})
 
+    def summary(self) -> Json:
+        return {"type": "summary_text", "text": "".join(self.texts)}
+
     def describe(self, status: str) -> Json:
-        item, content = {"id": self._id, "status": status}, [self.part()] if self.texts else []
+        item, content = {"id": self._id, "status": status} | self.head, [self.part()] if self.texts else []
         if self.kind == "call":
-            call = {"call_id": self._call_id, **self.names, "arguments": "".join(self.texts)}
-            return item | {"type": "function_call"} | call
+            text = "".join(self.texts)
+            return item | {
+                "call_id": self._call_id,
+                self.field: text if self.stream else read_arguments(text),
+            }
         if self.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": content}
-        return item | {"type": "message", "role": "assistant", "content": content}
+            return item | {
+                "summary": [self.summary()] if content and self.summary_place else [],
+                "content": content,
+            }
+        return item | {"role": "assistant", "content": content}
 
 
 class ResponsesShape(Shape):
@@ -65,8 +85,8 @@ class ResponsesShape(Shape):
         """Codex's idle timer ignores comments, and other clients refuse events that they do not know."""
         if not self.answer.choices:
             return []  # the first event repeats the request, which is not yet read
-        if self._open:
-            return [self._delta(self._open, "")]
+        if self._open and self._open.stream:
+            return list(self._deltas(self._open, ""))
         return self._begin() or [self._event("in_progress", response=self._response("in_progress"))]
 
     def closing(self) -> list[Json]:
@@ -84,6 +104,10 @@ class ResponsesShape(Shape):
         }
         return [*events, self._event(status, response=response | {"kv_report": answer.kv_report()})]
 
+    def streams(self, error: ApiError) -> bool:
+        """Codex takes a 400 for a mistake of its own, and compacts only on this event."""
+        return isinstance(error, Overflow)
+
     def failure(self, error: ApiError) -> list[Json]:
         """Some clients look for the first event, and others for the second."""
         opening, reason = self._begin(), {"code": _failure_code(error), "message": str(error)}
@@ -99,36 +123,52 @@ class ResponsesShape(Shape):
         (kind, text), item = piece, self._open
         if item is None or kind == "call" or kind not in ("arguments", item.kind):
             yield from self._close("completed")
-            item = self._open = _Item(kind, self._names(text) if kind == "call" else {}, len(self._done))
+            head = (
+                self._body.call_item(text)
+                if kind == "call"
+                else {"type": "message" if kind == "text" else kind}
+            )
+            is_summarised = self._body.reasoning.summary != "none"
+            item = self._open = _Item(kind, head, len(self._done), is_summarised=is_summarised)
             yield self._event(
                 "output_item.added", output_index=len(self._done), item=item.describe("in_progress")
             )
             if kind == "call":
                 return
             yield self._event("content_part.added", **item.place, part=item.part())
+            if item.summary_place:
+                yield self._event("reasoning_summary_part.added", **item.summary_place, part=item.summary())
         item.texts.append(text)
-        yield self._delta(item, text)
+        yield from self._deltas(item, text)
 
-    def _delta(self, item: _Item, text: str) -> Json:
-        return self._event(f"{_STREAMS[item.kind]}.delta", **item.place, **item.extras, delta=text)
-
-    def _names(self, called: str) -> Json:
-        namespace, function = self._body.functions().get(called, ("", None))
-        return {"namespace": namespace, "name": function.name} if namespace and function else {"name": called}
+    def _deltas(self, item: _Item, text: str) -> Iterator[Json]:
+        if item.stream:
+            yield self._event(f"{item.stream}.delta", **item.place, **item.extras, delta=text)
+        if item.summary_place:
+            yield self._event("reasoning_summary_text.delta", **item.summary_place, delta=text)
 
     def _close(self, status: str) -> Iterator[Json]:
         if (item := self._open) is None:
             return
-        text, described, done = "".join(item.texts), item.describe(status), f"{_STREAMS[item.kind]}.done"
-        if item.kind == "call":
-            yield self._event(done, **item.place, name=item.names["name"], arguments=text)
-        else:
-            yield self._event(done, **item.place, **item.extras, text=text)
+        text, described = "".join(item.texts), item.describe(status)
+        named = {"name": item.head["name"]} if item.head["type"] == "function_call" else {}
+        if item.stream:
+            yield self._event(
+                f"{item.stream}.done", **item.place, **item.extras, **named, **{item.field: text}
+            )
+        if item.kind != "call":
             yield self._event("content_part.done", **item.place, part=item.part())
+        if item.summary_place:
+            yield self._event("reasoning_summary_text.done", **item.summary_place, text=text)
+            yield self._event("reasoning_summary_part.done", **item.summary_place, part=item.summary())
         if item.kind == "reasoning" and "reasoning.encrypted_content" in self._body.include:
             described["encrypted_content"] = pack_reasoning(text)
         yield self._event("output_item.done", output_index=len(self._done), item=described)
         self._done.append(described)
+
+    def _named_choice(self, name: str) -> Json:
+        is_custom = self._body.call_item(name)["type"] == "custom_tool_call"
+        return {"type": "custom" if is_custom else "function", "name": name}
 
     def _event(self, event: str, **fields: object) -> Json:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
@@ -154,7 +194,7 @@ class ResponsesShape(Shape):
             "output": list(self._done),
             "usage": None,
             "store": False,
-            "tools": [tool.model_dump() for tool in body.tools],
-            "tool_choice": {"type": "function", "name": names[0]} if names and is_single else mode,
+            "tools": [tool.model_dump(exclude_unset=tool.type != "function") for tool in body.tools],
+            "tool_choice": self._named_choice(names[0]) if names and is_single else mode,
             **{name: getattr(body, name) for name in echoed},
         }
