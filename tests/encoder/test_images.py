@@ -202,9 +202,38 @@ def test_other_formats_are_refused(data):
         Picture(Blob(data), FileLimits())
 
 
-def test_a_picture_that_is_cut_short_is_refused():
+@pytest.mark.parametrize(
+    ("format", "mode"), [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGB"), ("WEBP", "RGB")]
+)
+def test_a_picture_that_lacks_much_is_refused(format, mode):
+    data = image_file(Image.fromarray(picture(400, 200)).convert(mode), format)
     with pytest.raises(MediaError, match="cut short"):
-        read(image_file(picture(200, 200), "JPEG")[:-1000])
+        read(data[: len(data) * 3 // 4])
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end(progressive):
+    data = image_file(picture(200, 400), "JPEG", progressive=progressive, exif=exif(6))
+    assert np.array_equal(read(data[:-2]), read(data))
+    assert_shows(data[:-100], read(data), "JPEG")
+
+
+UNPACKS_TO_2_MIB = zlib.compress(bytes(2 << 20))
+UNREADABLE_METADATA = {
+    "large profile": chunk(b"iCCP", b"screen\0\0" + UNPACKS_TO_2_MIB),
+    "large text": chunk(b"zTXt", b"workflow\0\0" + UNPACKS_TO_2_MIB),
+    "large XMP": chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + UNPACKS_TO_2_MIB),
+    "bad checksum": chunk(b"tEXt", b"Software\0scanner")[:-4] + bytes(4),
+    "too short": chunk(b"pHYs", b"\1"),
+    "named like a setting": chunk(b"tEXt", b"interlace\0no"),
+}
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before", "after"])
+@pytest.mark.parametrize("kind", UNREADABLE_METADATA)
+def test_a_png_is_shown_in_spite_of_its_metadata(kind, place):
+    data = image_file(Image.fromarray(STORED[6]).quantize(), exif=exif(6), transparency=0)
+    assert_shows(data[:place] + UNREADABLE_METADATA[kind] + data[place:], read(data))
 
 
 @pytest.mark.parametrize("format", FORMATS)

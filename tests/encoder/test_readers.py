@@ -17,7 +17,7 @@ from PIL import Image
 
 from benchmarks.stack import wait_for
 from tests.encoder.samples import SOUND_FORMATS, clip, image_file, picture, sound_file, tone, video_file
-from tests.encoder.test_images import FORMATS
+from tests.encoder.test_images import FORMATS, UNREADABLE_METADATA
 from tests.encoder.test_videos import KINDS, everything, load, sample
 from transom.errors import MediaError, SetupError
 from transom_encoder.files.blob import Blob
@@ -67,6 +67,21 @@ def test_confinement_changes_no_picture(run, readers, format):
         assert np.array_equal(run(read_picture(readers, data)), Picture(Blob(data), FileLimits()).decode())
         checked += 1
     assert checked >= 3
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "GIF", "WEBP"])
+def test_a_picture_that_is_cut_short_is_refused_on_opening(run, readers, format):
+    data = image_file(picture(200, 200), format)
+    assert run(readers.open_picture(Blob(data + b"trailer"))).height == 200
+    assert not run(readers.open_picture(Blob(data))).seems_cut
+    with pytest.raises(MediaError, match="cut short"):
+        run(readers.open_picture(Blob(data[: len(data) // 2])))
+
+
+def test_a_confined_reader_mends_a_picture(run, readers):
+    png, jpeg = image_file(PIXELS), image_file(PIXELS, "JPEG")
+    for data, whole in [(png[:33] + UNREADABLE_METADATA["large text"] + png[33:], png), (jpeg[:-2], jpeg)]:
+        assert np.array_equal(run(read_picture(readers, data)), Picture(Blob(whole), FileLimits()).decode())
 
 
 @pytest.mark.parametrize("kind", KINDS)

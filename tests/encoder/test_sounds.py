@@ -86,6 +86,12 @@ def test_a_streamed_wav_header_has_no_length(size):
     np.testing.assert_allclose(read(bytes(data), max_duration=2)[0], tone(1, 8000), atol=1e-4)
 
 
+@pytest.mark.parametrize("format", ["wav", "flac", "mp3"])
+def test_a_tag_may_stand_before_a_file(format):
+    data, tag = sound_file(STEREO, 48000, format), b"ID3\3\0\0\0\0\1\2" + bytes(130)
+    assert np.array_equal(read(tag + data)[0], read(data)[0])
+
+
 @pytest.mark.parametrize("format", ["mp3", "flac", "m4a"])
 def test_cover_art_is_neither_sound_nor_video(format):
     data = sound_file(STEREO, 48000, format, cover=picture(32, 32))

@@ -28,6 +28,7 @@ def open_container(blob: Blob, expected: str) -> InputContainer:
         # Opening decodes a little of every stream, and a limit on pixels does not reach those that a
         # container declares late. So no picture is decoded here.
         "codec_whitelist": sound_decoders(),
+        "skip_initial_bytes": str(_tag_before_wav(blob)),
     }
     try:
         return av.open(
@@ -35,6 +36,14 @@ def open_container(blob: Blob, expected: str) -> InputContainer:
         )
     except Exception as error:
         raise MediaError(f"it is not a readable {expected}") from error
+
+
+def _tag_before_wav(blob: Blob) -> int:
+    """The size of an ID3 tag that a tagger has put there as if it were an MP3. FFmpeg fails on it."""
+    file = blob.open()
+    header = file.read(10)
+    size = file.seek(10 + sum(byte << 7 * place for place, byte in enumerate(reversed(header[6:]))))
+    return size if header.startswith(b"ID3") and file.read(4) == b"RIFF" else 0
 
 
 def _refuse(url: str, flags: int, options: dict[str, str]) -> NoReturn:

@@ -26,6 +26,7 @@ _Side = Annotated[int, Meta(gt=0)]
 class PictureFound(Struct, tag=True):
     height: _Side
     width: _Side
+    seems_cut: bool = False
 
 
 class VideoFound(Struct, tag=True):

@@ -1,9 +1,9 @@
 """A still picture, as upright RGB on a white background."""
 
 import io
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TypeVar
 
 import numpy as np
 import pillow_heif
@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageCms, TiffImagePlugin, UnidentifiedImageErr
 from transom.errors import MediaError
 from transom_encoder.files.blob import Blob
 from transom_encoder.files.limits import FileLimits
+from transom_encoder.files.mending import mended, png_exif
 from transom_encoder.files.refusals import check_pixels, refusing
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -29,45 +30,48 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+_T = TypeVar("_T")
+
 
 class Picture:
     """Making one reads only headers. Of an animation or a set of pages, it is the first."""
 
     def __init__(self, blob: Blob, limits: FileLimits) -> None:
-        self._blob, self._limits = blob, limits
-        with self._opened() as image:
-            width, height = image.size
-            check_pixels(width, height, limits)
-            orientation = _orientation(image, blob)
-            self._turn = _UPRIGHT.get(orientation)
-            if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow turns it while loading
-                width, height = (
-                    image.tag_v2[ExifTags.Base.ImageWidth],
-                    image.tag_v2[ExifTags.Base.ImageLength],
-                )
-                self._turn = None
-        self.height, self.width = (width, height) if orientation >= 5 else (height, width)
+        self._blob, self._limits, self._is_mended = blob, limits, False
+        self.height, self.width, self._turn = self._read(self._measure)
 
     def decode(self) -> NDArray[np.uint8]:
         """[height, width, 3]"""
-        with self._opened() as image:
-            rgb = _on_white(image)
-            if self._turn is not None:
-                rgb = rgb.transpose(self._turn)
-            if rgb.size != (self.width, self.height):
-                raise MediaError("the image is damaged: its size is not the one in its header")
-            return np.array(rgb)
+        return self._read(self._pixels)
 
-    @contextmanager
-    def _opened(self) -> Iterator[Image.Image]:
+    def _measure(self, image: Image.Image) -> tuple[int, int, Image.Transpose | None]:
+        width, height = image.size
+        check_pixels(width, height, self._limits)
+        orientation = _orientation(image, self._blob)
+        turn = _UPRIGHT.get(orientation)
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow turns it while loading
+            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+            turn = None
+        return (width, height, turn) if orientation >= 5 else (height, width, turn)
+
+    def _pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        rgb = _on_white(image)
+        if self._is_mended and image.format in ("JPEG", "MPO") and _ends_in_grey(image):
+            raise MediaError("the image is cut short: a tenth or more is missing")
+        if self._turn is not None:
+            rgb = rgb.transpose(self._turn)
+        if rgb.size != (self.width, self.height):
+            raise MediaError("the image is damaged: its size is not the one in its header")
+        return np.array(rgb)
+
+    def _read(self, use: Callable[[Image.Image], _T]) -> _T:
         most = self._limits.max_pixels
         # Pillow's own guard stays on, since it covers what a plugin allocates while opening a file.
         if Image.MAX_IMAGE_PIXELS is not None:
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, most)
         with refusing("the image is damaged or cut short"):
             try:
-                with _open(self._blob) as image:
-                    yield image
+                return self._read_or_mend(use)
             except Image.DecompressionBombError:
                 raise MediaError(f"the image has more than the limit of {most:,} pixels") from None
             except UnidentifiedImageError:
@@ -75,42 +79,37 @@ class Picture:
                     "it is not a readable JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC image"
                 ) from None
 
-
-def _open(blob: Blob) -> Image.Image:
-    try:
-        return Image.open(blob.open(), formats=_FORMATS)
-    except (OSError, ValueError, RuntimeError):
-        if blob.open().read(12)[4:] != b"ftypavif":
+    def _read_or_mend(self, use: Callable[[Image.Image], _T]) -> _T:
+        try:
+            with closing(Image.open(self._blob.open(), formats=_FORMATS)) as image:
+                return use(image)
+        except (MediaError, MemoryError, Image.DecompressionBombError):
             raise
-    # Bad EXIF fails an AVIF, whose rotation is stored elsewhere. An item of unknown type is passed over.
-    return Image.open(io.BytesIO(blob.open().read().replace(b"Exif", b"skip", 1)), formats=["AVIF"])
+        except Exception:
+            if (data := mended(self._blob)) is None:
+                raise
+        self._is_mended = True
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            check_pixels(*image.size, self._limits)
+            return use(image)
+
+
+def _ends_in_grey(image: Image.Image) -> bool:
+    bottom = np.asarray(image.crop((0, image.height * 9 // 10, *image.size)))
+    return bool(bottom.min() >= 127 and bottom.max() <= 128)
 
 
 def _orientation(image: Image.Image, blob: Blob) -> int:
     if image.format == "HEIF":
         return 1  # libheif applies the container's rotation, which the EXIF only repeats
     with suppress(Exception):  # a picture is of use without its metadata
-        if image.format == "PNG" and "exif" not in image.info and (exif := _late_exif(blob)):
+        if image.format == "PNG" and "exif" not in image.info and (exif := png_exif(blob)):
             image.info["exif"] = exif
         # The PNG plugin's own method would decode the pixels, to see what follows them.
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         if value in _UPRIGHT:
             return int(value)
     return 1
-
-
-def _late_exif(blob: Blob) -> bytes | None:
-    """A PNG may keep its EXIF after its pixels."""
-    file = blob.open()
-    file.seek(8)
-    while len(header := file.read(8)) == 8:
-        length, kind = struct.unpack(">I4s", header)
-        if kind == b"eXIf":
-            return file.read(min(length, blob.size))
-        if kind == b"IEND":
-            break
-        file.seek(length + 4, io.SEEK_CUR)
-    return None
 
 
 def _on_white(image: Image.Image) -> Image.Image:

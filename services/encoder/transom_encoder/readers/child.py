@@ -18,6 +18,7 @@ from transom_encoder.files.container import sound_decoders
 from transom_encoder.files.findings import PictureFound, SoundFound
 from transom_encoder.files.image import Picture
 from transom_encoder.files.limits import FileLimits
+from transom_encoder.files.mending import lacks_its_end
 from transom_encoder.files.sound import Sound, has_packets
 from transom_encoder.files.video import Video, index_video
 from transom_encoder.readers import confine
@@ -43,9 +44,11 @@ _LATE_IMPORTS = ("PIL.ImageColor", "numpy.ma", "av.subtitles.codeccontext", "av.
 
 def _do(job: Job, files: list[Blob], limits: FileLimits) -> Struct | NDArray[np.uint8]:
     match job:
-        case OpenPicture():
+        case OpenPicture(checks_pixels):
             picture = Picture(files[0], limits)
-            return PictureFound(picture.height, picture.width)
+            if checks_pixels:
+                picture.decode()
+            return PictureFound(picture.height, picture.width, lacks_its_end(files[0]))
         case DecodePicture():
             return Picture(files[0], limits).decode()
         case OpenVideo():

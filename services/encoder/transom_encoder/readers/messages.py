@@ -23,7 +23,7 @@ class Setup(Struct):
 
 # Each job comes with the user's file. Those for video and sound have a second one, for what it yields.
 class OpenPicture(Struct, tag=True):
-    pass
+    checks_pixels: bool = False
 
 
 class DecodePicture(Struct, tag=True):

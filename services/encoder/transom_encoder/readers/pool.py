@@ -61,6 +61,8 @@ class Readers:
     async def open_picture(self, blob: Blob) -> PictureFound:
         found: PictureFound = await self._ask(self._headers, OpenPicture(), [blob], PictureFound)
         check_pixels(found.width, found.height, self._limits)
+        if found.seems_cut:  # find out now, while the router can still leave the file out
+            await self._ask(self._pixels, OpenPicture(checks_pixels=True), [blob], PictureFound)
         return found
 
     async def open_video(self, blob: Blob) -> Outline:
