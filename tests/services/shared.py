@@ -45,7 +45,8 @@ def agent_server(tmp_path_factory):
         agent_mimo.overfit(tmp_path_factory.mktemp("overfitted")),
         tmp_path_factory.mktemp("store"),
     )
-    with running(folder, *SMALL, "--kv-memory=32MiB", f"--store={store}") as server:
+    flags = ("--model-alias=gpt-4o-mini", "--model-alias=claude-*", "--allow-origin=http://LocalHost:5173/")
+    with running(folder, *SMALL, "--kv-memory=32MiB", f"--store={store}", *flags) as server:
         yield server
 
 

@@ -281,15 +281,18 @@ def test_a_call_that_is_cut_short_ends_with_length_and_can_be_sent_back(server, 
 def test_what_is_not_supported_is_named_in_each_apis_own_shape(server, extra):
     with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
         respond(server, extra, previous_response_id="resp_1")
-    with pytest.raises(openai.BadRequestError, match=r"tools\.0\.type"):
-        respond(server, extra, tools=[{"type": "web_search"}])
+    with pytest.raises(openai.BadRequestError, match="'web_search', which this server cannot run"):
+        respond(
+            server,
+            extra,
+            tools=[*RESPONSES_TOOLS, {"type": "web_search"}],
+            tool_choice={"type": "web_search"},
+        )
     with pytest.raises(openai.BadRequestError, match="'other' is not in tools"):
         chat(server, extra, tool_choice={"type": "function", "function": {"name": "other"}})
-    with pytest.raises(anthropic.BadRequestError, match=r"tools\.0\.type") as refusal:
-        message(server, extra, tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    with pytest.raises(anthropic.BadRequestError, match=r"tools\.0: 'costum' is not the type") as refusal:
+        message(server, extra, tools=[ANTHROPIC_TOOLS[0] | {"type": "costum"}])
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == (
         "error",
         "invalid_request_error",
     )
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
-        message(server, extra, system="x" * 5000)

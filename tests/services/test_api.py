@@ -149,9 +149,9 @@ def test_a_client_that_leaves_while_uploading_counts_as_cancelled(server):
         (b"[" * 100_000, 400, "deeper than 200"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": "hi", "temperature": NaN}', 400, "temperature"),
-        (b" " * (9 << 20), 413, "8 MiB"),
+        (b" " * (65 << 20), 413, "64 MiB"),
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served"),
-        ({"prompt": "x" * 4096}, 400, "4096 tokens; the prompt has 4096"),
+        ({"prompt": "x" * 4096}, 400, "4096 tokens. However, the prompt has 4096"),
         ({"prompt": "x" * 2_000_000}, 400, "maximum context"),
         ({"max_tokens": 4095}, 400, "max_tokens asks for 4095"),
         ({"prompt": ""}, 400, "empty"),
@@ -165,7 +165,7 @@ def test_a_client_that_leaves_while_uploading_counts_as_cancelled(server):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens"),
         ({"seed": 2**70}, 400, "seed"),
-        ({"guided_choice": ["a"]}, 400, "guided_choice is not supported"),
+        ({"bad_words": ["a"]}, 400, "bad_words is not supported"),
         ({"max_completion_tokens": 4095}, 400, "asks for 4095"),
         ({"messages": [{}] * 40_000}, 400, "messages: at most"),
         ({"suffix": "}"}, 400, "suffix is not supported"),
@@ -182,14 +182,12 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(server, body, status, cause):
 
 
 def test_the_official_client_reads_errors(server):
-    with pytest.raises(openai.BadRequestError, match="takes no image") as refusal:
-        chat(
-            server, messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
-        )
+    with pytest.raises(openai.BadRequestError, match="the type 'picture' is not known") as refusal:
+        chat(server, messages=[{"role": "user", "content": [{"type": "picture"}]}])
     assert refusal.value.param == "messages.0.content.0"
     with pytest.raises(openai.BadRequestError, match="user message needs content"):
         chat(server, messages=[{"role": "user", "text": "hello"}])
-    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings: text embeddings are not served"):
         server.client.embeddings.create(model=server.model, input="hi")
 
 

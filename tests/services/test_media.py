@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import time
 from base64 import encodebytes
@@ -194,6 +195,14 @@ def test_unusable_media_get_a_400_that_names_the_item_and_the_cause(server, bad,
     with pytest.raises(openai.BadRequestError, match=f"messages.0.content.2: .*{cause}") as refusal:
         server.chat([text("Hi"), part("image", new_image()), bad()])
     assert (refusal.value.param, refusal.value.code) == ("messages.0.content.2", "invalid_media")
+    # In a tool's result it gives its place to a note, and the image beside it is still seen.
+    content = [part("image", new_image()), bad()]
+    messages = [{"role": "user", "content": "Look"}, {"role": "tool", "content": content}]
+    tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert re.search(rf"<\|image_pad\|>.*\n\[An? \w+ was left out: .*{cause}", prompt)
+    answer = server.client.chat.completions.create(model=server.model, messages=messages, max_tokens=1)
+    assert answer.usage.prompt_tokens == len(tokens)
 
 
 def test_private_addresses_too_many_items_and_strangers_are_refused(server):

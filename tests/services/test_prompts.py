@@ -93,7 +93,12 @@ HEADER = "x-anthropic-billing-header: cc_version=9.9; cch=a1;"
     ],
 )
 def test_only_the_billing_header_is_left_out_of_a_system_prompt(assert_prompt, system):
-    assert_prompt(MESSAGES, {"system": system}, [said("system", RULES), HI])
+    for path, fields in (
+        (MESSAGES, {"system": system}),
+        (CHAT, {"messages": [said("system", system), HI]}),
+        (RESPONSES, {"input": [said("developer", system), HI]}),
+    ):
+        assert_prompt(path, fields, [said("system", RULES), HI])
 
 
 def test_a_request_with_tools_gets_the_template_for_tools(assert_prompt):
@@ -231,12 +236,11 @@ def block(**fields):
         *((path, {"extra_key": "a"}) for path in PATHS),
         *((path, {"stop": ["a"]}) for path in (MESSAGES, RESPONSES)),
         *((path, {"response_format": {"type": "json_object"}}) for path in (MESSAGES, RESPONSES)),
-        *((CHAT, fields) for fields in ({"system": "a"}, {"verbosity": "low"}, {"add_special_tokens": True})),
+        *((CHAT, fields) for fields in ({"system": "a"}, {"add_special_tokens": True})),
         (COMPLETIONS, {"messages": [HI]}),
         (MESSAGES, {"resumption": {"type": "enabled"}}),
         (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
-        (RESPONSES, {"truncation": "auto"}),
         (RESPONSES, {"max_tokens": 1}),
     ],
 )
@@ -252,11 +256,6 @@ def test_a_field_that_would_change_the_answer_is_refused_by_name(server, path, f
         (CHAT, block(type="video_url", video_url={"url": "data:,a", "max_frames": 2}), "max_frames"),
         (MESSAGES, {"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "task_budget"),
         (MESSAGES, block(type="tool_result", tool_use_id="a", status="running"), "status"),
-        (
-            MESSAGES,
-            block(type="document", source={"type": "text", "data": "a"}, citations={"enabled": True}),
-            "citations",
-        ),
         (
             MESSAGES,
             block(type="image", source={"type": "base64"}, transformations={"oversized_image": "error"}),
@@ -319,7 +318,7 @@ AGENTS = {
             CHAT,
             {"reasoning_effort": "low", "thinking_token_budget": 9, "verbosity": "medium", "lora_path": None},
         ),
-        (RESPONSES, {"truncation": "disabled", "n": 1, "stop": []}),
+        (RESPONSES, {"truncation": "auto", "n": 1, "stop": []}),
     ],
 )
 def test_agents_defaults_and_values_that_ask_for_nothing_are_accepted(server, path, fields):

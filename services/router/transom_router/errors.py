@@ -39,6 +39,7 @@ class Overflow(ApiError):
         message = f"This model's maximum context length is {context} tokens. However, {cause}"
         super().__init__(400, message, param=param, code="context_length_exceeded")
         self.context, self.tokens = context, tokens
+        self.interrupts = False  # its client compacts only on an answer that is cut short
 
 
 def internal_error() -> ApiError:

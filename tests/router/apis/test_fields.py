@@ -16,29 +16,36 @@ from transom_router.errors import ApiError
 from transom_router.request.base import Body, validate
 from transom_router.request.chat import ChatBody, CompletionBody
 
-# Billing, routing, storage and caching; effort and budgets; and hints that coding agents send by default.
+# Billing, routing, storage and caching; and hints that coding agents send by default.
 HARMLESS = {
     *("user", "metadata", "safety_identifier", "service_tier", "speed", "store", "storage_routing"),
     *("access_programs", "billing_policy", "inference_geo", "user_profile_id", "workspace_id", "betas"),
     *("fallbacks", "fallback_credit_token", "server_timeout_minutes", "diagnostics", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_options"),
-    "max_tool_calls",  # of hosted tools, which are refused
+    *("max_tool_calls", "mcp_servers"),  # of hosted tools, which are left out
+    "truncation",  # a prompt that would need it is refused
     *("StreamOptions.include_obfuscation", "CacheOptions.mode", "CacheOptions.ttl"),
-    *("CacheOptions.comparison_response_id", "Turn.output_config", "OutputConfig.effort"),
-    *("Thinking.budget_tokens", "Thinking.display", "Thinking.block_binding"),
-    *("Reasoning.summary", "Reasoning.generate_summary", "TextOptions.verbosity"),
-    *("CustomTool.defer_loading", "CustomTool.eager_input_streaming", "FunctionTool.defer_loading"),
-    *("SchemaFormat.name", "ResponseFormat.name", "ImageSource.media_type", "TextSource.media_type"),
+    *("CacheOptions.comparison_response_id", "Thinking.display", "Thinking.block_binding"),
+    *("verbosity", "TextOptions.verbosity", "SchemaTool.eager_input_streaming"),
+    *("DocumentBlock.citations", "SearchResultBlock.citations"),  # no answer has any
+    *("SchemaFormat.name", "ResponseFormat.name", "ImageSource.media_type", "AudioPart.format"),
+    # Read by another name.
+    *("Reasoning.generate_summary", "InputFormat.grammar", "ChangedTool.server_name", "ChangedTool.type"),
+    # Of files that are left out.
+    *("ImageSource.file_id", "DocumentSource.file_id", "DocumentSource.url", "AudioPart.file_id"),
+    *("FilePart.file_id", "FilePart.file_url", "FilePart.detail"),
     # Notes on the history.
-    *("TextBlock.citations", "ThinkingBlock.signature", "ThinkingBlock.data", "ToolUseBlock.caller"),
-    *("TextPart.annotations", "TextPart.logprobs", "MessageItem.phase", "CallItem.async", "CallItem.caller"),
-    *("OutputItem.caller", "OutputItem.name", "OutputItem.namespace"),
+    *("TextBlock.citations", "ThinkingBlock.signature", "ThinkingBlock.data", "HostedResultBlock.caller"),
+    *(f"ToolUseBlock.{name}" for name in ("caller", "server_name", "toolset_name")),
+    *(f"CompactionBlock.{name}" for name in ("encrypted_content", "signature", "tool_changes")),
+    *(f"RecordBlock.{name}" for name in ("from", "to", "trigger", "mcp_server_name", "tools")),
+    *("TextPart.annotations", "TextPart.logprobs", "MessageItem.phase", "ToolResultBlock.toolset_name"),
+    *("OutputItem.name", "OutputItem.namespace", "ToolsItem.role"),
     *(
         f"{item}Item.{name}"
-        for item in ("Message", "Reasoning", "Call", "Output")
-        for name in ("id", "status")
+        for item in ("Message", "Reasoning", "Call", "CustomCall", "SearchCall", "Output", "Tools", "Update")
+        for name in ("id", "status", "async", "caller", "execution")
     ),
-    "ImagePart.file_id",  # refused for want of an image_url
     "Message.name",  # the template gets it
 }
 HARMLESS_ANYWHERE = {"cache_control", "prompt_cache_breakpoint"}
@@ -97,7 +104,7 @@ def test_no_field_of_the_clients_is_overlooked(params, body):
 
 
 def test_a_field_that_is_taken_off_the_list_is_found_however_deep(monkeypatch):
-    dropped = {"speed", "TextSource.media_type"}
+    dropped = {"speed", "ImageSource.media_type"}
     monkeypatch.setitem(globals(), "HARMLESS", HARMLESS - dropped)
     assert set(unhandled(beta_messages.MessageCreateParamsStreaming, MessagesBody)) == dropped
 

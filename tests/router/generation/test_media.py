@@ -67,7 +67,7 @@ def test_options_may_stand_beside_the_url_or_within_it():
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
-        ({"type": "file"}, "this one has type 'file'"),
+        ({"type": "text"}, "this one has type 'text'"),
         ({"type": ["image_url"]}, "a part must be"),
         ({"type": "image_url", "image_url": {}}, "needs image_url.url"),
         ({"type": "video_url", "video_url": "http://a", "fps": 0}, "fps must be"),

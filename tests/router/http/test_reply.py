@@ -81,7 +81,7 @@ def test_a_body_that_waits_for_its_lane_is_known_to_be_a_stream(agent_folder):
         (body := Spool(Spools())).append(raw)
         return asyncio.run(intake.is_stream(Order("id", CompletionBody, body, "", 9, None)))
 
-    intake = Intake("model", agent_folder, read_spec(agent_folder))
+    intake = Intake("model", (), agent_folder, read_spec(agent_folder))
     assert is_stream(b'\xef\xbb\xbf{"prompt": "hi", "stream": true}')
     assert is_stream(rb'{"prompt": "\ud83d cut", "stream": true}')
     assert not any(map(is_stream, [b'{"metadata": {"stream": true}}', b"[" * 60_000, b"\xff"]))
@@ -95,7 +95,7 @@ def test_a_body_that_is_read_and_closed_before_its_skim_is_still_a_stream(agent_
 
     (body := Spool(Spools())).append(bytes(70_000))
     order = Order("id", CompletionBody, SimpleNamespace(read=read_too_late), "", 9, None)
-    assert asyncio.run(Intake("model", agent_folder, read_spec(agent_folder)).is_stream(order))
+    assert asyncio.run(Intake("model", (), agent_folder, read_spec(agent_folder)).is_stream(order))
 
 
 def test_a_refusal_reads_the_rest_of_the_body_before_it_ends():

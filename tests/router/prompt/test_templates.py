@@ -126,11 +126,45 @@ def test_a_spelling_that_is_split_among_parts_stays_text(folder, spelling):
         assert model.tokens([{"role": "user", "content": parts(*pieces)}]) == whole
 
 
-def test_a_message_that_the_template_would_leave_out_is_refused(folder):
-    model = Model(folder, turns("{{ m.content if m.role == 'user' or loop.first }}"))
-    system, begun = {"role": "system", "content": "Rules"}, {"role": "assistant", "content": "On"}
-    assert "Rules" in model.text([system, *HI])
-    with pytest.raises(ApiError, match="no system message after the first"):
-        model.tokens([*HI, system])
+def test_a_message_to_continue_that_the_template_leaves_out_is_refused(folder):
+    model = Model(folder, turns("{{ m.content if m.role == 'user' }}"))
     with pytest.raises(ApiError, match="message to be continued"):
-        model.tokens([*HI, begun], continue_final_message=True)
+        model.tokens([*HI, {"role": "assistant", "content": "On"}], continue_final_message=True)
+
+
+def chat_of(spelled):
+    roles = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[word[0]], "content": word} for word in spelled.split()]
+
+
+def shown(model, spelled, **fields):
+    return model.text(chat_of(spelled), **fields).replace("<|im_start|>", "").split("<|im_end|>")[:-1]
+
+
+HOISTS = (
+    "{% for m in messages if m.role == 'system' %}<|im_start|>system:{{ m.content }}<|im_end|>{% endfor %}"
+)
+HOISTS += turns("{{ m.content }}").replace("messages", "messages if m.role != 'system'")
+REFUSES = "{{ raise_exception('too late') if m.role == 'system' and not loop.first else m.content }}"
+DROPS = "{{ m.content if m.role != 'system' or loop.first }}"
+
+
+@pytest.mark.parametrize("template", [HOISTS, turns(REFUSES), turns(DROPS)])
+def test_a_late_system_message_stays_in_its_place_whatever_the_template_would_do(folder, template):
+    expected = ["system:s1\nd2", "user:u1\ns3", "assistant:a1", "user:d4", "user:u2"]
+    assert shown(Model(folder, template), "s1 d2 u1 s3 a1 d4 u2") == expected
+
+
+def test_turns_are_joined_for_a_template_that_wants_them_to_alternate(folder):
+    check = "{{ raise_exception('alternate') if m.role != ['user', 'assistant'][loop.index0 % 2] }}"
+    model = Model(folder, turns(check + "{{ m.content }}"))
+    assert shown(model, "s1 u1 u2 a1 a2 u3") == ["user:s1\n\nu1\n\nu2", "assistant:a1\n\na2", "user:u3"]
+    assert shown(model, "a1 u1") == ["user:", "assistant:a1", "user:u1"]
+    first, _, last = shown(model, "u1 a1 t1 u2 u3", tools=agent_mimo.TOOLS)
+    assert '"name": "write"' in first and last.endswith("t1\n</tool_response>\nu2\n\nu3")
+
+
+def test_a_system_message_between_a_call_and_its_result_follows_the_result(folder):
+    model, (user, call, note, result) = Model(folder, agent_mimo.TEMPLATE), chat_of("u1 a1 s1 t1")
+    call["tool_calls"] = [{"function": {"name": "add", "arguments": {}}}]
+    assert model.tokens([user, call, note, result]) == model.reference([user, call, result, note])

@@ -12,7 +12,6 @@ from transom.models.towers.mimo_audio import FRAMES_PER_CODE
 from transom.models.towers.plan import MOST_UNIT_ROWS, Plan, Slice, SoundFacts, Unit, VideoFacts
 from transom.wire.media import MediaOptions
 
-_MOST_ASPECT = 200
 _LOW_DETAIL_PIXELS = 512 * 512
 _FEWEST_FRAMES = 8  # SGLang's, where the config has none
 _MOST_RATE = 1_536_000  # the resampling filter grows with the rate
@@ -127,10 +126,6 @@ class MimoPlans:
         most = min(most, _LOW_DETAIL_PIXELS if options.low_detail else MOST_UNIT_ROWS * cell**2)
         if short < cell:
             height, width = round(height * cell / short), round(width * cell / short)
-        elif max(height, width) > _MOST_ASPECT * short:
-            raise MediaError(
-                f"at {width} x {height} pixels, one side is more than {_MOST_ASPECT} times the other"
-            )
         rows, columns = round(height / cell), round(width / cell)
         if rows * columns * cell**2 > most:
             shrink = math.sqrt(height * width / most)

@@ -25,7 +25,7 @@ from transom_router.apis.openai.answer import ChatShape, CompletionShape
 from transom_router.apis.openai.body import DetokenizeBody, TokenizeBody
 from transom_router.apis.responses.answer import ResponsesShape
 from transom_router.apis.responses.body import ResponsesBody
-from transom_router.errors import ApiError
+from transom_router.errors import ApiError, Overflow
 from transom_router.formats.grammar_check import GrammarCheck
 from transom_router.generation.attachments import Attachments
 from transom_router.prompt.chat import ChatEncoder
@@ -38,7 +38,7 @@ from transom_router.request.screen import check_characters, mend_surrogates, scr
 from transom_router.request.spool import Spool
 
 Value = TypeVar("Value")
-_PROMPT_FIELDS = {"messages", "input", "prompt", "system", "chat_template_kwargs"}
+_PROMPT_FIELDS = {"messages", "input", "prompt", "system", "chat_template_kwargs", "client_metadata"}
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Order:
     context: int
     attachments: Attachments
     is_stream: bool | None = None  # unknown until the body is read
+    can_compact: bool = False
 
 
 class _Streaming(msgspec.Struct):
@@ -89,10 +90,10 @@ class Intake:
             if not plan.can_loosen:
                 break
         param = plan.schema_param
-        hint = "With strict set to false, keywords that cannot be enforced are ignored"
-        raise ApiError(
-            400, f"{param}: a schema cannot be enforced: {problem.rstrip('.')}. {hint}", param=param
-        )
+        message = f"{param} cannot be enforced: {problem.rstrip('.')}"
+        if param.endswith(("tools", "format")):
+            message += ". With strict set to false, keywords that cannot be enforced are ignored"
+        raise ApiError(400, message, param=param)
 
     async def convert(self, order: Order, answer: Spool) -> None:
         """For the routes that only count, tokenise or detokenise."""
@@ -169,20 +170,25 @@ class Intake:
         def attempt() -> Value | None:
             asked, characters = self._parse(order)
             body = asked.translate() if isinstance(asked, MessagesBody | ResponsesBody) else asked
+            order.can_compact = isinstance(asked, ResponsesBody) and asked.can_compact
             media = body.media() if isinstance(body, ChatPrompt) else []
             check_characters(characters - sum(len(part.source) for part in media), self._spec.max_positions)
             stop_if_abandoned()
             if isinstance(body, ChatPrompt) and media:
                 order.attachments.require(body.newest_media())
-                body.leave_out(order.attachments.note_for)
+                body.replace_parts(order.attachments.note_for)
                 media = body.media()
             if media and not order.attachments.inspected:
                 order.attachments.keep(media, order.tenant + getattr(body, "cache_salt", ""))
                 return None
             return work(order, asked, body)
 
-        while (result := await self._lanes.run(order.body.size, attempt)) is None:
-            await order.attachments.stage(order.context)
+        try:
+            while (result := await self._lanes.run(order.body.size, attempt)) is None:
+                await order.attachments.stage(order.context)
+        except Overflow as error:
+            error.interrupts = order.can_compact
+            raise
         return result
 
     def _parse(self, order: Order) -> tuple[Body, int]:

@@ -129,7 +129,7 @@ class Attachments:
             item.assign(None)
 
     def _keep(self, part: MediaPart, salt: str) -> _Attachment:
-        assert part.kind not in ("file", "unknown")
+        assert part.kind not in ("file", "tool", "unknown")
         start, digest = self._spool.size, sha256(part.url.encode())
         for data in () if part.url else decode_inline(part):
             stop_if_abandoned()

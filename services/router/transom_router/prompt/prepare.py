@@ -51,11 +51,12 @@ class Preparer:
         _check_total(body.n, len(prompt))
         reader, xml = SchemaReader(), self._chats.writes_xml_calls
         tools = {function.name: reader.signature(function.parameters) for function in body.callable}
-        grammar = Grammar(markers, xml_calls=xml, is_loose=is_loose).for_chat(body, tools, answer, opening)
+        writer = Grammar(markers, xml_calls=xml, is_loose=is_loose)
+        grammar = writer.for_chat(body, tools, answer, opening)
         is_forced = answer is not None or body.tool_choice.mode == "required"
         if is_forced and body.continue_final_message:
             raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
-        syntax = Syntax(markers, opening, tools, body.calls_once, calls_in_reasoning=not is_forced)
+        syntax = Syntax(markers, opening, tools, body.calls_once, is_forced=is_forced, held=writer.held)
 
         choices = self._choices(body, [prompt], salt, grammar, context, 1 if asked == 0 else asked)
         custom = {function.name for function in body.callable if isinstance(function, CustomFunction)}

@@ -65,8 +65,16 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
     def _settle_tools(self, info: ValidationInfo) -> Self:
         """Another API's body brings its toolbox as the context."""
         self._toolbox = toolbox = info.context or Toolbox()
+        # Chat completions have no search for tools, so only one that a gateway refers to can wait.
+        referred = {part.name for part in self.media() if part.kind == "tool"}
         for tool in self.tools:
-            toolbox.offer(tool if isinstance(tool, HostedTool) else tool.as_function())
+            if isinstance(tool, HostedTool):
+                toolbox.offer(tool)
+            else:
+                function = tool.as_function()
+                toolbox.offer(function, is_deferred=tool.defer_loading and function.name in referred)
+        if referred:
+            self.replace_parts(lambda part: toolbox.load(part.name) if part.kind == "tool" else "")
         if toolbox.left_out and self.messages:
             first, note = self.messages[0], left_out_note(toolbox.left_out)
             first.content = on_new_lines(
@@ -126,11 +134,12 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
         return [part for message in self.messages for part in _media_of(message)]
 
     def newest_media(self) -> list[MediaPart]:
-        """What a user has just attached, and can still mend. Some agents send a tool's media as the user's."""
-        roles = [message.role for message in self.messages[-2:]]
-        return _media_of(self.messages[-1]) if roles[-1:] == ["user"] and "tool" not in roles else []
+        """What a user has just attached, and can mend. Some agents send a tool's media as the user's."""
+        last = [message for message in self.messages if not message.is_system][-2:]
+        roles = [message.role for message in last]
+        return _media_of(last[-1]) if roles[-1:] == ["user"] and "tool" not in roles else []
 
-    def leave_out(self, note_for: Callable[[MediaPart], str]) -> None:
+    def replace_parts(self, note_for: Callable[[MediaPart], str]) -> None:
         """Each part that has a note gives its place to it."""
         for message in filter(_media_of, self.messages):
             runs: list[list[str | MediaPart]] = [[]]

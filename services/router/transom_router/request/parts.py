@@ -35,11 +35,11 @@ _TEXT_FILE = re.compile(
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MediaPart:
-    kind: MediaKind | Literal["file", "unknown"]  # no model reads the last two
+    kind: MediaKind | Literal["file", "tool", "unknown"]  # these three give their place to a text
     source: str
     options: MediaOptions
     origin: str = ""  # its place in the request
-    name: str = ""  # of a file, or of an unknown type
+    name: str = ""  # of a file, of a tool that is referred to, or of an unknown type
 
     @property
     def url(self) -> str:
@@ -58,6 +58,8 @@ def read_part(part: Any) -> str | MediaPart:
         return text
     if kind == "file" and isinstance(file := part.get(kind), dict):
         return file_part(str(file.get("file_data") or ""), str(file.get("filename") or ""))
+    if kind == "tool_reference" and isinstance(name := part.get("name", part.get("tool_name")), str):
+        return MediaPart("tool", "", MediaOptions(), name=name)
     if isinstance(kind, str) and kind not in (*_KINDS, "text", "refusal"):
         return unknown_part(kind)
     if not isinstance(kind, str) or kind not in _KINDS:

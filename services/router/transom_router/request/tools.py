@@ -110,7 +110,7 @@ class HostedTool(Body):
 
 
 def full_name(namespace: str, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+    return name if namespace in ("", "functions") else f"{namespace}.{name}"  # the second is OpenAI's default
 
 
 def _require_direct(callers: list[str]) -> list[str]:
@@ -130,6 +130,9 @@ def with_note(description: str, label: str, value: object) -> str:
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: bool = Field(
+        default=False, validation_alias=AliasChoices("defer_loading", AliasPath("function", "defer_loading"))
+    )
 
     def as_function(self) -> Function:
         return self.function
@@ -138,6 +141,7 @@ class Tool(Body):
 class CustomTool(Body):
     type: Literal["custom"]
     custom: Custom
+    defer_loading: bool = False
 
     @model_validator(mode="before")
     @classmethod

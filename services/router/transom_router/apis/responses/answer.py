@@ -5,6 +5,7 @@ from itertools import count
 
 from transom_router.apis.common.shape import Answer, Shape, new_id
 from transom_router.apis.responses.body import ResponsesBody
+from transom_router.apis.responses.codex import FULL_CONTEXT, INTERRUPTED
 from transom_router.apis.responses.items import pack_reasoning
 from transom_router.errors import ApiError, Overflow
 from transom_router.formats.pieces import Kind, Piece
@@ -29,6 +30,16 @@ def _failure_code(error: ApiError) -> str:
     if error.status == 429:
         return "rate_limit_exceeded"
     return error.code if error.code == "context_length_exceeded" else "invalid_prompt"
+
+
+def _usage(prompt: int, cached: int = 0, output: int = 0, reasoning: int = 0) -> Json:
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + output,
+    }
 
 
 class _Item:
@@ -95,21 +106,23 @@ class ResponsesShape(Shape):
             "incomplete" if self.answer.choices[0].finish == "length" else "completed",
         )
         events, response = list(self._close(status)), self._response(status)
-        response["usage"] = {
-            "input_tokens": answer.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": answer.total("cached_tokens"), "cache_write_tokens": 0},
-            "output_tokens": answer.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-            "total_tokens": answer.prompt_tokens + answer.output_tokens,
-        }
+        response["usage"] = usage = _usage(
+            answer.prompt_tokens, answer.total("cached_tokens"), answer.output_tokens, answer.reasoning_tokens
+        )
+        if status == "incomplete" and answer.choices[0].may_fill_context and self._body.can_compact:
+            response |= INTERRUPTED | {"usage": usage | FULL_CONTEXT}
         return [*events, self._event(status, response=response | {"kv_report": answer.kv_report()})]
 
     def streams(self, error: ApiError) -> bool:
-        """Codex takes a 400 for a mistake of its own, and compacts only on this event."""
+        """As at OpenAI. Codex takes a 400 for a mistake of its own."""
         return isinstance(error, Overflow)
 
     def failure(self, error: ApiError) -> list[Json]:
         """Some clients look for the first event, and others for the second."""
+        if isinstance(error, Overflow) and error.interrupts:
+            usage = _usage(error.tokens or error.context) | FULL_CONTEXT
+            response = self._response("incomplete") | INTERRUPTED | {"usage": usage}
+            return [*self._begin(), self._event("incomplete", response=response)]
         opening, reason = self._begin(), {"code": _failure_code(error), "message": str(error)}
         failed = self._event("failed", response=self._response("failed") | {"error": reason})
         flat = {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **reason}

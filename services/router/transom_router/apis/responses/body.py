@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
+from transom_router.apis.responses.codex import is_codex_turn
 from transom_router.apis.responses.history import History
 from transom_router.apis.responses.items import Item, TextOptions, UpdateItem
 from transom_router.apis.responses.tools import Catalogue, Tools
@@ -43,7 +44,14 @@ class ResponsesBody(Options, ThinkingOptions):
     metadata: Json = {}
     image: ImageOptions = ImageOptions()
     prompt_cache_options: CacheOptions = CacheOptions()
+    client_metadata: Any = None
+    _can_compact: bool = PrivateAttr(default=False)
     _call_items: dict[str, Json] = PrivateAttr(default_factory=dict)
+
+    @property
+    def can_compact(self) -> bool:
+        """Compacting leaves no turn of the assistant's, so Codex is never told to do it twice in a row."""
+        return self._can_compact
 
     def call_item(self, called: str) -> Json:
         """The type and the names of the item for a call, by the name that the model sees."""
@@ -66,6 +74,7 @@ class ResponsesBody(Options, ThinkingOptions):
             if isinstance(item, UpdateItem):
                 updates = {"reasoning_effort": item.reasoning.effort, "response_format": item.text.format}
                 fields |= {name: value for name, value in updates.items() if value}
-        return validate(
-            ChatBody, self.options() | fields | {"messages": history.messages()}, catalogue.toolbox
-        )
+        messages = history.messages()
+        has_answers = any(message["role"] == "assistant" for message in messages)
+        self._can_compact = has_answers and is_codex_turn(self.client_metadata)
+        return validate(ChatBody, self.options() | fields | {"messages": messages}, catalogue.toolbox)
