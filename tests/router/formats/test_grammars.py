@@ -22,7 +22,7 @@ from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.prepare import Preparer
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.chat import ChatBody
-from transom_router.request.tools import SchemaFormat
+from transom_router.request.answer_format import SchemaFormat
 
 SCHEMA = {
     "type": "object",

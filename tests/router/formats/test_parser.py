@@ -70,11 +70,11 @@ ARGUMENTS = st.fixed_dictionaries(
 )
 
 
-def parse(text, cuts=(), opening="undecided", **syntax):
+def parse(text, cuts=(), opening="undecided", is_cut=False, **syntax):
     parser = Parser(Syntax(Markers({}), opening, **{"tools": TOOLS} | syntax))
     ends = sorted({0, len(text), *(cut for cut in cuts if cut < len(text))})
     pieces = [piece for start, stop in pairwise(ends) for piece in parser.push(text[start:stop])]
-    return merged(pieces + parser.push("", last=True)), parser.in_call
+    return merged(pieces + parser.push("", last=True, is_cut=is_cut)), parser.in_call
 
 
 def calls_of(pieces):
@@ -190,7 +190,7 @@ def test_a_long_string_is_streamed_before_it_ends():
 def test_a_call_may_stand_in_unclosed_reasoning_and_one_that_is_cut_stays_open():
     expected = [("reasoning", "hm"), ("call", "g"), ("arguments", "{}")]
     assert parse(f"<think>hm{xml('g', {})}") == parse(f"<think>hm{xml('g', {})}</think>") == (expected, False)
-    assert parse("<tool_call><function=f><parameter=s>half") == (
+    assert parse("<tool_call><function=f><parameter=s>half", is_cut=True) == (
         [("call", "f"), ("arguments", '{"s": "half')],
         True,
     )

@@ -9,7 +9,8 @@ from llguidance import regex_to_lark
 
 from transom_router.errors import ApiError
 from transom_router.formats.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
-from transom_router.formats.json_schema import WORDS, Parameter, Signature
+from transom_router.formats.json_schema import Parameter, Signature
+from transom_router.formats.mended_json import WORDS
 from transom_router.formats.parser import Opening
 from transom_router.formats.pieces import Markers
 from transom_router.formats.schema_branches import keyword
@@ -42,6 +43,7 @@ class Grammar:
         self._marker_ids, self._xml_calls, self._is_loose = markers.ids, xml_calls, is_loose
         self._rules: dict[str, str] = {}  # their names, by their text
         self._size = 0
+        self.held = set[str]()
 
     def for_text(self, answer: SchemaFormat | None) -> str:
         return self._finish(self._answer(answer)) if answer else ""

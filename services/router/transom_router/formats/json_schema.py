@@ -12,18 +12,11 @@ from typing import Any, NamedTuple
 from pydantic_core import SchemaError, SchemaValidator, core_schema, from_json
 
 from transom_router.errors import ApiError
+from transom_router.formats.mended_json import WORDS
 from transom_router.formats.schema_branches import TYPES, Flattener, keyword, type_of
 from transom_router.request.base import Json
 
-# Templates show values in Python's spelling.
-WORDS: dict[str, bool | None] = {
-    "True": True,
-    "true": True,
-    "False": False,
-    "false": False,
-    "None": None,
-    "null": None,
-}
+_MAY_BE_SCALAR = re.compile(r"[-+.0-9eE]*")
 _MOST_KEYWORDS = 500_000  # for a request, since references and combinations multiply them
 _MOST_VARIANTS = 1024
 _MOST_PATTERN_CHARACTERS = 2000  # for a request, with repeats written out
@@ -34,7 +27,6 @@ class Parameter:
     def __init__(self, branches: Sequence[Json]) -> None:
         self.branches = branches
         self.types = {type_of(branch) for branch in branches} or {"string"}
-        self.is_mostly_text = "string" in self.types and self.types <= {"string", "null", "boolean"}
         self.is_listed = bool(branches) and all("const" in branch for branch in branches)
         self._values = ChainMap({repr(branch["const"]): None for branch in branches if "const" in branch})
 
@@ -46,7 +38,12 @@ class Parameter:
         return union
 
     def must_be_text(self, beginning: str) -> bool:
-        return self.types == {"string"} or not any(word.startswith(beginning.strip()) for word in WORDS)
+        """For a value that is not read as a list or an object."""
+        if self.types == {"string"}:
+            return True
+        bare = beginning.strip()
+        is_quoted = bare.startswith('"') and "string" not in self.types
+        return not (is_quoted or _MAY_BE_SCALAR.fullmatch(bare) or any(w.startswith(bare) for w in WORDS))
 
     def to_json(self, text: str) -> str:
         """Text that cannot be read as a type which the schema allows stays a string."""
@@ -101,6 +98,15 @@ class Signature(NamedTuple):
 
     def parameter(self, name: str) -> Parameter:
         return Parameter.any_of(self._found(name))
+
+    def takes(self, name: str) -> bool:
+        return bool(self._found(name)) or not any(variant.parameters for variant in self.variants)
+
+    def given(self, name: str, text: str) -> "Signature":
+        """Without the variants that this argument rules out, as a discriminator does."""
+        allows = cache(lambda parameter: not (parameter and parameter.is_listed) or parameter.allows(text))
+        left = [variant for variant in self.variants if allows(variant.parameters.get(name))]
+        return self._replace(variants=left or self.variants)
 
     def depends_on_others(self, name: str) -> bool:
         """Whether it is text in one variant, and may be something else in another."""

@@ -1,26 +1,21 @@
-"""Splits a model's output into reasoning, text and tool calls. What is not well formed stays text."""
+"""Splits a model's output into reasoning, text and tool calls. What cannot be read as a call stays text."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Literal
 
 from transom_router.formats.calls import CallReader
-from transom_router.formats.cursor import Cursor, Reading
-from transom_router.formats.json_schema import Signature
-from transom_router.formats.pieces import Kind, Markers, Piece
+from transom_router.formats.calls import Opening as Opening
+from transom_router.formats.calls import Syntax as Syntax
+from transom_router.formats.cursor import Cursor, CutError, Reading
+from transom_router.formats.json_calls import JsonCall
+from transom_router.formats.pieces import Kind, Piece
+from transom_router.formats.xml_calls import FUNCTIONS, XmlCall
 
-# Where the prompt leaves the model.
-Opening = Literal["answer", "reasoning", "undecided"]
-
-
-@dataclass(frozen=True, slots=True)
-class Syntax:
-    markers: Markers
-    opening: Opening
-    tools: Mapping[str, Signature]
-    calls_once: bool = False
-    calls_in_reasoning: bool = True  # MiMo-V2-Flash leaves its reasoning unclosed at times
+_BARE_JSON = '{"name"'
+_BARE_HEAD = re.compile(r'\{"name": ?"([^"]+)",\s*"arguments": ?')
+_MOST_HEAD_CHARACTERS = 320
 
 
 class Parser:
@@ -31,7 +26,7 @@ class Parser:
         self.in_call = False
         self.is_reasoning = syntax.opening == "reasoning"
         self._syntax, self._cursor, self._pieces = syntax, Cursor(), list[Piece]()
-        self._reader = CallReader(self._cursor, syntax.tools, syntax.markers, self._emit)
+        self._backticks = 0  # while they are odd, the text is code
         self._reading = self._read()
 
     @property
@@ -40,7 +35,7 @@ class Parser:
 
     def push(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Piece]:
         """`is_cut` says that a limit on tokens ended the output, and not the model."""
-        self._cursor.text += text
+        self._cursor.feed(text)
         self._cursor.ended, self._cursor.is_cut = last, is_cut
         next(self._reading, None)
         pieces, self._pieces = self._pieces, []
@@ -49,60 +44,88 @@ class Parser:
     def _emit(self, kind: Kind, text: str) -> None:
         if kind == "call":
             self.calls, self.in_call, self.is_reasoning = self.calls + 1, True, False
+        elif kind == "text":
+            self._backticks += text.count("`")
         if text:
             self._pieces.append(Piece(kind, self._syntax.markers.spell(text)))
 
     def _read(self) -> Reading[None]:
         syntax, cursor, markers = self._syntax, self._cursor, self._syntax.markers
         if syntax.opening == "undecided":
-            spaces = yield from cursor.spaces()
-            self.is_reasoning = bool((yield from cursor.take(markers.think)))
-            self._emit("text", "" if self.is_reasoning else spaces)
-        opens_call = [markers.call] if syntax.tools else []
+            self.is_reasoning = bool((yield from cursor.take_spaced(markers.think)))
+        openers: tuple[str, ...] = (markers.call,) if syntax.tools else ()
+        # MiMo-V2-Flash leaves its reasoning unclosed at times.
+        is_free = not syntax.is_forced and syntax.calls_in_reasoning
+        tags = (markers.think_end, *(openers if is_free else ()))
         while self.is_reasoning:
-            tags = [markers.think_end, *(opens_call if syntax.calls_in_reasoning else ())]
-            if (yield from cursor.until(tags, partial(self._emit, "reasoning"))) == markers.call:
-                yield from self._weigh_calls()
-            else:
+            if (yield from cursor.before(tags, partial(self._emit, "reasoning"))) != markers.call:
                 self.is_reasoning = False
-        while not self.is_done and (yield from cursor.until(opens_call, partial(self._emit, "text"))):
-            yield from self._read_calls()
+                yield from cursor.take(markers.think_end)
+            elif not (yield from self._weigh_calls()):
+                tags = (markers.think_end,)
+        openers += (*FUNCTIONS, _BARE_JSON) if openers and is_free else ()
+        while not self.is_done and (yield from cursor.before(openers, partial(self._emit, "text"))):
+            yield from self._read_calls(openers)
 
-    def _weigh_calls(self) -> Reading[None]:
-        """Calls within reasoning are real only if it ends with them. Otherwise they were just considered."""
+    def _weigh_calls(self) -> Reading[bool]:
+        """Calls within reasoning are real only if it ends with them. Otherwise they were just considered.
+        False if it ended in the middle of one, which is then left unread."""
         cursor, markers, held = self._cursor, self._syntax.markers, list[Piece]()
-        reader = CallReader(cursor, self._syntax.tools, markers, lambda *piece: held.append(Piece(*piece)))
-        cursor.record = said = [markers.call]
-        while not isinstance(outcome := (yield from reader.read()), str):
+        start = cursor.mark()
+        while (call := (yield from self._read_call(lambda *piece: held.append(Piece(*piece))))).name:
             yield from cursor.spaces()
-            if not (yield from cursor.take(markers.call)):
+            if not (yield from cursor.sees(markers.call)):
                 break
-        is_real = not isinstance(outcome, str) and (
-            (yield from cursor.take(markers.think_end)) or not cursor.text
-        )
-        cursor.record = None
-        if not is_real:
-            self._emit("reasoning", "".join(said))
-            return
+        if markers.think_end in (said := cursor.since(start)):
+            cursor.rewind(start)
+            return False
+        if not call.name or not (
+            (yield from cursor.take(markers.think_end)) or not (yield from cursor.peek(1))
+        ):
+            self._emit("reasoning", said)
+            return True
         for kind, text in held:
             if kind == "call" and self.calls and self._syntax.calls_once:
-                outcome = True
+                call.is_whole = True
                 break
             self._emit(kind, text)
-        self.in_call = not outcome
+        self.in_call = not call.is_whole
+        return True
 
-    def _read_calls(self) -> Reading[None]:
-        """From just after an opening marker, to the first text that follows a run of calls."""
-        cursor, markers, spaces = self._cursor, self._syntax.markers, ""
-        while True:
-            outcome = yield from self._reader.read()
-            if isinstance(outcome, str):
-                self._emit("text", spaces + markers.call + outcome)
-                return
-            self.in_call = not outcome
+    def _read_calls(self, openers: tuple[str, ...]) -> Reading[None]:
+        """From an opener, to the first text that follows a run of calls."""
+        cursor, start = self._cursor, self._cursor.mark()
+        while (call := (yield from self._read_call(self._emit))).name:
+            self.in_call = not call.is_whole
             if self.is_done:
                 return
-            spaces = yield from cursor.spaces()
-            if not (yield from cursor.take(markers.call)):
-                self._emit("text", spaces if cursor.text else "")
+            start = cursor.mark()
+            yield from cursor.spaces()
+            if not (yield from cursor.peek(1)):
                 return
+            if not (yield from cursor.sees(*openers)):
+                break
+        self._emit("text", cursor.since(start))
+
+    def _read_call(self, emit: Callable[[Kind, str], None]) -> Reading[CallReader]:
+        """From an opener. Without its marker, a call must name a tool, and must not be shown as code."""
+        cursor, syntax, markers = self._cursor, self._syntax, self._syntax.markers
+        is_bare, call = True, CallReader(cursor, syntax, emit)
+        while (yield from cursor.take_spaced(markers.call)):
+            is_bare = False
+        opener = yield from cursor.take_spaced(*FUNCTIONS, "{")
+        if not opener or (is_bare and self._backticks % 2):
+            return call
+        with suppress(CutError):
+            if opener != "{":
+                yield from (call := XmlCall(cursor, syntax, emit)).read(is_bare=is_bare)
+            elif not is_bare or (yield from self._is_bare_json()):
+                yield from (call := JsonCall(cursor, syntax, emit)).read()
+        if call.name:
+            yield from cursor.take_spaced(markers.call_end)
+        return call
+
+    def _is_bare_json(self) -> Reading[bool]:
+        ahead = yield from self._cursor.peek(_MOST_HEAD_CHARACTERS, ("{", "}"))
+        head = _BARE_HEAD.match("{" + ahead)
+        return bool(head and head[1] in self._syntax.tools and head[1] not in self._syntax.held)

@@ -1,0 +1,165 @@
+"""Reads a call in MiMo's XML form. Nothing in a value is escaped, so the work is to tell where it ends."""
+
+from pydantic_core import from_json
+
+from transom_router.formats.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, CallReader
+from transom_router.formats.cursor import Emit, Reading, discard
+from transom_router.formats.json_schema import Parameter, Signature
+from transom_router.formats.mended_json import quote
+
+FUNCTIONS, _PARAMETERS = (FUNCTION, "<function name="), (PARAMETER, "<parameter name=")
+_PROBED_CHARACTERS = 256  # of a value that may be text or JSON, before it is streamed as one of them
+_MOST_REREADS = 8  # of the rest of the output, which keeps parsing linear
+
+
+class XmlCall(CallReader):
+    def read(self, *, is_bare: bool = False) -> Reading[None]:
+        """From just after its first tag's `=`. A bare call lacks the opening marker, and may be prose."""
+        cursor, syntax = self._cursor, self._syntax
+        name, is_closed = yield from self._read_name()
+        is_known = name in syntax.tools
+        if not (is_known and name not in syntax.held if is_bare else is_known or (name and is_closed)):
+            return
+        self._has_lines = "\n" in (yield from cursor.spaces()) or not is_closed
+        self._ends = (FUNCTION_END, self._markers.call_end)
+        tag = yield from cursor.sees("{", *_PARAMETERS, *self._ends)
+        if not tag and (is_bare or (yield from cursor.peek(1))):
+            return
+        self._begin(name)
+        self._signature, self._texts = syntax.tools.get(name, Signature()), dict[str, str]()
+        if tag == "{":
+            yield from self._mender(PARAMETER_END, FUNCTION_END).value(self._arguments)
+        else:
+            yield from self._read_parameters()
+        self.is_whole = True
+        for closer in (PARAMETER_END, FUNCTION_END):
+            yield from cursor.take_spaced(closer)
+
+    def _read_name(self) -> Reading[tuple[str, bool]]:
+        name = list[str]()
+        yield from self._cursor.before((">", "\n", "<", self._markers.call_end), name.append)
+        end = yield from self._cursor.take(">", "\n")
+        return self._markers.spell("".join(name)).strip().strip("\"'"), end == ">"
+
+    def _read_parameters(self) -> Reading[None]:
+        """From a value whose type depends on later ones, all wait for the call's end: in another order,
+        the call would miss the cache when it is sent back."""
+        cursor, texts, late = self._cursor, self._texts, dict[str, str]()
+        self._arguments("{")
+        while (yield from cursor.take_spaced(*_PARAMETERS)):
+            name, _ = yield from self._read_name()
+            yield from cursor.has_stopped()
+            parameter, key = self._signature.parameter(name), f"{', ' if texts else ''}{quote(name)}: "
+            if name in texts or not name:  # the first has been sent, and some clients refuse a second
+                yield from self._read_value(parameter, discard)
+                continue
+            if late or self._signature.depends_on_others(name):
+                late[name] = key
+            emit = discard if late else self._arguments
+            emit(key)
+            texts[name] = ""
+            texts[name] = yield from self._read_value(parameter, emit)
+            self._signature = self._signature.given(name, texts[name])
+        start = cursor.mark()
+        yield from cursor.spaces()
+        yield from cursor.has_stopped()
+        cursor.rewind(start)
+        for name, parameter in self._signature.settle(texts).items() if late else ():
+            if name in late:
+                self._arguments(late[name] + parameter.to_json(texts[name]))
+        self._arguments("}")
+
+    def _read_value(self, parameter: Parameter, emit: Emit) -> Reading[str]:
+        cursor, start = self._cursor, self._cursor.mark()
+        if (yield from self._is_json(parameter)):
+            stops = (PARAMETER_END, *_PARAMETERS, FUNCTION_END)
+            yield from self._mender(*stops).value(emit)
+            text = self._markers.spell(cursor.since(start))
+            yield from cursor.before((*stops, self._markers.call, self._markers.call_end), discard)
+            yield from cursor.take(PARAMETER_END)
+            return text
+        read, head, sent = list[str](), "", 0
+
+        def add(text: str) -> None:
+            nonlocal head, sent
+            read.append(self._markers.spell(text))
+            if sent or parameter.must_be_text(head := (head + read[-1])[:_PROBED_CHARACTERS]):
+                emit(quote("".join(read[sent:]))[bool(sent) : -1])
+                sent = len(read)
+
+        yield from self._read_text(add)
+        emit('"' if sent else parameter.to_json("".join(read)))
+        return "".join(read)
+
+    def _is_json(self, parameter: Parameter) -> Reading[bool]:
+        """Whether a list or an object comes next."""
+        cursor, start, types = self._cursor, self._cursor.mark(), parameter.types
+        openers = [opener for kind, opener in (("array", "["), ("object", "{")) if kind in types]
+        if "string" not in types:
+            openers = ["[", "{", "("] if "array" in types else ["[", "{"]
+        if not (openers and (yield from cursor.take_spaced(*openers))):
+            return False
+        cursor.rewind(start)
+        if "string" not in types:
+            return True
+        head = yield from cursor.peek(_PROBED_CHARACTERS, (PARAMETER_END, *_PARAMETERS, *self._ends))
+        try:
+            from_json(self._markers.spell(head), allow_inf_nan=False)
+        except ValueError as error:
+            return str(error).startswith("EOF while parsing" + " a string" * (len(head) < _PROBED_CHARACTERS))
+        return True
+
+    def _read_text(self, add: Emit) -> Reading[None]:
+        """Up to the tag that follows the value. Its own closing tag is read too."""
+        cursor, is_quoting = self._cursor, False
+        tags: tuple[str, ...] = (PARAMETER_END,)
+        if not (is_held := self.name in self._syntax.held):
+            others = (*_PARAMETERS, *self._ends)
+            tags += (FUNCTION, *others, *(f"\n{tag}" for tag in others))
+        while tag := (yield from cursor.before(tags, add)):
+            start = cursor.mark()
+            yield from cursor.take(PARAMETER_END, "\n")
+            after = cursor.mark()
+            is_end, is_plain = yield from self._weigh(tag)
+            cursor.rewind(after)
+            if is_end and (is_held or (is_plain and not is_quoting) or not (yield from self._goes_on())):
+                return
+            if not is_end:
+                cursor.rewind(start)
+                cursor.skip(len(tag))
+            is_quoting = not is_end and (is_quoting or tag.lstrip() in (FUNCTION, *_PARAMETERS))
+            add(cursor.since(start))
+        yield from cursor.has_stopped()
+
+    def _weigh(self, tag: str) -> Reading[tuple[bool, bool]]:
+        """Whether what comes next can follow a value, and whether it is just what the format asks for."""
+        cursor, markers, is_closed = self._cursor, self._markers, tag == PARAMETER_END
+        if (yield from cursor.take_spaced(*_PARAMETERS)):
+            if is_closed:
+                return True, True
+            name, _ = yield from self._read_name()
+            is_due = name not in self._texts and self._signature.takes(name)
+            return is_due and (tag[0] == "\n" or not self._has_lines), False
+        ends_function = bool((yield from cursor.take_spaced(FUNCTION_END)))
+        if (yield from cursor.take_spaced(markers.call_end)):
+            return True, is_closed or ends_function
+        yield from cursor.spaces()
+        if not (yield from cursor.peek(1)):
+            return True, ends_function or is_closed
+        is_next = ends_function and bool((yield from cursor.sees(markers.call, *FUNCTIONS)))
+        return is_next or (is_closed and ends_function), False
+
+    def _goes_on(self) -> Reading[bool]:
+        """A doubtful end is part of the value if a closing tag that nothing opened comes later. Then all up
+        to that tag is read."""
+        cursor, start, depth = self._cursor, self._cursor.mark(), 0
+        if cursor.rereads >= _MOST_REREADS:
+            return False
+        while tag := (yield from cursor.before((PARAMETER_END, *_PARAMETERS), discard)):
+            if (depth := depth + (-1 if tag == PARAMETER_END else 1)) < 0:
+                return True
+            cursor.skip(len(tag))
+        yield from cursor.has_stopped()
+        cursor.rewind(start)
+        cursor.rereads += 1
+        return False
