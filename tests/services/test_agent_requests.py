@@ -167,6 +167,7 @@ def test_the_answer_after_a_budget_is_what_the_model_says_after_its_closed_reaso
     thought = answer.usage.completion_tokens_details.reasoning_tokens
     assert 47 <= thought <= 50 and ids(answer).index(token("</think>")) == thought - 1
     assert len(answer.choices[0].logprobs.content) == 70 and answer.kv_report["migrations"] == 0
+    assert answer.kv_report["prefill_worker"]
     server.wait_until_idle()
     assert computed() - before <= answer.usage.total_tokens + 4 * PAGE  # what it ran ahead, and a page again
     prompt = server.http.post("/tokenize", json={"messages": OPENING, "tools": TOOLS}).json()["tokens"]

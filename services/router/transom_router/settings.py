@@ -23,10 +23,11 @@ class RouterSettings:
     served_model_name: str | None = None
     """Requests give this name as their model. The default is MODEL as it was typed."""
     model_alias: tuple[str, ...] = ()
-    """Requests may give this name too. * stands for any text, so '*' allows all names. Repeat it for more."""
+    """Requests may give this name too. * stands for any text, so '*' allows all names. For more,
+    repeat the flag or put spaces between the names in its variable."""
     allow_origin: tuple[str, ...] = ()
     """Web pages from this origin, such as http://localhost:5173, may call the API. '*' allows every page.
-    Repeat it for more."""
+    For more, repeat the flag or put spaces between them in its variable."""
     api_key: tuple[str, ...] = ()
     """Requests must carry this key. For several tenants, which share no cache, repeat the flag or put spaces
     between the keys in its variable."""

@@ -6,6 +6,7 @@ check, the body is parsed again.
 
 import asyncio
 import codecs
+import glob
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -71,7 +72,8 @@ class Intake:
         self._chats = ChatEncoder(folder, self._vocabulary)
         self._preparer = Preparer(self._vocabulary, self._chats)
         self._grammars, self._lanes = GrammarCheck(folder, spec.vocab_size), Lanes()
-        self._skimmer, self._aliases = ThreadPoolExecutor(1), aliases
+        self._skimmer = ThreadPoolExecutor(1)
+        self._aliases = ["*".join(map(glob.escape, alias.split("*"))) for alias in aliases]
         self.reasons = self._chats.reasons
 
     def check_model(self, name: str | None) -> None:

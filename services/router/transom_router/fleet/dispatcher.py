@@ -59,13 +59,14 @@ class Dispatcher:
 
     def restart(self, flight: Flight) -> None:
         """Its last tokens were changed. Its decoder has the KV of all before them."""
-        if (placement := self._placements.get(flight)) is None:  # it had ended there
-            self.resume(flight, "paused")
-            return
-        decoder = placement.decoder
-        self._withdraw(flight, abort=True)
-        job = Job(flight.length, flight.length - 1, self.fleet.clock(), [])
-        self._launch(flight, Placement(decoder, None, Quote(decoder, job, 0, 0), 0))
+        if placed := self._placements.get(flight):
+            job = Job(flight.length, flight.length - 1, self.fleet.clock(), [])
+            self._withdraw(flight, abort=True)
+            self._launch(flight, Placement(placed.decoder, None, Quote(placed.decoder, job, 0, 0), 0))
+        elif placement := self._placer.place(flight):  # the tokens that were dropped had ended it
+            self._launch(flight, placement)
+        else:
+            self.resume(flight)
 
     def cancel(self, flight: Flight) -> None:
         self._stranded.pop(flight, None)
@@ -167,8 +168,9 @@ class Dispatcher:
                     self.handovers["ok"] += 1
                 self._drop_expected_jobs(flight)
                 report = flight.report
-                report.decode_worker = decoder.worker_id
-                report.prefill_worker = prefiller.worker_id if prefiller and update.handed_over else None
+                if update.handed_over or report.decode_worker != decoder.worker_id:
+                    report.decode_worker = decoder.worker_id
+                    report.prefill_worker = prefiller.worker_id if prefiller and update.handed_over else None
                 report.transferred_bytes += update.transferred_bytes
                 if not flight.reported:
                     flight.reported = True

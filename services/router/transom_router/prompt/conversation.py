@@ -80,12 +80,14 @@ def join(*contents: Content) -> Content:
     """Texts that meet become one part, since a template may trim parts or put something between them."""
     if all(isinstance(content, str) for content in contents):
         return "".join(map(str, contents))
-    joined: list[Json] = []
+    runs: list[list[Json]] = []
     for parts in map(as_parts, contents):
-        if joined and parts and "text" in joined[-1] and "text" in parts[0]:
-            parts = as_parts(joined.pop()["text"] + parts[0]["text"]) + parts[1:]
-        joined += parts
-    return joined
+        for index, part in enumerate(parts):
+            if not index and runs and "text" in runs[-1][0] and "text" in part:
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+    return [run[0] | ({"text": "".join(part["text"] for part in run)} if run[1:] else {}) for run in runs]
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -8,7 +8,10 @@ import json
 
 from transom.checkpoint.tokenizer import MARKERS
 from transom_router.errors import ApiError
-from transom_router.request.tools import MOST_TOOLS, Function, HostedTool
+from transom_router.request.tools import Function, HostedTool
+
+_MOST_CHANGES, _MOST_CHARACTERS = 8192, 4 << 20
+_HOW_TO_CALL = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
 
 
 class Toolbox:
@@ -17,7 +20,7 @@ class Toolbox:
         self.callable: dict[str, Function] = {}
         self.deferred: dict[str, Function] = {}
         self.left_out: list[str] = []
-        self.has_late_tools = False
+        self._changes = self._characters = 0
 
     def offer(self, tool: Function | HostedTool, *, is_deferred: bool = False) -> None:
         if isinstance(tool, HostedTool):
@@ -31,26 +34,31 @@ class Toolbox:
     def add(self, tool: Function | HostedTool) -> str:
         """This and the next two return what the model is told."""
         if isinstance(tool, HostedTool):
-            return left_out_note([tool.label])
+            return self._tell(left_out_note([tool.label]))
         if self.callable.get(tool.name) == tool:
-            return tool.name
-        self.callable[tool.name], self.has_late_tools = tool, True
-        if len(self.callable) > MOST_TOOLS:
-            raise ApiError(
-                400, f"tools: at most {MOST_TOOLS} are allowed, with those added later", param="tools"
-            )
+            return self._tell(tool.name)
+        how = "" if self.listed or self.callable else f"\n{_HOW_TO_CALL}"
+        self.callable[tool.name] = tool
         described = json.dumps(tool.model_dump(exclude_unset=True), ensure_ascii=False)
         for marker in MARKERS:  # in a system message it would become a token
             described = described.replace(marker, marker.replace("<", r"\u003c"))
-        return f"You can now call this function: {described}"
+        return self._tell(f"You can now call this function: {described}{how}")
 
     def load(self, name: str) -> str:
-        return self.add(self.deferred.pop(name)) if name in self.deferred else name
+        return self.add(self.deferred.pop(name)) if name in self.deferred else self._tell(name)
 
     def remove(self, name: str) -> str:
         if name in self.callable:
             self.deferred[name] = self.callable.pop(name)
-        return f"You can no longer call {json.dumps(name, ensure_ascii=False)}."
+        return self._tell(f"You can no longer call {json.dumps(name, ensure_ascii=False)}.")
+
+    def _tell(self, text: str) -> str:
+        """A short request can load and remove a large tool many times."""
+        self._changes, self._characters = self._changes + 1, self._characters + len(text)
+        if self._changes > _MOST_CHANGES or self._characters > _MOST_CHARACTERS:
+            limit = f"{_MOST_CHANGES} times, with {_MOST_CHARACTERS} characters in all"
+            raise ApiError(400, f"tools: they may be loaded or removed at most {limit}", param="tools")
+        return text
 
 
 def left_out_note(labels: list[str]) -> str:

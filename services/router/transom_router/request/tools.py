@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from transom_router.request.base import Body, Json, by_type
 
 CUSTOM_INPUT = "input"
-MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
+_MOST_TOOLS, _MOST_TOOL_BYTES = 2048, 4 << 20
 _MOST_SCHEMA_BYTES, _MOST_SCHEMA_DEPTH = 1 << 20, 64
 
 
@@ -34,8 +34,8 @@ def _check_schema(schema: Json) -> Json:
 
 
 def _check_tools(tools: Any) -> Any:
-    if isinstance(tools, list) and (len(tools) > MOST_TOOLS or len(to_json(tools)) > _MOST_TOOL_BYTES):
-        raise ValueError(f"at most {MOST_TOOLS} tools with {_MOST_TOOL_BYTES >> 20} MiB in all are allowed")
+    if isinstance(tools, list) and (len(tools) > _MOST_TOOLS or len(to_json(tools)) > _MOST_TOOL_BYTES):
+        raise ValueError(f"at most {_MOST_TOOLS} tools with {_MOST_TOOL_BYTES >> 20} MiB in all are allowed")
     return tools
 
 
@@ -174,7 +174,9 @@ def _read_choice(choice: Any) -> ToolChoice:
             return ToolChoice(mode)
         case {"type": "allowed_tools"}:
             match choice.get("allowed_tools", choice):
-                case {"mode": "auto" | "required" as mode, "tools": [*tools]} if 0 < len(tools) <= MOST_TOOLS:
+                case {"mode": "auto" | "required" as mode, "tools": [*tools]} if (
+                    0 < len(tools) <= _MOST_TOOLS
+                ):
                     return ToolChoice(mode, tuple(map(_name_of, tools)))
     return ToolChoice("required", (_name_of(choice),), is_single=True)
 

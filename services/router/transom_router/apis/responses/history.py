@@ -1,5 +1,8 @@
 """Turns a response's input into a chat's messages."""
 
+from collections.abc import Iterable
+from itertools import chain
+
 from transom_router.apis.common.hosted import readable, without_opaque
 from transom_router.apis.responses.items import (
     AgentMessageItem,
@@ -83,13 +86,13 @@ class History:
     def _update(self, update: ToolUpdate) -> str:
         catalogue, toolbox = self._catalogue, self._catalogue.toolbox
 
-        def names(reference: ToolReference) -> list[str]:
+        def names(reference: ToolReference) -> Iterable[str]:
             if reference.type == "namespace":
-                return catalogue.members(reference.name)
+                return catalogue.members[reference.name]
             return [full_name(reference.namespace, reference.name or reference.type)]
 
         gone = list(toolbox.callable) if update.replace is not None else []
-        told = [toolbox.remove(name) for name in gone + [n for each in update.remove for n in names(each)]]
+        told = [toolbox.remove(name) for name in chain(gone, *map(names, update.remove))]
         for entry in (update.replace or []) + update.add:
             told += [catalogue.add([entry.definition])] if entry.definition else []
             told += map(toolbox.load, names(entry.reference) if entry.reference else ())

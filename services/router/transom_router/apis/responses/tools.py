@@ -1,5 +1,6 @@
 """The tools of OpenAI's responses."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal
 
@@ -69,6 +70,7 @@ class Catalogue:
 
     def __init__(self) -> None:
         self.toolbox, self.items = Toolbox(), dict[str, Json]()
+        self.members = defaultdict[str, dict[str, None]](dict)  # of each namespace, in their order
 
     def offer(self, tools: list[Tool]) -> None:
         """Only the client can search for tools. If it does not, deferring one would lose it."""
@@ -76,17 +78,8 @@ class Catalogue:
         for function, is_deferred in self._translate(tools, defers=is_searched):
             self.toolbox.offer(function, is_deferred=is_deferred)
 
-    def add(self, tools: list[Tool], *, defers: bool = False) -> str:
-        told = list[str]()
-        for function, is_deferred in self._translate(tools, defers=defers):
-            if is_deferred:
-                self.toolbox.offer(function, is_deferred=True)
-            else:
-                told.append(self.toolbox.add(function))
-        return "\n".join(told)
-
-    def members(self, namespace: str) -> list[str]:
-        return [name for name, item in self.items.items() if item.get("namespace") == namespace]
+    def add(self, tools: list[Tool]) -> str:
+        return "\n".join(self.toolbox.add(function) for function, _ in self._translate(tools, defers=False))
 
     def _translate(self, tools: list[Tool], *, defers: bool) -> Iterator[tuple[Function | HostedTool, bool]]:
         for tool in tools:
@@ -117,4 +110,5 @@ class Catalogue:
                 "name": tool.name,
             }
             self.items[function.name] = item | ({"namespace": namespace} if namespace else {})
+            self.members[namespace][function.name] = None
             yield function, is_deferred
