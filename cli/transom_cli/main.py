@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import uvloop
 from cyclopts import App, Parameter
@@ -226,6 +226,38 @@ def chat(
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
     return converse(Target(url=url, port=port, api_key=api_key), system, message, options)
+
+
+@app.command
+def connect(
+    agent: Literal["claude", "codex", "opencode"],
+    /,
+    *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    show: bool = False,
+    url: str | None = None,
+    port: int = 8000,
+    api_key: str | None = None,
+) -> None:
+    """Start a coding agent that uses a running server. The agent's own settings stay as they are.
+
+    Parameters
+    ----------
+    agent
+        Start this agent, which must be installed.
+    arguments
+        Pass these on to the agent. Put -- before them if one is also a flag of this command.
+    show
+        Print the settings as a shell script, and start nothing.
+    url
+        The server is at this URL. By default, it is on this machine.
+    port
+        Without --url, the server is at this port on this machine.
+    api_key
+        Send this key, if the server needs one.
+    """
+    from transom_cli.connect.run import connect_agent
+
+    connect_agent(agent, arguments, Target(url=url, port=port, api_key=api_key), show)
 
 
 @app.command

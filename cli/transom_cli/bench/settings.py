@@ -106,10 +106,13 @@ class Target:
         return url if url.endswith("/v1") else f"{url}/v1"
 
     @property
-    def headers(self) -> dict[str, str]:
+    def key(self) -> str | None:
         """TRANSOM_API_KEY may list all of a server's keys, and any one will do."""
-        keys = (self.api_key or "").split()
-        return {"authorization": f"Bearer {keys[0]}"} if keys else {}
+        return next(iter((self.api_key or "").split()), None)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.key}"} if self.key else {}
 
     @property
     def may_use_proxy(self) -> bool:

@@ -1,0 +1,1 @@
+"""`transom connect`: coding agents, set up for a running server."""
