@@ -11,6 +11,8 @@ SHARED := -n 3 --dist loadgroup --no-loadscope-reorder
 COMPILE_TESTS := tests/kernels/test_triton_compile_all.py
 OLD_TRITON := .venv/triton-3.6
 MOONCAKE_TESTS := tests/system/mooncake
+AGENTS := .venv/agents
+AGENT_PINS := tests/system/agents/pins
 NEED_PROGRAMS := --ignore tests/system
 IMAGE ?= transom
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/transom/Chart.yaml)
@@ -23,7 +25,7 @@ EXTRAS := $(shell command -v cc >/dev/null || command -v gcc >/dev/null || echo 
 # Tests start hundreds of processes, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-proxy test-cluster images lint format docs bench bench-parts gpu-check gpu-rehearsal constraints
+.PHONY: serve test test-long test-compile test-old-triton mooncake test-mooncake soak test-page test-proxy agents test-agents test-cluster images lint format docs bench bench-parts gpu-check gpu-rehearsal constraints
 
 serve: $(INSTALLED)
 	@exec $(BIN)/transom serve $(MODEL) $(ARGS)
@@ -60,6 +62,12 @@ test-page: $(INSTALLED)
 # It needs nginx, and mostly waits.
 test-proxy: $(INSTALLED)
 	$(BIN)/pytest -q tests/system/proxy $(ARGS)
+
+agents: $(AGENTS)/.installed
+
+# It needs npm, which installs the real coding agents.
+test-agents: $(INSTALLED) agents
+	$(PYTEST) -rP --show-capture=stdout tests/system/agents $(ARGS)
 
 # It needs root, and what .ci/install-cluster-tools installs.
 test-cluster: $(INSTALLED)
@@ -113,4 +121,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@echo "Setting up .venv. The first time, this downloads PyTorch and takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[$(EXTRAS)]'
+	@touch $@
+
+# LiteLLM has an environment of its own, since it pins other versions of our packages.
+$(AGENTS)/.installed: $(wildcard $(AGENT_PINS)/*) | $(INSTALLED)
+	mkdir -p $(AGENTS) && cp $(AGENT_PINS)/package*.json $(AGENTS)
+	npm ci --prefix $(AGENTS) --ignore-scripts --no-audit --no-fund
+	$(BIN)/python -m venv --clear --without-pip $(AGENTS)/litellm
+	$(BIN)/pip --python $(AGENTS)/litellm install -q --no-compile -r $(AGENT_PINS)/litellm.txt
 	@touch $@
