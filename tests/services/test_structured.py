@@ -1,9 +1,11 @@
 """SmolLM2 with schemas, tools and log probabilities."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import openai
 import psutil
 import pytest
 import torch
@@ -69,6 +71,20 @@ def test_a_model_whose_template_has_no_tools_can_be_made_to_call_one(server):
     assert (
         ask(server, 0, response_format={"type": "json_object"}, stop=":").choices[0].message.content[0] == "{"
     )
+
+
+def test_other_servers_formats_and_a_set(server):
+    def say(**fields):
+        return server.chat("Is water wet?", 60, fields | {"ignore_eos": False}).choices[0].message.content
+
+    assert say(structured_outputs={"choice": ["yes", "no"]}) in ("yes", "no")
+    assert re.fullmatch("[0-9]{3}", say(regex="[0-9]{3}"))
+    completed = server.complete("One, two,", 8, {"ebnf": 'root ::= " three" | " four"', "ignore_eos": False})
+    assert completed.choices[0].text in (" three", " four")
+    tags = {"type": "array", "items": {"enum": ["wet", "dry"]}, "uniqueItems": True, "minItems": 2}
+    assert sorted(json.loads(say(response_format={"type": "json_schema", "schema": tags}))) == ["dry", "wet"]
+    with pytest.raises(openai.BadRequestError, match=r"regex.*unclosed character class"):
+        say(regex="[0-9")
 
 
 @torch.inference_mode()

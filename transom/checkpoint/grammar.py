@@ -34,8 +34,13 @@ class GrammarCompiler:
         if isinstance(self._tokenizer, str):
             raise GrammarError(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         check(matcher)
+        # Drafts must be taken back, which some options of a client's own grammar rule out.
+        trial = matcher.deep_copy()
+        if allowed and trial.consume_token(allowed.bit_length() - 1):
+            trial.rollback(1)
+            check(trial)
         return matcher
 
 

@@ -2,27 +2,18 @@
 
 import asyncio
 import json
-import random
 
 import jsonschema
-import numpy as np
 import pytest
 
 from tests.encoder.web import site
 from tests.router.formats.test_parser import calls_of
 from tests.seeded import agent_mimo
-from transom.checkpoint.grammar import GrammarCompiler
-from transom.checkpoint.spec import read_spec
-from transom.wire.messages import Ticket, Tokens
 from transom_router.errors import ApiError
 from transom_router.formats.grammar_check import GrammarCheck
 from transom_router.formats.grammars import Grammar
 from transom_router.formats.pieces import Markers
-from transom_router.prompt.chat import ChatEncoder
-from transom_router.prompt.prepare import Preparer
-from transom_router.prompt.vocabulary import Vocabulary
-from transom_router.request.chat import ChatBody
-from transom_router.request.answer_format import SchemaFormat
+from transom_router.request.answer_format import AnswerFormat
 
 SCHEMA = {
     "type": "object",
@@ -47,48 +38,6 @@ SCHEMA = {
 }
 TOOLS = [{"function": {"name": "f", "parameters": SCHEMA, "strict": True}}, {"function": {"name": "g"}}]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
-
-
-class Model:
-    def __init__(self, folder):
-        self.vocabulary = Vocabulary(folder, read_spec(folder))
-        self.preparer = Preparer(self.vocabulary, ChatEncoder(folder, self.vocabulary))
-        self.compiler = GrammarCompiler(folder, self.vocabulary.size)
-
-    def begin(self, **fields):
-        body = ChatBody(messages=[{"role": "user", "content": "Hi"}], **fields)
-        [choice] = self.preparer.chat(body, "", 9999, {})
-        return choice, self.compiler.compile(choice.grammar)
-
-    def wander(self, seed, **fields):
-        """Random allowed tokens, with markers and the end made likely."""
-        (choice, matcher), rng, tokens = self.begin(**fields), random.Random(seed), []
-        while not (matcher.is_accepting() and rng.random() < 0.7):
-            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            allowed = np.flatnonzero(bits[: self.vocabulary.size]).tolist()
-            markers = [token for token in self.vocabulary.markers.ids.values() if token in allowed]
-            if allowed:
-                tokens.append(rng.choice(markers if markers and rng.random() < 0.3 else allowed))
-                assert matcher.consume_token(tokens[-1])
-            assert not matcher.is_error() and len(tokens) < 5000
-        return choice.extend(Tokens(Ticket("", 0), tokens, "stop"))
-
-    def allows(self, output, **fields):
-        matcher, tokens = (
-            self.begin(**fields)[1],
-            self.vocabulary.encode(output, 9999, add_special_tokens=False),
-        )
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-
-@pytest.fixture(scope="module")
-def xml(agent_folder):
-    return Model(agent_folder)
-
-
-@pytest.fixture(scope="module", params=["agent_folder", "mimo_folder"], ids=["xml", "json"])
-def model(request):
-    return Model(request.getfixturevalue(request.param))
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
@@ -135,9 +84,9 @@ def test_an_answer_is_valid_or_else_a_call(model):
         )
 
 
-def test_strict_tools_leave_text_free_and_hold_calls(model, xml):
+def test_strict_tools_leave_text_free_and_hold_calls(model):
     calls = {"<function=g>\n</function>": "<function=h>\n</function>"}
-    if model.vocabulary.size != xml.vocabulary.size:
+    if not model.writes_xml:
         calls = {'{"name": "g", "arguments": {}}': '{"name": "f", "arguments": {}}'}
     [(good, bad)] = calls.items()
     outputs = ["", "a < b", *(f"<think>a</think>b<tool_call>\n{call}\n</tool_call>" for call in (good, bad))]
@@ -165,11 +114,17 @@ def test_schemas_that_would_crash_stall_or_fetch_are_named_and_the_check_goes_on
 
     async def problems(schemas):
         check = GrammarCheck(mimo_folder, 258)
-        wanted = [SchemaFormat(schema=schema) for schema in schemas]
+        wanted = [AnswerFormat("a", "json", schema) for schema in schemas]
         return [await check.problem(Grammar(Markers({})).for_text(answer)) for answer in wanted]
 
     with site() as web:
-        schemas = [{"$ref": "#/$defs/0", "$defs": chain}, wide, {"not": {}}, {"$ref": web.add(b"{}")}, SCHEMA]
+        schemas = [
+            {"$ref": "#/$defs/0", "$defs": chain},
+            wide,
+            {"not": {"const": 1}},
+            {"$ref": web.add(b"{}")},
+            SCHEMA,
+        ]
         deep, slow, unknown, remote, fine = asyncio.run(problems(schemas))
     assert "too deeply nested" in deep and ("0.75 s" in slow or "too" in slow) and '"not"' in unknown
     assert remote and not web.seen and not fine
@@ -197,7 +152,7 @@ def test_xml_values_at_the_edges_of_their_schemas(xml):
     [
         (forcing({"a": {"type": "string", "not": {"const": "x"}}}), "not cannot be enforced"),
         (forcing({}, minProperties=1), "minProperties"),
-        (forcing({}, required=["a"]), "must list its properties"),
+        (forcing({}, required=["a"]), "must be listed"),
         (forcing({"a": {"pattern": "a?" * 1001}}), "2000 characters"),
     ],
 )

@@ -26,7 +26,6 @@ class Syntax:
     calls_once: bool = False
     is_forced: bool = False  # a grammar allows only calls, or an answer in some format
     held: Collection[str] = ()  # the tools in whose calls a grammar allows no slip
-    calls_in_reasoning: bool = True
 
 
 class CallReader:

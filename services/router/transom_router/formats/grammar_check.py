@@ -91,9 +91,9 @@ def _try(compiler: GrammarCompiler, grammar: str) -> str:
 
 
 def _summary(problem: str) -> str:
-    """Without the excerpt of the grammar, which the user did not write."""
+    """Without the excerpt of the grammar and the places in it, since the user did not write it."""
     words = re.split(r"\n +\d+ \| |<non-verbose/>|Enable 'coerce", problem)[0]
-    return " ".join(re.sub("^.*?JSON schema: ", "", words).split()) or repr(problem)
+    return " ".join(re.sub(r"^.*?JSON schema: |^((at )?\d+\(\d+\): )+", "", words).split()) or repr(problem)
 
 
 def main() -> None:

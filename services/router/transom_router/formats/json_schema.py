@@ -144,10 +144,10 @@ class SchemaReader:
         self._matchers: dict[str, Callable[[str], bool] | None] = {}
 
     def signature(self, schema: Json) -> Signature:
-        flattener, known = Flattener(schema, self._count), dict[tuple[int, ...], Parameter]()
+        flattener, known = Flattener(schema, self.count), dict[tuple[int, ...], Parameter]()
 
         def read(*values: Any) -> Parameter:
-            self._count(len(values))
+            self.count(len(values))
             if (key := tuple(map(id, values))) not in known:  # variants share most of their parameters
                 both = {"allOf": list(values)} if values[1:] else values[0]
                 known[key] = Parameter(flattener.branches(both))
@@ -162,7 +162,7 @@ class SchemaReader:
                 layer.get("additionalProperties", layer.get("unevaluatedProperties")) for layer in layers
             ]
             opened = [layer for layer in layers if any(keyword(layer, name, dict) for name in _FOR_UNLISTED)]
-            self._count(len(layers) + len(required := keyword(branch, "required", list)))
+            self.count(len(layers) + len(required := keyword(branch, "required", list)))
             return Variant(
                 {
                     name: read(value, *self._also_for(name, opened))
@@ -184,7 +184,7 @@ class SchemaReader:
         """A listed property must also meet the patterns that match it, and schemas that do not list it."""
         for layer in layers:
             patterns = keyword(layer, "patternProperties", dict)
-            self._count(1 + len(patterns) * (1 + len(name) // 64))  # a long name takes long to match
+            self.count(1 + len(patterns) * (1 + len(name) // 64))  # a long name takes long to match
             matchers = [(self._matcher(pattern), value) for pattern, value in patterns.items()]
             yield from (value for matches, value in matchers if matches and matches(name))
             is_covered = any((matches or _any_name)(name) for matches, _ in matchers)
@@ -204,7 +204,7 @@ class SchemaReader:
                     self._matchers[pattern] = validator.isinstance_python
         return self._matchers[pattern]
 
-    def _count(self, keywords: int) -> None:
+    def count(self, keywords: int) -> None:
         self._keywords += keywords
         if self._keywords > _MOST_KEYWORDS:
             message = f"tools: with references resolved, the parameters have over {_MOST_KEYWORDS} keywords"

@@ -55,15 +55,14 @@ class Parser:
             self.is_reasoning = bool((yield from cursor.take_spaced(markers.think)))
         openers: tuple[str, ...] = (markers.call,) if syntax.tools else ()
         # MiMo-V2-Flash leaves its reasoning unclosed at times.
-        is_free = not syntax.is_forced and syntax.calls_in_reasoning
-        tags = (markers.think_end, *(openers if is_free else ()))
+        tags = (markers.think_end, *(() if syntax.is_forced else openers))
         while self.is_reasoning:
             if (yield from cursor.before(tags, partial(self._emit, "reasoning"))) != markers.call:
                 self.is_reasoning = False
                 yield from cursor.take(markers.think_end)
             elif not (yield from self._weigh_calls()):
                 tags = (markers.think_end,)
-        openers += (*FUNCTIONS, _BARE_JSON) if openers and is_free else ()
+        openers += (*FUNCTIONS, _BARE_JSON) if openers and not syntax.is_forced else ()
         while not self.is_done and (yield from cursor.before(openers, partial(self._emit, "text"))):
             yield from self._read_calls(openers)
 

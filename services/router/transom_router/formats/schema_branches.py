@@ -1,6 +1,6 @@
 """Flattens a JSON schema's references and combinations into the alternatives that it allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,7 @@ _HINTS = {
     "object": {*_OF_OBJECTS, "required"},
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "string": {"pattern", "minLength", "maxLength"},
 }
 
 
@@ -43,7 +44,11 @@ def type_of(branch: Json) -> str:
         return TYPES[type(branch["const"])]
     if isinstance(kind := branch.get("type"), str):
         return kind
-    return next((kind for kind, hints in _HINTS.items() if not hints.isdisjoint(branch)), "string")
+    return next(iter(_hinted(branch)), "string")
+
+
+def _hinted(flat: Json) -> list[str]:
+    return [kind for kind, hints in _HINTS.items() if not hints.isdisjoint(flat)]
 
 
 class Flattener:
@@ -52,7 +57,7 @@ class Flattener:
         self._root, self._count = root, count
         self._known: dict[int, tuple[Json, list[Json]]] = {}  # it keeps each node, so that no id is reused
 
-    def branches(self, schema: Any) -> list[Json]:
+    def branches(self, schema: Any, untyped: Collection[str] = ("string",)) -> list[Json]:
         """Each is a `const` or has one `type`. What could not be merged stays under its `allOf`."""
         branches = list[Json]()
         self._known.clear()  # where a loop of references is cut depends on where it is entered
@@ -60,7 +65,7 @@ class Flattener:
             kinds = _kinds(flat)
             if (values := _values(flat)) is None:
                 self._count(len(kinds) * len(flat))
-                branches += [flat | {"type": kind} for kind in kinds or [type_of(flat)]]
+                branches += [flat | {"type": kind} for kind in kinds or _hinted(flat)[:1] or untyped]
             else:
                 self._count(len(values))
                 typed = [value for value in values if _common_kinds([TYPES[type(value)]], kinds)]
@@ -69,7 +74,7 @@ class Flattener:
 
     def _flatten(self, node: Any, path: tuple[int, ...]) -> list[Json]:
         self._count(1 + len(node) if isinstance(node, dict) else 1)
-        if node is False or id(node) in path:
+        if node is False or id(node) in path or (isinstance(node, dict) and node.get("not") == {}):
             return []
         if not isinstance(node, dict):
             return [{}]
