@@ -32,5 +32,9 @@ def launch(base_url: str, model: ServedModel) -> Launch:
     removed = {"ANTHROPIC_API_KEY", "ANTHROPIC_CUSTOM_HEADERS"}
     removed |= {name for name in os.environ if name.startswith(_VENDORS)}
     return Launch(
-        command=["claude"], variables=variables, key_variable="ANTHROPIC_AUTH_TOKEN", removed=sorted(removed)
+        # Anthropic's servers run the search. Here the model's guess would be shown as its results.
+        command=["claude", "--disallowedTools=WebSearch"],
+        variables=variables,
+        key_variable="ANTHROPIC_AUTH_TOKEN",
+        removed=sorted(removed),
     )

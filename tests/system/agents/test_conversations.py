@@ -61,6 +61,12 @@ def test_claude_code_keeps_its_prefix_when_it_loads_a_tool(converse):
     assert_hit("claude, after a tool search", before, after)
 
 
+def test_claude_code_loses_web_search_and_the_tools_that_its_user_forbids(converse):
+    [step] = converse(CLAUDE).say("Hello.", flags=["--disallowedTools=WebFetch"]).steps
+    deferred = step.history.split("\\n")
+    assert "NotebookEdit" in deferred and not {"WebSearch", "WebFetch"} & set(deferred)
+
+
 def test_claude_codes_sub_agents_use_the_served_model(converse):
     exchanges = converse(CLAUDE).say("Delegate.", DELEGATE).exchanges
     assert len({json.dumps(exchange.body["tools"]) for exchange in exchanges}) == 2
