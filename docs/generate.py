@@ -66,11 +66,13 @@ def _prose(text: str) -> str:
 
 
 def _flag(argument: Argument) -> Flag:
-    name = _quoted([argument.name] if argument.index is None else [argument.name[2:].upper(), argument.name])
+    is_both = argument.index is not None and argument.name.startswith("--")
+    name = _quoted([argument.name[2:].upper(), argument.name] if is_both else [argument.name])
     if choices := argument.get_choices():
         name += f" ({_quoted(choices)})"
     value = argument.field_info.default
-    default = "required" if argument.required else "" if value in (None, "", ()) else f"`{value}`"
+    blanks = (None, "", (), inspect.Parameter.empty)
+    default = "required" if argument.required else "" if value in blanks else f"`{value}`"
     return Flag(name, default, _prose(argument.parameter.help or ""))
 
 
@@ -81,7 +83,7 @@ def flags_page() -> str:
     for name, command in commands.items():
         for argument in command.assemble_argument_collection(parse_docstring=True).filter_by(show=True):
             [group] = cast(tuple[Group], argument.parameter.group)
-            if group.name == "Parameters":
+            if group.name in ("Arguments", "Parameters"):
                 own[name].append(_flag(argument))
             else:
                 takers[group.name, _flag(argument)].append(name)
