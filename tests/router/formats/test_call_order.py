@@ -96,3 +96,10 @@ def test_reasoning_can_be_ended_anywhere(xml, choice):
     assert not xml.allows(f"<think>a{written(xml, [])}", **asked)
     for thought in ("", "a <", "a <function=f"):
         assert xml.allows(f"<think>{thought}</think>{written(xml, [])}", **asked)
+
+
+def test_one_strict_tool_holds_the_others_too(model):
+    tools = [forcing(VIEW, strict)["tools"][0] for strict in (True, False)]
+    tools[1]["function"]["name"] = "g"
+    assert model.allows(written(model, [("count", 1)], name="g"), tools=tools)
+    assert not model.allows(written(model, [("count", "many")], name="g"), tools=tools)

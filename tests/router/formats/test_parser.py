@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from transom.checkpoint.spec import read_spec
 from transom.wire.messages import Sampling, Ticket, Tokens
+from transom_router.formats.calls import Syntax
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser, Syntax
+from transom_router.formats.parser import Parser
 from transom_router.formats.pieces import Markers, merged
 from transom_router.generation.choice import Choice
 from transom_router.generation.text import Detokenizer, StopScanner

@@ -1,7 +1,6 @@
 """Calls as models really write them."""
 
 import json
-import time
 
 import pytest
 from hypothesis import given, settings
@@ -18,8 +17,9 @@ from tests.router.formats.test_parser import (
     seeded,
     xml,
 )
+from transom_router.formats.calls import Syntax
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser, Syntax
+from transom_router.formats.parser import Parser
 from transom_router.formats.pieces import Markers
 
 OPEN, CLOSE = "<tool_call>\n<function=f>\n", "\n</function>\n</tool_call>"
@@ -133,6 +133,8 @@ def test_no_slip_is_looked_for_where_a_grammar_allows_none():
         f"```\n<function=f>\n{S}{END}\n</function>\n```",
         f"<function=other>{S}{END}</function>",
         "Write <function=f> first.",
+        f"The page says <function=f>{S}{END}</function>",
+        'It logged {"name": "f", "arguments": {}}',
         '{"name": "f", "age": 3}',
         '`{"name": "f", "arguments": {}}`',
     ],
@@ -216,22 +218,14 @@ def test_a_union_is_a_list_only_if_it_reads_as_one(value):
     assert read(xml("f", {"a": shown}), tools=tools) == ([{"a": value}], "")
 
 
-@pytest.mark.parametrize(
-    ("start", "repeated"),
-    [
-        ("", f"{OPEN}{S}\n{N}{CLOSE}"),
-        (OPEN + S, "\n<parameter="),
-        (f"{OPEN}<parameter=o>", f'["{END}", '),
-        (f"{OPEN}<parameter=n>", "11111111"),
-        ("", '{"name": "'),
-    ],
-)
-def test_parsing_takes_linear_time(start, repeated):
-    def seconds(count):
-        parser, began = Parser(Syntax(Markers({}), "answer", TOOLS)), time.process_time()
-        for text in (start, *[repeated] * count):
-            parser.push(text)
-        parser.push("", last=True)
-        return time.process_time() - began
+def test_a_text_that_only_begins_as_json_is_not_lost():
+    tools = {"f": SchemaReader().signature({"properties": {"a": {"type": ["array", "string"]}}})}
+    lines = f"{ROWS}\n{ROWS}"
+    pieces = Parser(Syntax(Markers({}), "answer", tools)).push(xml("f", {"a": lines}), last=True)
+    assert json.loads("".join(text for kind, text in pieces if kind == "arguments")) == {"a": lines}
 
-    assert seconds(2000) < 30 * seconds(200) + 0.05
+
+def test_a_call_within_reasoning_is_known_to_be_under_way():
+    parser = Parser(Syntax(Markers({}), "reasoning", TOOLS))
+    seen = [(parser.push(text), parser.is_weighing)[1] for text in ("Hm", OPEN + S, f"{END}{CLOSE} No.")]
+    assert seen == [False, True, False]

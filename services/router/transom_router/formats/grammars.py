@@ -1,7 +1,7 @@
 """Writes the grammar that holds an output to its format or to its tools."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -11,7 +11,7 @@ from transom_router.formats.call_grammar import CallGrammar
 from transom_router.formats.calls import Opening
 from transom_router.formats.enforceable import enforceable
 from transom_router.formats.json_grammar import JsonGrammar, Spacing
-from transom_router.formats.json_schema import SchemaReader, Signature
+from transom_router.formats.json_schema import SchemaReader
 from transom_router.formats.lark import Rules, literal
 from transom_router.formats.patterns import PatternError, terminal
 from transom_router.formats.pieces import Markers
@@ -32,13 +32,7 @@ class Grammar:
     def for_text(self, answer: AnswerFormat | None) -> str:
         return self._rules.finish(self._answer(answer)) if answer else ""
 
-    def for_chat(
-        self,
-        chat: ChatPrompt,
-        signatures: Mapping[str, Signature],
-        answer: AnswerFormat | None,
-        opening: Opening,
-    ) -> str:
+    def for_chat(self, chat: ChatPrompt, answer: AnswerFormat | None, opening: Opening) -> str:
         rules, functions, (mode, names, _) = self._rules, chat.callable, chat.tool_choice
         if answer or mode == "required":
             ways = [f"{rules.marker('<tool_call>')} {self._calls(chat, is_forced=True)}"] if functions else []
@@ -99,9 +93,10 @@ class Grammar:
     def _calls(self, chat: ChatPrompt, *, is_forced: bool) -> str:
         """From just after the first opening marker."""
         rules, ways = self._rules, list[str]()
+        holds_all = not self._is_loose and (is_forced or any(function.strict for function in chat.callable))
         for function in chat.callable:
             custom = self._input_grammar(function)
-            is_bound = function.strict or custom or (is_forced and not self._is_loose)
+            is_bound = function.strict or custom or holds_all
             with _blaming("tools"):
                 call = CallGrammar(rules, self._reader, function, is_free=not is_bound)
                 ways.append(call.as_xml(custom) if self._xml_calls else call.as_json(custom))

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from transom_router.formats.calls import CallReader
-from transom_router.formats.calls import Opening as Opening
-from transom_router.formats.calls import Syntax as Syntax
+from transom_router.formats.calls import CallReader, Syntax
 from transom_router.formats.cursor import Cursor, CutError, Reading
 from transom_router.formats.json_calls import JsonCall
 from transom_router.formats.pieces import Kind, Piece
@@ -24,9 +22,11 @@ class Parser:
     def __init__(self, syntax: Syntax) -> None:
         self.calls = 0
         self.in_call = False
+        self.is_weighing = False  # a call within reasoning, which may turn out to be real
         self.is_reasoning = syntax.opening == "reasoning"
         self._syntax, self._cursor, self._pieces = syntax, Cursor(), list[Piece]()
         self._backticks = 0  # while they are odd, the text is code
+        self._is_within_line = False
         self._reading = self._read()
 
     @property
@@ -44,8 +44,10 @@ class Parser:
     def _emit(self, kind: Kind, text: str) -> None:
         if kind == "call":
             self.calls, self.in_call, self.is_reasoning = self.calls + 1, True, False
+            self._is_within_line = False
         elif kind == "text":
             self._backticks += text.count("`")
+            self._is_within_line = not text.endswith("\n") if text else self._is_within_line
         if text:
             self._pieces.append(Piece(kind, self._syntax.markers.spell(text)))
 
@@ -60,8 +62,10 @@ class Parser:
             if (yield from cursor.before(tags, partial(self._emit, "reasoning"))) != markers.call:
                 self.is_reasoning = False
                 yield from cursor.take(markers.think_end)
-            elif not (yield from self._weigh_calls()):
-                tags = (markers.think_end,)
+            else:
+                self.is_weighing = True
+                tags = tags if (yield from self._weigh_calls()) else (markers.think_end,)
+                self.is_weighing = False
         openers += (*FUNCTIONS, _BARE_JSON) if openers and not syntax.is_forced else ()
         while not self.is_done and (yield from cursor.before(openers, partial(self._emit, "text"))):
             yield from self._read_calls(openers)
@@ -107,13 +111,13 @@ class Parser:
         self._emit("text", cursor.since(start))
 
     def _read_call(self, emit: Callable[[Kind, str], None]) -> Reading[CallReader]:
-        """From an opener. Without its marker, a call must name a tool, and must not be shown as code."""
+        """From an opener. Without its marker, a call must begin a line, name a tool, and not be code."""
         cursor, syntax, markers = self._cursor, self._syntax, self._syntax.markers
         is_bare, call = True, CallReader(cursor, syntax, emit)
         while (yield from cursor.take_spaced(markers.call)):
             is_bare = False
         opener = yield from cursor.take_spaced(*FUNCTIONS, "{")
-        if not opener or (is_bare and self._backticks % 2):
+        if not opener or (is_bare and (self._backticks % 2 or self._is_within_line)):
             return call
         with suppress(CutError):
             if opener != "{":

@@ -51,14 +51,14 @@ class XmlCall(CallReader):
             yield from cursor.has_stopped()
             parameter, key = self._signature.parameter(name), f"{', ' if texts else ''}{quote(name)}: "
             if name in texts or not name:  # the first has been sent, and some clients refuse a second
-                yield from self._read_value(parameter, discard)
+                yield from self._read_value(name, parameter, discard)
                 continue
             if late or self._signature.depends_on_others(name):
                 late[name] = key
             emit = discard if late else self._arguments
             emit(key)
             texts[name] = ""
-            texts[name] = yield from self._read_value(parameter, emit)
+            texts[name] = yield from self._read_value(name, parameter, emit)
             self._signature = self._signature.given(name, texts[name])
         start = cursor.mark()
         yield from cursor.spaces()
@@ -69,13 +69,17 @@ class XmlCall(CallReader):
                 self._arguments(late[name] + parameter.to_json(texts[name]))
         self._arguments("}")
 
-    def _read_value(self, parameter: Parameter, emit: Emit) -> Reading[str]:
+    def _read_value(self, name: str, parameter: Parameter, emit: Emit) -> Reading[str]:
         cursor, start = self._cursor, self._cursor.mark()
         if (yield from self._is_json(parameter)):
             stops = (PARAMETER_END, *_PARAMETERS, FUNCTION_END)
             yield from self._mender(*stops).value(emit)
             text = self._markers.spell(cursor.since(start))
-            yield from cursor.before((*stops, self._markers.call, self._markers.call_end), discard)
+            tag = yield from cursor.before((*stops, self._markers.call, self._markers.call_end), discard)
+            whole = self._markers.spell(cursor.since(start))
+            if tag and "string" in parameter.types and not _is_valid_json(whole):
+                # It only began as JSON, which has been sent. Of a repeated key, the last counts.
+                emit(f", {quote(name)}: {quote(text := whole)}")
             yield from cursor.take(PARAMETER_END)
             return text
         read, head, sent = list[str](), "", 0
@@ -163,3 +167,11 @@ class XmlCall(CallReader):
         cursor.rewind(start)
         cursor.rereads += 1
         return False
+
+
+def _is_valid_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True

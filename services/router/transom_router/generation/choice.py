@@ -95,7 +95,7 @@ class Choice(Flight):
         if left > _MOST_TRAILING_BYTES or not (self.parser and self.parser.is_reasoning):
             return False
         has_room = len(self.output) + len(budget.closing) < self.sampling.max_tokens
-        if not has_room or self.output[-1] in self.sampling.stop_token_ids:
+        if not has_room or self.parser.is_weighing or self.output[-1] in self.sampling.stop_token_ids:
             return False
         return not self.detokenizer.is_within_character or (left <= 0 and not self.grammar)
 

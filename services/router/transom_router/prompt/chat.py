@@ -11,7 +11,7 @@ from typing import NamedTuple
 from transom.checkpoint.tokenizer import read_named_tokens
 from transom.wire.media import Inspected, Media
 from transom_router.errors import ApiError
-from transom_router.formats.parser import Opening
+from transom_router.formats.calls import Opening
 from transom_router.prompt.conversation import (
     as_parts,
     describe_tools,

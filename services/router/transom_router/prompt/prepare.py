@@ -8,9 +8,10 @@ from dataclasses import replace
 from transom.wire.media import Inspected
 from transom.wire.messages import Sampling
 from transom_router.errors import ApiError, Overflow
+from transom_router.formats.calls import Syntax
 from transom_router.formats.grammars import Grammar
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser, Syntax
+from transom_router.formats.parser import Parser
 from transom_router.generation.choice import Choice, ThinkingBudget
 from transom_router.generation.custom_input import CustomInputs
 from transom_router.generation.text import Detokenizer, StopScanner
@@ -52,7 +53,7 @@ class Preparer:
         reader, xml = SchemaReader(), self._chats.writes_xml_calls
         tools = {function.name: reader.signature(function.parameters) for function in body.callable}
         writer = Grammar(markers, xml_calls=xml, is_loose=is_loose)
-        grammar = writer.for_chat(body, tools, answer, opening)
+        grammar = writer.for_chat(body, answer, opening)
         is_forced = answer is not None or body.tool_choice.mode == "required"
         if is_forced and body.continue_final_message:
             raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
