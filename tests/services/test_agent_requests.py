@@ -211,6 +211,11 @@ def test_a_function_can_be_called_beside_hosted_and_custom_tools(server, extra):
     choice = {"type": "function", "name": "add"}
     answer = respond(server, extra, tools=tools, tool_choice=choice, max_output_tokens=40, **NO_THINKING)
     assert [(item.type, item.name) for item in answer.output] == [("function_call", "add")]
+    space = {"type": "namespace", "name": "maths", "description": "Sums", "tools": tools[2:]}
+    items = [{"type": "additional_tools", "role": "developer", "tools": [space]}, *HI]
+    fields = {"input": items, "tools": [], "tool_choice": "required", "max_output_tokens": 40}
+    call = respond(server, extra, **fields, **NO_THINKING).output[0]
+    assert (call.namespace, call.name) == ("maths", "add")
 
 
 def test_a_custom_tool_gets_bare_text_that_follows_its_grammar(server, extra):

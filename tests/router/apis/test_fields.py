@@ -22,7 +22,9 @@ HARMLESS = {
     *("access_programs", "billing_policy", "inference_geo", "user_profile_id", "workspace_id", "betas"),
     *("fallbacks", "fallback_credit_token", "server_timeout_minutes", "diagnostics", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_options"),
-    *("max_tool_calls", "mcp_servers"),  # of hosted tools, which are left out
+    # Of hosted tools, which are left out.
+    "max_tool_calls",
+    *(f"McpServer.{name}" for name in ("type", "url", "authorization_token", "tool_configuration")),
     "truncation",  # a prompt that would need it is refused
     *("StreamOptions.include_obfuscation", "CacheOptions.mode", "CacheOptions.ttl"),
     *("CacheOptions.comparison_response_id", "Thinking.display", "Thinking.block_binding"),

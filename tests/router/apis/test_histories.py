@@ -65,6 +65,11 @@ def text(words):
             {"type": "image", "source": {"type": "file", "file_id": "a"}},
             "[A file was left out: this model cannot read it.]",
         ),
+        ({"type": "output_text", "text": "Peas"}, "Peas"),
+        (
+            {"type": "image", "source": {"type": "url"}},
+            "[A part was left out: a part of type image_url needs image_url.url.]",
+        ),
         ({"type": "hologram"}, "[A part was left out: the type 'hologram' is not known here.]"),
     ],
 )
@@ -79,6 +84,14 @@ def test_an_unknown_part_is_an_error_only_while_its_sender_can_mend_it():
         with pytest.raises(ApiError, match=f"{field}.0.content.0: the type 'hologram' is not known"):
             chat_of(kind, {field: [odd, {"role": "system", "content": "Today"}]})
         assert "left out" in chat_of(kind, {field: [odd, HI]}).messages[0].content
+
+
+def test_a_sound_and_a_text_in_another_apis_spelling_are_taken():
+    sound = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+    [part] = validate(ResponsesBody, {"input": [said("user", sound)]}).translate().media()
+    assert (part.kind, part.source) == ("audio", "AAAA")
+    rules = said("system", {"type": "input_text", "text": "Rules"})
+    assert turns(chat_of(ChatBody, {"messages": [rules, HI]}))[0] == ("system", "Rules")
 
 
 def test_a_text_file_is_read_and_a_pdf_is_named():
@@ -129,8 +142,9 @@ def test_the_model_is_told_of_hosted_tools_in_every_api():
         chat_of(ChatBody, {"messages": [rules, HI], "tools": [hosted]}),
         chat_of(ResponsesBody, {"input": [rules, HI], "tools": [hosted]}),
         chat_of(MessagesBody, {"messages": [rules, HI], "tools": [{"type": "web_9", "name": "web_search"}]}),
+        chat_of(MessagesBody, {"messages": [rules, HI], "mcp_servers": [{"name": "web_search"}]}),
     ]
-    assert [turns(chat) for chat in chats] == [[("system", f"Rules\n{note}"), ("user", "Hi")]] * 3
+    assert [turns(chat) for chat in chats] == [[("system", f"Rules\n{note}"), ("user", "Hi")]] * 4
     assert turns(chat_of(ChatBody, {"messages": [HI], "tools": [hosted]})) == [("user", f"{note}\nHi")]
 
 

@@ -95,6 +95,11 @@ def test_a_slip_does_not_swallow_what_follows(ending, opener):
             {"a": "C:\\dir \\d+ \\u12 é 🙂 \ufffd"},
         ),
         ('{"a": "say "hi" now", "b": "x\ny"}', {"a": 'say "hi" now', "b": "x\ny"}),
+        *(
+            (f'{{"a": "{code}", "b": 1}}', {"a": code, "b": 1})
+            for code in ('x = d["k"] + 1', 'print("a", "b"); go()', '{"k": "v", "b": "w"} on', '", ".join(x)')
+        ),
+        ('["a"], ["b"]', '["a"], ["b"]'),
         ("{a: NaN, b: 007, c: }", {"a": "NaN", "b": "007", "c": None}),
     ],
 )
@@ -112,12 +117,27 @@ def test_a_list_or_an_object_is_mended(text, value, ending):
         "It opens with <parameter=n> or <function=f>.",
         "\n<parameter=KEY>",
         "It ends with </parameter></function> and </tool_call>, in that order.",
+        '<r>\n<parameter name="n"><d/></parameter>\n<parameter name="b"/>\n</r>\n',
+        "a\n</function>\n</tool_call>\nb",
+        'CALL_END, PARAMETER = "</tool_call>", "<parameter="',
         "<function>\n<name>f</name>\n</function>\n",
     ],
 )
 def test_a_value_that_quotes_the_format_stays_whole(value):
     for arguments in ({"s": value}, {"s": value, "n": 2}, {"maybe": value, "s": value}):
         assert read(xml("f", arguments) * 2) == ([arguments] * 2, "")
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [{"s": 'START = "<function="', "maybe": f'END = "{END}"'}],
+        [{"s": "<parameter=a/>"}, {"s": f'END = "{END}"'}],
+        [{"s": "Docs:\n<parameter=n> is the tag", "n": 1}],
+    ],
+)
+def test_tags_in_one_value_do_not_pair_with_those_of_another(calls):
+    assert read("".join(xml("f", arguments) for arguments in calls)) == (calls, "")
 
 
 def test_no_slip_is_looked_for_where_a_grammar_allows_none():
@@ -132,6 +152,8 @@ def test_no_slip_is_looked_for_where_a_grammar_allows_none():
     [
         f"```\n<function=f>\n{S}{END}\n</function>\n```",
         f"<function=other>{S}{END}</function>",
+        f"~~~\n<function=f>\n{S}{END}\n</function>\n~~~",
+        'It logged\n{"name": "f", "arguments": {}}\nwhich is wrong.',
         "Write <function=f> first.",
         f"The page says <function=f>{S}{END}</function>",
         'It logged {"name": "f", "arguments": {}}',

@@ -40,6 +40,6 @@ def test_media_whose_encoder_was_lost_wait_for_the_next_one_past_the_queues_time
 
     encoders, spec = Listed(), SimpleNamespace(media_kinds={"image"})
     attachments = Attachments("id", Spool(Spools()), spec, encoders, RouterSettings(), QUEUE_SECONDS)
-    attachments.keep([MediaPart("image", "data:,bytes", MediaOptions(), "part")], "")
+    attachments.keep([MediaPart("image", "data:,bytes", MediaOptions(), "part")], "", 99)
     asyncio.run(scenario())
     assert encoders.asked == ["new"]

@@ -181,7 +181,7 @@ class Intake:
                 body.replace_parts(order.attachments.note_for)
                 media = body.media()
             if media and not order.attachments.inspected:
-                order.attachments.keep(media, order.tenant + getattr(body, "cache_salt", ""))
+                order.attachments.keep(media, order.tenant + getattr(body, "cache_salt", ""), order.context)
                 return None
             return work(order, asked, body)
 

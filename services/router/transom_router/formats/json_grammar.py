@@ -181,8 +181,8 @@ class JsonGrammar:
             values = [self.value(schema) for schema in firsts[:most]]
             if not all(values) or least > len(values):
                 return ""
-            more = self.value(items) if most is None else ""
-            tail = f"({comma} {more})*" if more else '""'
+            more = self.value(items) if most is None or most > len(values) else ""
+            tail = f"({comma} {more}){{0,{'' if most is None else most - len(values)}}}" if more else '""'
             for index, value in reversed([*enumerate(values)]):
                 tail = self._rules.rule(f"({comma * bool(index)} {value} {tail}){'?' * (index >= least)}")
             return tail

@@ -20,7 +20,10 @@ _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _CODES = re.compile(r"(?i)ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|u[\da-f]{4}", re.ASCII)
-_MOST_DEPTH = 100
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*+\\?{0}|'(?:[^'\\]|\\.)*+\\?{1})"""
+_OPEN_KEY = re.compile(rf"[\s,]*{_QUOTED.format('', '')}?", re.DOTALL)
+_WHOLE_KEY = re.compile(rf"[\s,]*(?:{_QUOTED.format(*QUOTES)}|[\w-]+)\s*", re.DOTALL)
+_MOST_DEPTH, _PROBED_CHARACTERS = 100, 256
 
 
 def quote(text: str) -> str:
@@ -91,18 +94,19 @@ class Mender:
 
     def string(self, opener: str, emit: Emit, *followers: str) -> Reading[None]:
         """From just after its quote. `emit` gets the text that it stands for."""
-        cursor, tags = self._cursor, (opener, "\\", *self._stops)
+        cursor, tags, bare_quotes = self._cursor, (opener, "\\", *self._stops), 0
         while (yield from cursor.before(tags, lambda text: emit(self._spell(text)))):
             start = cursor.mark()
             if (yield from cursor.take("\\")):
                 emit((yield from self._escaped()))
                 continue
             if (yield from cursor.take(opener)):
-                # A quote that nothing fitting follows was left unescaped.
-                fitting = [opener] if (yield from cursor.spaces()) else []
-                fitting += [",", "}", "]", *self._open[-1:], *followers, *self._stops]
-                if (yield from cursor.sees(*fitting)) or (yield from cursor.has_stopped()):
+                after = cursor.mark()
+                is_end = yield from self._can_end_string(followers, is_paired=not bare_quotes % 2)
+                cursor.rewind(after)
+                if is_end:
                     return
+                bare_quotes += opener == '"'
             else:
                 while (yield from cursor.take(*self._stops)):
                     yield from cursor.spaces()
@@ -110,6 +114,29 @@ class Mender:
                     return  # the tags closed the call, and the string was left open
             emit(self._spell(cursor.since(start)))
         yield from cursor.has_stopped()
+
+    def _can_end_string(self, followers: tuple[str, ...], *, is_paired: bool) -> Reading[bool]:
+        """Whether JSON can go on as the text does. If not, a quote was left unescaped, as in `d["k"]`."""
+        cursor, still_open = self._cursor, list(self._open)
+        is_spaced = bool((yield from cursor.spaces()))
+        if is_paired and (yield from cursor.sees(*followers)):
+            return True
+        while closer := (yield from cursor.take(*set(still_open))):
+            while still_open.pop() != closer:
+                pass
+            is_spaced = bool((yield from cursor.spaces()))
+        if (yield from cursor.sees(*self._stops)) or (yield from cursor.has_stopped()):
+            return True
+        if not (is_paired and still_open):
+            return is_paired
+        if not ((yield from cursor.take(",")) or (is_spaced and (yield from cursor.sees(*QUOTES)))):
+            return False
+        if still_open[-1] != "}":
+            return True
+        key = yield from cursor.peek(_PROBED_CHARACTERS, (":", "}", *self._stops))
+        following = (yield from cursor.peek(len(key) + 1))[len(key) :]
+        may_be_whole = following in ("", ":") or len(key) == _PROBED_CHARACTERS
+        return bool(_OPEN_KEY.fullmatch(key) or (may_be_whole and _WHOLE_KEY.fullmatch(key)))
 
     def _escaped(self) -> Reading[str]:
         """A backslash that starts no escape stands for itself, as in a path or a pattern."""

@@ -64,28 +64,30 @@ class Parser:
                 yield from cursor.take(markers.think_end)
             else:
                 self.is_weighing = True
-                tags = tags if (yield from self._weigh_calls()) else (markers.think_end,)
+                tags = tags if (yield from self._weigh_calls("reasoning", openers)) else (markers.think_end,)
                 self.is_weighing = False
         openers += (*FUNCTIONS, _BARE_JSON) if openers and not syntax.is_forced else ()
-        while not self.is_done and (yield from cursor.before(openers, partial(self._emit, "text"))):
-            yield from self._read_calls(openers)
+        while not self.is_done and (tag := (yield from cursor.before(openers, partial(self._emit, "text")))):
+            if tag == markers.call:
+                yield from self._read_calls(openers)
+            else:
+                yield from self._weigh_calls("text", openers)
 
-    def _weigh_calls(self) -> Reading[bool]:
-        """Calls within reasoning are real only if it ends with them. Otherwise they were just considered.
-        False if it ended in the middle of one, which is then left unread."""
+    def _weigh_calls(self, within: Kind, openers: tuple[str, ...]) -> Reading[bool]:
+        """Calls within reasoning, or without their marker, are real only if it or the output ends with them.
+        Otherwise they were just quoted. False if reasoning ended within one, which is left unread."""
         cursor, markers, held = self._cursor, self._syntax.markers, list[Piece]()
-        start = cursor.mark()
+        start, ends = cursor.mark(), (markers.think_end,) if within == "reasoning" else ()
         while (call := (yield from self._read_call(lambda *piece: held.append(Piece(*piece))))).name:
             yield from cursor.spaces()
-            if not (yield from cursor.sees(markers.call)):
+            if not (yield from cursor.sees(*openers)):
                 break
-        if markers.think_end in (said := cursor.since(start)):
+        if ends and markers.think_end in cursor.since(start):
             cursor.rewind(start)
             return False
-        if not call.name or not (
-            (yield from cursor.take(markers.think_end)) or not (yield from cursor.peek(1))
-        ):
-            self._emit("reasoning", said)
+        said = cursor.since(start)
+        if not call.name or not ((yield from cursor.take(*ends)) or not (yield from cursor.peek(1))):
+            self._emit(within, said)
             return True
         for kind, text in held:
             if kind == "call" and self.calls and self._syntax.calls_once:

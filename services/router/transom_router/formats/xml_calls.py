@@ -46,7 +46,8 @@ class XmlCall(CallReader):
         the call would miss the cache when it is sent back."""
         cursor, texts, late = self._cursor, self._texts, dict[str, str]()
         self._arguments("{")
-        while (yield from cursor.take_spaced(*_PARAMETERS)):
+        while opener := (yield from cursor.take_spaced(*_PARAMETERS)):
+            self._openers = (PARAMETER, opener)  # XML files are full of the other spelling
             name, _ = yield from self._read_name()
             yield from cursor.has_stopped()
             parameter, key = self._signature.parameter(name), f"{', ' if texts else ''}{quote(name)}: "
@@ -72,12 +73,13 @@ class XmlCall(CallReader):
     def _read_value(self, name: str, parameter: Parameter, emit: Emit) -> Reading[str]:
         cursor, start = self._cursor, self._cursor.mark()
         if (yield from self._is_json(parameter)):
-            stops = (PARAMETER_END, *_PARAMETERS, FUNCTION_END)
+            stops = (PARAMETER_END, *self._openers, FUNCTION_END)
             yield from self._mender(*stops).value(emit)
             text = self._markers.spell(cursor.since(start))
             tag = yield from cursor.before((*stops, self._markers.call, self._markers.call_end), discard)
-            whole = self._markers.spell(cursor.since(start))
-            if tag and "string" in parameter.types and not _is_valid_json(whole):
+            whole = self._markers.spell(cursor.since(start)).removesuffix("\n" * (tag != PARAMETER_END))
+            goes_on = bool(whole[len(text) :].strip(" \t\r\n,}])"))
+            if tag and (goes_on or ("string" in parameter.types and not _is_valid_json(whole))):
                 # It only began as JSON, which has been sent. Of a repeated key, the last counts.
                 emit(f", {quote(name)}: {quote(text := whole)}")
             yield from cursor.take(PARAMETER_END)
@@ -106,19 +108,16 @@ class XmlCall(CallReader):
         cursor.rewind(start)
         if "string" not in types:
             return True
-        head = yield from cursor.peek(_PROBED_CHARACTERS, (PARAMETER_END, *_PARAMETERS, *self._ends))
-        try:
-            from_json(self._markers.spell(head), allow_inf_nan=False)
-        except ValueError as error:
-            return str(error).startswith("EOF while parsing" + " a string" * (len(head) < _PROBED_CHARACTERS))
-        return True
+        ends = (f"{PARAMETER_END}\n", f"{PARAMETER_END}<", *self._openers, *self._ends)
+        head = (yield from cursor.peek(_PROBED_CHARACTERS, ends)).removesuffix(PARAMETER_END)
+        return _is_valid_json(self._markers.spell(head), may_go_on=len(head) == _PROBED_CHARACTERS)
 
     def _read_text(self, add: Emit) -> Reading[None]:
         """Up to the tag that follows the value. Its own closing tag is read too."""
         cursor, is_quoting = self._cursor, False
         tags: tuple[str, ...] = (PARAMETER_END,)
         if not (is_held := self.name in self._syntax.held):
-            others = (*_PARAMETERS, *self._ends)
+            others = (*self._openers, *self._ends)
             tags += (FUNCTION, *others, *(f"\n{tag}" for tag in others))
         while tag := (yield from cursor.before(tags, add)):
             start = cursor.mark()
@@ -126,52 +125,72 @@ class XmlCall(CallReader):
             after = cursor.mark()
             is_end, is_plain = yield from self._weigh(tag)
             cursor.rewind(after)
-            if is_end and (is_held or (is_plain and not is_quoting) or not (yield from self._goes_on())):
+            if is_end and (is_held or (is_plain and not is_quoting) or not (yield from self._goes_on(tag))):
                 return
             if not is_end:
                 cursor.rewind(start)
                 cursor.skip(len(tag))
-            is_quoting = not is_end and (is_quoting or tag.lstrip() in (FUNCTION, *_PARAMETERS))
+            is_quoting = not is_end and (is_quoting or tag.lstrip() in (FUNCTION, *self._openers))
             add(cursor.since(start))
         yield from cursor.has_stopped()
 
     def _weigh(self, tag: str) -> Reading[tuple[bool, bool]]:
         """Whether what comes next can follow a value, and whether it is just what the format asks for."""
         cursor, markers, is_closed = self._cursor, self._markers, tag == PARAMETER_END
-        if (yield from cursor.take_spaced(*_PARAMETERS)):
+        if (yield from cursor.take_spaced(*self._openers)):
             if is_closed:
                 return True, True
             name, _ = yield from self._read_name()
             is_due = name not in self._texts and self._signature.takes(name)
-            return is_due and (tag[0] == "\n" or not self._has_lines), False
+            is_due = is_due and (tag[0] == "\n" or not self._has_lines)
+            return is_due and not (yield from self._comes_again(name)), False
         ends_function = bool((yield from cursor.take_spaced(FUNCTION_END)))
         if (yield from cursor.take_spaced(markers.call_end)):
-            return True, is_closed or ends_function
+            return True, is_closed
         yield from cursor.spaces()
         if not (yield from cursor.peek(1)):
-            return True, ends_function or is_closed
+            return True, is_closed
         is_next = ends_function and bool((yield from cursor.sees(markers.call, *FUNCTIONS)))
         return is_next or (is_closed and ends_function), False
 
-    def _goes_on(self) -> Reading[bool]:
+    def _comes_again(self, name: str) -> Reading[bool]:
+        """Whether the call has this parameter later, where it plainly is one."""
+        cursor, again = self._cursor, tuple(f"{PARAMETER_END}{gap}{PARAMETER}{name}>" for gap in ("\n", ""))
+        ends = (self._markers.call, *(f"{PARAMETER_END}{gap}{FUNCTION_END}" for gap in ("\n", "")))
+        return (yield from cursor.before((*again, *ends), discard)) in again
+
+    def _goes_on(self, end: str) -> Reading[bool]:
         """A doubtful end is part of the value if a closing tag that nothing opened comes later. Then all up
-        to that tag is read."""
-        cursor, start, depth = self._cursor, self._cursor.mark(), 0
+        to that tag is read. Tags count only where a call could have them, since values quote them too."""
+        cursor, start, is_unclosed = self._cursor, self._cursor.mark(), end.lstrip() in self._openers
         if cursor.rereads >= _MOST_REREADS:
             return False
-        while tag := (yield from cursor.before((PARAMETER_END, *_PARAMETERS), discard)):
-            if (depth := depth + (-1 if tag == PARAMETER_END else 1)) < 0:
-                return True
+        depth = int(bool((yield from cursor.take_spaced(*_PARAMETERS))))
+        while tag := (yield from cursor.before((PARAMETER_END, *FUNCTIONS), discard)):
+            before = cursor.mark()
             cursor.skip(len(tag))
+            if tag != PARAMETER_END:
+                yield from self._read_name()
+            elif (is_unclosed or (yield from self._can_end_value())) and (depth := depth - 1) < 0:
+                cursor.rewind(before)
+                return True
+            depth += bool((yield from cursor.take_spaced(*_PARAMETERS)))
         yield from cursor.has_stopped()
         cursor.rewind(start)
         cursor.rereads += 1
         return False
 
+    def _can_end_value(self) -> Reading[bool]:
+        cursor, start = self._cursor, self._cursor.mark()
+        yield from cursor.spaces()
+        can = (yield from cursor.sees(*self._openers, *self._ends)) or not (yield from cursor.peek(1))
+        cursor.rewind(start)
+        return bool(can)
 
-def _is_valid_json(text: str) -> bool:
+
+def _is_valid_json(text: str, *, may_go_on: bool = False) -> bool:
     try:
         from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return False
+    except ValueError as error:
+        return may_go_on and str(error).startswith("EOF while parsing")
     return True

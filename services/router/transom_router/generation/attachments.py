@@ -20,7 +20,7 @@ from transom_router.request.spool import Spool
 from transom_router.settings import RouterSettings
 
 _MOST_AT_ONCE = 8
-_NOUNS = {"image": "An image", "video": "A video", "audio": "A sound", "file": "A file", "unknown": "A part"}
+_NOUNS = {"image": "An image", "video": "A video", "audio": "A sound", "file": "A file", "faulty": "A part"}
 _RETRY_SECONDS = 0.2  # by then the link to a dead encoder has broken too
 
 
@@ -73,21 +73,21 @@ class Attachments:
 
     def note_for(self, part: MediaPart) -> str:
         """What the model is told in place of a part that it does not get."""
-        if part.kind == "unknown":
-            self._give_up(part.origin, f"the type {part.name!r} is not known here")
+        if part.kind == "faulty":
+            self._give_up(part.origin, part.name)
         reason = self._unusable.get(part.origin) or (
             part.kind not in self._kinds and "this model cannot read it"
         )
         what = _NOUNS[part.kind] + (f" ({part.name})" if part.kind == "file" and part.name else "")
         return f"[{what} was left out: {reason}.]" if reason else ""
 
-    def keep(self, parts: Sequence[MediaPart], salt: str) -> None:
+    def keep(self, parts: Sequence[MediaPart], salt: str, context: int) -> None:
         """It decodes them, so call it from a thread."""
         if len(parts) > (limit := self._settings.max_media_items):
             message = (
                 f"the request has {len(parts)} media items, over the limit of {limit} (--max-media-items)"
             )
-            raise ApiError(400, message, param="messages")
+            raise Overflow(context, message, param="messages")  # only a shorter history mends it
         for part in parts:
             try:
                 self._items[part.origin] = self._keep(part, salt)
@@ -129,7 +129,7 @@ class Attachments:
             item.assign(None)
 
     def _keep(self, part: MediaPart, salt: str) -> _Attachment:
-        assert part.kind not in ("file", "tool", "unknown")
+        assert part.kind not in ("file", "tool", "faulty")
         start, digest = self._spool.size, sha256(part.url.encode())
         for data in () if part.url else decode_inline(part):
             stop_if_abandoned()

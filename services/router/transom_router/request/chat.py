@@ -134,10 +134,12 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
         return [part for message in self.messages for part in _media_of(message)]
 
     def newest_media(self) -> list[MediaPart]:
-        """What a user has just attached, and can mend. Some agents send a tool's media as the user's."""
+        """What its sender can still mend. Some agents send a tool's media as the user's."""
         last = [message for message in self.messages if not message.is_system][-2:]
         roles = [message.role for message in last]
-        return _media_of(last[-1]) if roles[-1:] == ["user"] and "tool" not in roles else []
+        newest = last[-1:] if roles[-1:] == ["user"] and "tool" not in roles else []
+        opening = [message for message in self.messages[:1] if message.is_system]
+        return [part for message in (*opening, *newest) for part in _media_of(message)]
 
     def replace_parts(self, note_for: Callable[[MediaPart], str]) -> None:
         """Each part that has a note gives its place to it."""

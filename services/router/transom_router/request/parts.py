@@ -10,7 +10,6 @@ from pydantic import BeforeValidator
 
 from transom.checkpoint.spec import MediaKind
 from transom.wire.media import MediaOptions
-from transom_router.errors import ApiError
 
 _KINDS: dict[str, MediaKind] = {
     "image_url": "image",
@@ -35,11 +34,11 @@ _TEXT_FILE = re.compile(
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MediaPart:
-    kind: MediaKind | Literal["file", "tool", "unknown"]  # these three give their place to a text
+    kind: MediaKind | Literal["file", "tool", "faulty"]  # these three give their place to a text
     source: str
     options: MediaOptions
     origin: str = ""  # its place in the request
-    name: str = ""  # of a file, of a tool that is referred to, or of an unknown type
+    name: str = ""  # of a file, of a tool that is referred to, or of a fault
 
     @property
     def url(self) -> str:
@@ -56,9 +55,11 @@ def read_part(part: Any) -> str | MediaPart:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
         return text
+    if isinstance(kind, str) and kind not in _KINDS and isinstance(text := part.get("text"), str):
+        return text  # as in another API
     if kind == "file" and isinstance(file := part.get(kind), dict):
         return file_part(str(file.get("file_data") or ""), str(file.get("filename") or ""))
-    if kind == "tool_reference" and isinstance(name := part.get("name", part.get("tool_name")), str):
+    if kind == "tool_reference" and isinstance(name := part.get("name", part.get("tool_name")), str) and name:
         return MediaPart("tool", "", MediaOptions(), name=name)
     if isinstance(kind, str) and kind not in (*_KINDS, "text", "refusal"):
         return unknown_part(kind)
@@ -79,7 +80,7 @@ def media_part(kind: str, url: str, origin: str, detail: str = "auto") -> MediaP
     try:
         part = read_part({"type": kind, kind: {"url": url, "detail": detail}})
     except ValueError as error:
-        raise ApiError(400, f"{origin}: {error}", param=origin, code="invalid_media") from error
+        return MediaPart("faulty", "", MediaOptions(), origin, str(error))
     assert isinstance(part, MediaPart)
     return replace(part, origin=origin)
 
@@ -98,7 +99,7 @@ def file_part(source: str, name: str = "", origin: str = "") -> str | MediaPart:
 
 
 def unknown_part(kind: str, origin: str = "") -> MediaPart:
-    return MediaPart("unknown", "", MediaOptions(), origin, kind[:100])
+    return MediaPart("faulty", "", MediaOptions(), origin, f"the type {kind[:100]!r} is not known here")
 
 
 def simplest(parts: list[str | MediaPart]) -> Content:

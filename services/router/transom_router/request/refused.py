@@ -19,7 +19,7 @@ def _unless(value: object, names: str) -> Unsupported:
 CHANGE_THE_PROMPT: Unsupported = {
     **_any_value("chat_template input_ids prompt_embeds truncate_prompt_tokens task"),
     **_any_value("max_dynamic_patch min_dynamic_patch"),
-    **_unless([], "functions documents tools"),
+    **_unless([], "functions documents mcp_servers tools"),
     **_unless({}, "mm_processor_kwargs media_io_kwargs images_config video_config"),
     **_unless("", "system instructions suffix"),
     **_unless(False, "add_special_tokens continue_final_message use_audio_in_video"),

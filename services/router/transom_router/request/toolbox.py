@@ -10,7 +10,7 @@ from transom.checkpoint.tokenizer import MARKERS
 from transom_router.errors import ApiError
 from transom_router.request.tools import Function, HostedTool
 
-_MOST_CHANGES, _MOST_CHARACTERS = 8192, 4 << 20
+_MOST_OFFERED, _MOST_CHANGES, _MOST_CHARACTERS = 8192, 8192, 4 << 20
 _HOW_TO_CALL = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
 
 
@@ -23,6 +23,8 @@ class Toolbox:
         self._changes = self._characters = 0
 
     def offer(self, tool: Function | HostedTool, *, is_deferred: bool = False) -> None:
+        if len(self.listed) + len(self.deferred) >= _MOST_OFFERED:
+            raise ApiError(400, f"tools: at most {_MOST_OFFERED} are allowed in all", param="tools")
         if isinstance(tool, HostedTool):
             self.left_out.append(tool.label)
         elif is_deferred:
@@ -39,18 +41,16 @@ class Toolbox:
             return self._tell(tool.name)
         how = "" if self.listed or self.callable else f"\n{_HOW_TO_CALL}"
         self.callable[tool.name] = tool
-        described = json.dumps(tool.model_dump(exclude_unset=True), ensure_ascii=False)
-        for marker in MARKERS:  # in a system message it would become a token
-            described = described.replace(marker, marker.replace("<", r"\u003c"))
+        described = _as_text(json.dumps(tool.model_dump(exclude_unset=True), ensure_ascii=False))
         return self._tell(f"You can now call this function: {described}{how}")
 
     def load(self, name: str) -> str:
-        return self.add(self.deferred.pop(name)) if name in self.deferred else self._tell(name)
+        return self.add(self.deferred.pop(name)) if name in self.deferred else self._tell(_as_text(name))
 
     def remove(self, name: str) -> str:
         if name in self.callable:
             self.deferred[name] = self.callable.pop(name)
-        return self._tell(f"You can no longer call {json.dumps(name, ensure_ascii=False)}.")
+        return self._tell(f"You can no longer call {_as_text(json.dumps(name, ensure_ascii=False))}.")
 
     def _tell(self, text: str) -> str:
         """A short request can load and remove a large tool many times."""
@@ -61,5 +61,13 @@ class Toolbox:
         return text
 
 
+def _as_text(words: str) -> str:
+    """In a system message, a marker would become its token."""
+    for marker in MARKERS:
+        words = words.replace(marker, marker.replace("<", r"\u003c"))
+    return words
+
+
 def left_out_note(labels: list[str]) -> str:
-    return f"[These tools were left out, since this server cannot run them: {', '.join(labels)}.]"
+    names = _as_text(", ".join(sorted(set(labels))))
+    return f"[These tools were left out, since this server cannot run them: {names}.]"

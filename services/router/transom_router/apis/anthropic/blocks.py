@@ -52,9 +52,10 @@ class ImageBlock(Shown):
 
 class UnknownBlock(Shown):
     type: str
+    text: Any = None
 
     def show(self, place: str, toolbox: Toolbox) -> Content:
-        return [unknown_part(self.type, place)]
+        return self.text if isinstance(self.text, str) else [unknown_part(self.type, place)]
 
 
 _Plain = TextBlock | ImageBlock | UnknownBlock

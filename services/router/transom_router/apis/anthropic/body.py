@@ -112,6 +112,10 @@ class ContextManagement(Body):
     )
 
 
+class McpServer(Body):
+    name: str
+
+
 class _Translated(ChatBody):
     may_only_read: ClassVar[bool] = True  # a max_tokens of 0 fills the cache
 
@@ -122,6 +126,7 @@ class MessagesBody(Options):
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = []
     tools: Annotated[list[Tool], WithinToolLimits] = []
+    mcp_servers: Annotated[list[McpServer], WithinToolLimits] = []
     tool_choice: ToolMode = ToolMode()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -158,6 +163,7 @@ class MessagesBody(Options):
                 toolbox.offer(tool.translate(), is_deferred=defers and tool.defer_loading)
             elif not tool.type.startswith("tool_search"):
                 toolbox.offer(tool)
+        toolbox.left_out += (server.name[:256] for server in self.mcp_servers)
         return toolbox
 
     def _messages(self, toolbox: Toolbox) -> list[Json]:

@@ -4,7 +4,7 @@ from base64 import b64decode, b64encode
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import AliasChoices, AliasPath, ConfigDict, Field, field_validator
 
 from transom_router.apis.responses.tools import Tool, Tools
 from transom_router.request.answer_format import ResponseFormat
@@ -45,7 +45,7 @@ class ImagePart(Body):
 
 class AudioPart(Body):
     type: Literal["input_audio"]
-    audio_url: str = ""
+    audio_url: str = Field("", validation_alias=AliasChoices("audio_url", AliasPath("input_audio", "data")))
 
     def translate(self, place: str) -> str | MediaPart:
         return (
@@ -74,9 +74,10 @@ class SealedPart(Body):
 
 class UnknownPart(Body):
     type: str
+    text: Any = None
 
     def translate(self, place: str) -> str | MediaPart:
-        return unknown_part(self.type, place)
+        return self.text if isinstance(self.text, str) else unknown_part(self.type, place)
 
 
 _Part = TextPart | ImagePart | AudioPart | FilePart | SealedPart | UnknownPart

@@ -1,7 +1,7 @@
 """The tools of OpenAI's responses."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from transom_router.request.base import Body, Json, Unsupported, by_type
@@ -97,14 +97,15 @@ class Catalogue:
                 )
 
     def _translate_members(
-        self, tools: Iterable[_Member], namespace: str, about: str, *, defers: bool
+        self, tools: list[_Member], namespace: str, about: str, *, defers: bool
     ) -> Iterator[tuple[Function, bool]]:
-        """Templates know no namespaces, so the first function that is shown carries its description."""
+        """Templates know no namespaces, so one function carries its description, whatever their order."""
+        bearer = min((tool.name for tool in tools if not (defers and tool.defer_loading)), default="")
         for tool in tools:
             function, is_deferred = tool.as_function(), defers and tool.defer_loading
             function.name = full_name(namespace, tool.name)
-            if about and not is_deferred:
-                function.description, about = f"{namespace}: {about}\n{function.description}".rstrip("\n"), ""
+            if about and tool.name == bearer:
+                function.description = f"{namespace}: {about}\n{function.description}".rstrip("\n")
             item = {
                 "type": "custom_tool_call" if tool.type == "custom" else "function_call",
                 "name": tool.name,
