@@ -245,7 +245,7 @@ def connect(
     agent
         Start this agent, which must be installed.
     arguments
-        Pass these on to the agent. Put -- before them if one is also a flag of this command.
+        Pass these on to the agent. Put -- before them all if one is also a flag of this command.
     show
         Print the settings as a shell script, and start nothing.
     url
@@ -257,6 +257,10 @@ def connect(
     """
     from transom_cli.connect.run import connect_agent
 
+    # The parser drops the first --. After an argument for the agent, it is the agent's too.
+    after = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else len(arguments)
+    if before := arguments[: max(0, len(arguments) - after)]:
+        arguments = (*before, "--", *arguments[len(before) :])
     connect_agent(agent, arguments, Target(url=url, port=port, api_key=api_key), show)
 
 

@@ -93,7 +93,7 @@ def test_each_agent_is_told_what_the_model_can_do(server, connect):
 
     settings, entry = codex_settings(started(connect("codex"))[0])
     assert settings["model_providers"][settings["model_provider"]]["base_url"] == f"{server.url}/v1"
-    assert (entry["context_window"], entry["auto_compact_token_limit"]) == (65_536, 49_152)
+    assert (entry["context_window"], settings["model_auto_compact_token_limit"]) == (65_536, 49_152)
     assert entry["input_modalities"] == ["text", "image"] and entry["supported_reasoning_levels"]
 
     _, entry = opencode_model(started(connect("opencode"))[1])
@@ -114,15 +114,18 @@ def test_a_models_name_stays_text(server, connect):
 @each_agent
 def test_the_printed_script_starts_the_agent_as_the_command_does(server, connect, shell, agent):
     server.card["id"], server.key = AWKWARD_NAME, KEY
-    user = {"TRANSOM_URL": server.url, "TRANSOM_API_KEY": KEY, "ANTHROPIC_API_KEY": "their own"}
-    arguments, variables = started(connect(agent, "-p", "a task", "--", "--port=1", **user))
+    user = {"TRANSOM_URL": server.url, "TRANSOM_API_KEY": f"{KEY} theirs", "TRANSOM_ADMIN_KEY": "theirs"}
+    arguments, variables = started(connect(agent, "--", "-p", "a task", "--port=1", **user))
     script = connect(agent, "--show", "-p", "a task", **user).stdout
-    pasted = started(shell("/bin/sh", "-c", script, "script", "--port=1", **user))
+    later = user | (
+        {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_API_KEY": "theirs"} if agent == "claude" else {}
+    )
+    pasted = started(shell("/bin/sh", "-c", script, "script", "--port=1", **later))
     assert arguments[-3:] == ["-p", "a task", "--port=1"] and pasted[0] == arguments
     assert {
         name: value for name, value in pasted[1].items() if name not in ("PWD", "SHLVL", "_")
     } == variables
-    assert "$key" not in script
+    assert "$key" not in script and "theirs" not in str(variables)
     assert not re.search("sandbox|approv|permission|danger|trust", script.replace(variables["HOME"], ""))
 
 
@@ -141,7 +144,11 @@ def test_claude_code_gets_none_of_the_users_credentials_or_providers(connect):
     assert variables["ANTHROPIC_AUTH_TOKEN"]  # or it would send the user's login
 
 
-def test_the_users_inline_opencode_config_is_kept(connect):
+def test_the_agents_own_double_dash_reaches_it(connect):
+    assert started(connect("codex", "exec", "--", "--port"))[0][-3:] == ["exec", "--", "--port"]
+
+
+def test_the_users_inline_opencode_config_is_kept(connect, shell):
     theirs = {"permission": {"bash": "ask"}, "username": "{env:USER}", "enabled_providers": ["vendor"]}
     text = started(connect("opencode", OPENCODE_CONFIG_CONTENT=json.dumps(theirs)))[1][
         "OPENCODE_CONFIG_CONTENT"
@@ -149,6 +156,9 @@ def test_the_users_inline_opencode_config_is_kept(connect):
     config = json.loads(text)
     assert config["permission"] == {"bash": "ask"} and "{env:USER}" in text
     assert config["enabled_providers"] == list(config["provider"])
+    script = connect("opencode", "--show", OPENCODE_CONFIG_CONTENT=json.dumps(theirs)).stdout
+    refused = shell("/bin/sh", "-c", script, OPENCODE_CONFIG_CONTENT=json.dumps(theirs))
+    assert "permission" not in script and refused.returncode == 1 and not refused.stdout
     assert "not a plain JSON object" in connect("opencode", OPENCODE_CONFIG_CONTENT="{ // mine\n}").stderr
 
 

@@ -25,6 +25,8 @@ def launch(base_url: str, model: ServedModel) -> Launch:
         **{f"model_providers.{PROVIDER}.{name}": value for name, value in provider.items()},
         **dict.fromkeys(("model", "review_model", "agents.default_subagent_model"), model.name),
         "model_catalog_json": str(_write_catalog(model)),
+        "model_context_window": model.context,  # the user's own would win over the catalog's
+        "model_auto_compact_token_limit": model.context - model.output,
         "web_search": "disabled",  # OpenAI's servers run it
     }
     command = ["codex"]
@@ -42,10 +44,10 @@ def _write_catalog(model: ServedModel) -> Path:
         "base_instructions": (files(__package__) / "codex_instructions.txt").read_text(),
         "context_window": model.context,
         "max_context_window": model.context,
-        "auto_compact_token_limit": model.context - model.output,
         "truncation_policy": {"mode": "tokens", "limit": min(10_000, model.context // 8)},
         "input_modalities": [kind for kind in model.input_modalities if kind in ("text", "image")],
         "supported_reasoning_levels": [{"effort": e, "description": words} for e, words in efforts.items()],
+        "default_reasoning_level": "high" if efforts else None,
         "default_reasoning_summary": "auto",
         "apply_patch_tool_type": "freeform",
         "shell_type": "unified_exec",

@@ -32,9 +32,9 @@ def launch(base_url: str, model: ServedModel) -> Launch:
     }
     # opencode expands {env:…} and {file:…} before it parses, so an escaped brace stays text.
     text = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(ours))
-    if theirs := {name: value for name, value in _users_config().items() if name not in ours}:
-        text = f"{json.dumps(theirs, ensure_ascii=False)[:-1]}, {text[1:]}"
-    return Launch(command=["opencode"], variables={_CONFIG: text})
+    theirs = {name: value for name, value in _users_config().items() if name not in ours}
+    merged = f"{json.dumps(theirs, ensure_ascii=False)[:-1]}, {text[1:]}" if theirs else text
+    return Launch(command=["opencode"], variables={_CONFIG: text}, merged={_CONFIG: merged})
 
 
 def _users_config() -> dict[str, object]:

@@ -20,7 +20,7 @@ class _Agent(NamedTuple):
 
 
 _AGENTS = {
-    "claude": _Agent(claude.launch, "@anthropic-ai/claude-code", 40_000),
+    "claude": _Agent(claude.launch, "@anthropic-ai/claude-code", 48_000),
     "codex": _Agent(codex.launch, "@openai/codex", 16_000),
     "opencode": _Agent(opencode.launch, "opencode-ai", 16_000),
 }
