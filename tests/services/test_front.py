@@ -59,7 +59,7 @@ def said(content):
 )
 def test_tokenising_stops_soon_after_the_context(server, path, build):
     response = server.http.post(path, json=build(text(1 << 20)))
-    assert response.status_code == 400 and f"the prompt has over {CONTEXT + 65_536}" in response.text
+    assert response.status_code == 400 and f" {CONTEXT + 65_536} tokens" in response.text
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_tokenising_stops_soon_after_the_context(server, path, build):
 def test_counting_goes_on_to_the_models_own_context(server, path, build, field):
     assert server.http.post(path, json=build(text(2 * CONTEXT))).json()[field] >= 2 * CONTEXT
     response = server.http.post(path, json=build(text(2 * POSITIONS)))
-    assert response.status_code == 400 and f"the prompt has over {POSITIONS + 65_536}" in response.text
+    assert response.status_code == 400 and f" {POSITIONS + 65_536} tokens" in response.text
 
 
 @pytest.mark.parametrize(

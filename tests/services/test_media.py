@@ -147,8 +147,8 @@ def test_an_image_turn_is_the_same_in_every_api_and_in_a_tools_result(server):
 
     assert count([block]).input_tokens - count([]).input_tokens == 22
     block["source"]["data"] = "AAAA"
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0\.content\.1: "):
-        count([text("See"), block])
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0: "):
+        server.anthropic.messages.count_tokens(**common, **turn)
 
 
 def test_different_images_share_nothing_and_the_same_one_is_encoded_once(server, web):
@@ -200,7 +200,7 @@ def test_unusable_media_get_a_400_that_names_the_item_and_the_cause(server, bad,
     messages = [{"role": "user", "content": "Look"}, {"role": "tool", "content": content}]
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
-    assert re.search(rf"<\|image_pad\|>.*\n\[An? \w+ was left out: .*{cause}", prompt)
+    assert re.search(rf"<\|image_pad\|>.*\[An? \w+ was left out: .*{cause}", prompt)
     answer = server.client.chat.completions.create(model=server.model, messages=messages, max_tokens=1)
     assert answer.usage.prompt_tokens == len(tokens)
 

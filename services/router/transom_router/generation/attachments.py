@@ -74,7 +74,7 @@ class Attachments:
     def note_for(self, part: MediaPart) -> str:
         """What the model is told in place of a part that it does not get."""
         if part.kind == "faulty":
-            self._give_up(part.origin, part.name)
+            self._give_up(part.origin, part.name, "invalid_value")
         reason = self._unusable.get(part.origin) or (
             part.kind not in self._kinds and "this model cannot read it"
         )
@@ -121,9 +121,9 @@ class Attachments:
         while self._inspectors:
             self._inspectors.pop().send(Abort(Ticket(self._claim, 0)))
 
-    def _give_up(self, name: str, reason: str) -> None:
+    def _give_up(self, name: str, reason: str, code: str = "invalid_media") -> None:
         if name in self._needed:
-            raise _invalid(name, reason)
+            raise _invalid(name, reason, code)
         self._unusable[name] = reason
         if item := self._items.pop(name, None):
             item.assign(None)
@@ -195,5 +195,5 @@ class Attachments:
         return inspected
 
 
-def _invalid(name: str, reason: str) -> ApiError:
-    return ApiError(400, f"{name}: {reason}", param=name, code="invalid_media")
+def _invalid(name: str, reason: str, code: str = "invalid_media") -> ApiError:
+    return ApiError(400, f"{name}: {reason}", param=name, code=code)
