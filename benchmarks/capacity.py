@@ -6,8 +6,8 @@ Only pages are counted, so this needs no weights and no GPU: python -m benchmark
 from dataclasses import replace
 from itertools import product
 
-from transom.checkpoint.spec import parse_spec
 from transom.engine.share import fullest_layout
+from transom.families import parse_spec
 from transom.kv.cache import KVCache
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match

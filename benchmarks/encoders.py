@@ -22,7 +22,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.stack import Stack, free_port, wait_for
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 

@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.plans import print_table, sessions_of
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import parse_spec, read_json
+from transom.checkpoint.spec import read_json
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.kv.cache import KVCache, PageTable
 from transom.kv.layout import KVLayout
 from transom.kv.retention import Reason

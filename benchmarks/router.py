@@ -22,8 +22,8 @@ import httpx
 
 from benchmarks.capacity import HYBRID, MIMO_V25_PRO
 from benchmarks.stack import Stack, free_port, wait_for
-from transom.checkpoint.hub import fetch_model
 from transom.checkpoint.spec import read_json
+from transom.hub import fetch_model
 from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
 from transom.kv.keys import pack_tokens, page_keys, root_key

@@ -14,8 +14,9 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.plans import print_table, sessions_of
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import parse_spec, read_json
+from transom.checkpoint.spec import read_json
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.settings.engine import SchedulingConfig
 from transom_cli.bench.settings import LoadSettings
 from transom_cli.bench.summary import Summary, measured, percentiles

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.plans import add_common_options, print_heads, print_row, run_all, sessions_of
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import parse_spec, read_json
+from transom.checkpoint.spec import read_json
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.kv.layout import KVLayout
 from transom.settings.engine import SchedulingConfig
 from transom_cli.bench.settings import LoadSettings

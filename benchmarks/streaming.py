@@ -20,8 +20,9 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from benchmarks.stack import free_port
-from transom.checkpoint.hub import fetch_model
-from transom.checkpoint.spec import ModelSpec, read_spec
+from transom.checkpoint.spec import ModelSpec
+from transom.families import read_spec
+from transom.hub import fetch_model
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
 from transom.serving import http

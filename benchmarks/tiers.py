@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
 from benchmarks.stack import Stack, wait_for
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.kv.layout import KVLayout
 
 PROMPT_TOKENS = 32 << 10

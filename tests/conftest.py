@@ -77,6 +77,6 @@ def agent_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    from transom.checkpoint.hub import fetch_model
+    from transom.hub import fetch_model
 
     return fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)

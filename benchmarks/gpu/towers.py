@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import SeededCheckpoint, seeded_config
-from transom.checkpoint.hub import AUDIO_TOKENIZER_FILES
-from transom.checkpoint.spec import parse_spec
+from transom.families import parse_spec
+from transom.hub import AUDIO_TOKENIZER_FILES
 from transom.kernels.device import choose_dtype
 from transom.models.towers.memory import reserve_peak
 from transom.models.towers.mimo_v2 import MimoTowers

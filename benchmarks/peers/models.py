@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from transom.checkpoint.hub import fetch_model
+from transom.hub import fetch_model
 from transom_cli.bench.conversations import WORDS
 from transom_cli.checkpoint.config import model_config
 from transom_cli.checkpoint.settings import CheckpointSettings

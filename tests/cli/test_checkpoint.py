@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from tests.engine.local import LocalEngine
 from tests.seeded.oracle import random_tokens
 from tests.seeded.published_mimo import LAYOUTS, REAL_CONFIGS
-from transom.checkpoint.spec import parse_spec
 from transom.errors import SetupError
+from transom.families import parse_spec
 from transom.models.load import expected_tensors
 from transom.models.towers import load as towers
 from transom.wire.messages import Sampling

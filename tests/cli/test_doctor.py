@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 import torch
 
-from transom.checkpoint.spec import parse_spec
 from transom.errors import SetupError
+from transom.families import parse_spec
 from transom.models.load import weight_bytes
 from transom.settings.engine import EngineConfig
 from transom.worker.shared_memory import free_shared_memory

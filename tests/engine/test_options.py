@@ -6,9 +6,9 @@ import torch
 from tests.engine.local import LocalEngine
 from tests.seeded import published_mimo, small_mimo
 from tests.seeded.oracle import assert_greedy, random_tokens
-from transom.checkpoint.spec import parse_spec
 from transom.engine.build import _require_room
 from transom.errors import SetupError
+from transom.families import parse_spec
 from transom.kernels.device import require_fp8
 from transom.settings.engine import EngineConfig
 

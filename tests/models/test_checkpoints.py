@@ -10,8 +10,8 @@ from tests.engine.local import LocalEngine
 from tests.seeded import small_mimo
 from tests.seeded.oracle import assert_greedy, random_tokens
 from transom.checkpoint.files import weights_digest
-from transom.checkpoint.hub import fetch_model
 from transom.errors import SetupError
+from transom.hub import fetch_model
 
 PROMPT = random_tokens(70, seed=0)
 

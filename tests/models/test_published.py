@@ -13,8 +13,8 @@ from tests.engine.local import LocalEngine
 from tests.seeded import drafting_mimo, published_mimo
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.seeded.published_mimo import FP8, LAYOUTS, REAL_CONFIGS
-from transom.checkpoint.spec import parse_spec
 from transom.errors import SetupError
+from transom.families import parse_spec
 from transom.models.load import expected_tensors
 from transom.wire.messages import Sampling
 

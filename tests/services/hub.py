@@ -39,8 +39,8 @@ class Hub(ThreadingHTTPServer):
         return commit
 
     def fetch(self, call, **variables):
-        """Evaluate a call of transom.checkpoint.hub in a new process, as the client reads variables once."""
-        command = [sys.executable, "-c", f"from transom.checkpoint.hub import *; print({call})"]
+        """Evaluate a call of transom.hub in a new process, as the client reads variables once."""
+        command = [sys.executable, "-c", f"from transom.hub import *; print({call})"]
         variables = os.environ | self.variables | variables
         return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.stack import wait_for
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import SMALL, Server, cached, ids
-from transom.checkpoint.hub import fetch_model
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
+from transom.hub import fetch_model
 from transom.kv.layout import KVLayout
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()

@@ -16,8 +16,8 @@ from benchmarks.stack import free_port, wait_for
 from tests.seeded.oracle import random_tokens
 from tests.services.hub import MODEL, Hub
 from tests.services.server import ONE_WORKER, SMALL, TRANSOM, Server, cached, is_ready
-from transom.checkpoint.hub import commit_of, fetch_config, fetch_model
 from transom.errors import SetupError
+from transom.hub import commit_of, fetch_config, fetch_model
 from transom.serving.commit import settle_commit
 from transom.settings.service import ServiceSettings
 
@@ -60,7 +60,7 @@ def test_a_push_during_a_download_mixes_no_commits(hub, mimo_folder):
     templates = {"chat_template.jinja": b"old", "additional_chat_templates/tool_use.jinja": b"for tools"}
     first = hub.push(mimo_folder, templates)
     hub.after_download = lambda: hub.push(mimo_folder, TEMPLATE)
-    program = f"from transom.checkpoint.hub import *; print(fetch_model('{MODEL}', weights=True))"
+    program = f"from transom.hub import *; print(fetch_model('{MODEL}', weights=True))"
     output = subprocess.check_output(
         [sys.executable, "-c", program], env=os.environ | hub.variables, text=True
     )

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.services.server import Server, cached, ids
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.kv.layout import KVLayout
 
 TOKENS = 16

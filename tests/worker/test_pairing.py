@@ -8,8 +8,8 @@ import pytest
 import torch
 from prometheus_client import generate_latest
 
-from transom.checkpoint.hub import origin_of
 from transom.checkpoint.origin import Origin
+from transom.hub import origin_of
 from transom.serving.link import LinkError
 from transom.transport.agent import _needs_polling
 from transom.transport.ucx import parse_choices

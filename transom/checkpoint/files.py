@@ -12,6 +12,7 @@ from transom.paths import cache_folder
 
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 MTP_FILE = "model_mtp.safetensors"  # an index need not list it
+BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 _TOWER_TENSORS = {
     "mimo_v2": r"(visual|audio_encoder|speech_embeddings)\..*",
     "smolvlm": r"model\.(vision_model|connector)\..*",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from transom.checkpoint.hub import BPE_FILES
+from transom.checkpoint.files import BPE_FILES
 from transom.checkpoint.spec import read_optional_json
 from transom.errors import SetupError
 

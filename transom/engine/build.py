@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from transom.checkpoint.files import weight_files, weights_digest
-from transom.checkpoint.spec import ModelSpec, read_spec
+from transom.checkpoint.spec import ModelSpec
 from transom.engine.hardware.memory import (
     affordable_running,
     is_out_of_memory,
@@ -24,6 +24,7 @@ from transom.engine.runner import ModelRunner
 from transom.engine.share import apply_options, fullest_layout, rank_share
 from transom.engine.step.graph_plan import plan_graphs
 from transom.errors import SetupError
+from transom.families import read_spec
 from transom.kernels.device import (
     choose_device,
     choose_dtype,

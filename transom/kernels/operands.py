@@ -1,6 +1,7 @@
 """What every back end is given, other than plain tensors."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_BLOCK = 128  # inputs that share a scale
+NIBBLE_GROUP = 32  # likewise, in a 4-bit weight
 GREEDY_BELOW = 1e-5  # a temperature
 
 
@@ -29,16 +31,48 @@ class Fp8Weight:
         return self.values.float() * scales.repeat_interleave(SCALE_BLOCK, dim=-1)[..., :inputs]
 
 
-Weight = Tensor | Fp8Weight
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LEVELS = {"fp4": (*_FP4_MAGNITUDES, *(-size for size in _FP4_MAGNITUDES)), "int4": tuple(range(-8, 8))}
+
+
+@dataclass(frozen=True, slots=True)
+class NibbleWeight:
+    """weight[..., r, c] = the level of code c of row r, times scales[..., r, c // NIBBLE_GROUP]
+
+    Both are contiguous, and the inputs fill whole groups. Every back end keeps it at this size.
+    """
+
+    codes: Tensor  # uint8 [..., outputs, inputs / 2], with the earlier code in the low four bits
+    scales: Tensor  # with "fp4", uint8 that stands for 2 ** (byte - 127); with "int4", a float of any width
+    coding: Literal["fp4", "int4"]
+
+    def dequantise(self) -> Tensor:
+        levels = torch.tensor(_LEVELS[self.coding], dtype=torch.float32, device=self.codes.device)
+        codes = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
+        scales = (self.scales.float() - 127).exp2() if self.coding == "fp4" else self.scales.float()
+        return (levels[codes.int()].unflatten(-1, (-1, NIBBLE_GROUP)) * scales[..., None]).flatten(-2)
+
+
+Weight = Tensor | Fp8Weight | NibbleWeight
 
 
 def plain(weight: Weight) -> Tensor:
-    return weight.dequantise() if isinstance(weight, Fp8Weight) else weight
+    return weight if isinstance(weight, Tensor) else weight.dequantise()
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """RMS norms of each head, before the rotation. Their results are rounded to the activations' dtype."""
+
+    queries: Tensor  # float32 [key dim]
+    keys: Tensor  # likewise
+    eps: float
+    of_values: bool = False  # whether values are normed too, with no weight
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A sigmoid router over all of a layer's experts, those of other ranks included."""
+    """A router over all of a layer's experts, those of other ranks included."""
 
     weight: Tensor  # float32 [experts, hidden]
     choice_bias: Tensor  # float32 [experts]; it steers which experts are chosen, not their shares
@@ -46,6 +80,27 @@ class Routing:
     normalise: bool
     scale: float
     tally: Tensor  # int64 [experts], to which every choice adds one
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+    logit_bias: Tensor | None = None  # float32 [experts]
+    expert_scales: Tensor | None = None  # float32 [experts]; like `scale`, they multiply the final shares
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertForm:
+    """What experts do beside their two products.
+
+    A "capped" gate g is at most `limit`, and its value v within that either way. The result is
+    (v + 1) * g * sigmoid(slope * g).
+    """
+
+    gate: Literal["silu", "gelu", "capped"] = "silu"
+    limit: float = 0.0
+    slope: float = 1.0
+    gate_and_up_bias: Tensor | None = None  # float32 [experts, gate rows | up rows]
+    down_bias: Tensor | None = None  # float32 [experts, hidden]; an expert's share multiplies it too
+
+
+SILU_EXPERTS = ExpertForm()
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,10 @@ class PagedBatch:
     A request's queries are its last positions: query i of n sits at `length - n + i`. It sees the keys from
     `max(first_position, position - window + 1)` to its own. All other KV may be NaN, and the table entries
     of pages without a visible key may be stale. A request with no queries is padding.
+
+    With `lookahead`, a query also sees that many keys after its own, whatever the window is. They are the
+    rest of its image, so they are all in this step, and `position + lookahead` never falls from one of a
+    request's queries to the next. It is 0 throughout the decode requests.
     """
 
     query_starts: Tensor  # int32 [requests + 1], offsets into the step's tokens
@@ -37,6 +41,7 @@ class PagedBatch:
     write_slots: Tensor  # int64 [tokens], page * page size + offset, or -1 for no write
     decode_requests: int  # the leading requests, which have at most `decode_query_len` queries each
     decode_query_len: int  # at most MAX_DECODE_TOKENS
+    lookahead: Tensor | None = None  # int32 [tokens]
 
 
 def page_shape(shape: AttentionShape, page_size: int) -> tuple[int, int, int]:

@@ -7,7 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.kernels.noise import exponential_noise
-from transom.kernels.operands import FP8, FP8_MAX, GREEDY_BELOW, Adjustments, Draws, Routing, Weight, plain
+from transom.kernels.operands import (
+    FP8,
+    FP8_MAX,
+    GREEDY_BELOW,
+    SILU_EXPERTS,
+    Adjustments,
+    Draws,
+    ExpertForm,
+    HeadNorms,
+    Routing,
+    Weight,
+    plain,
+)
 from transom.kernels.paged import LayerKV, PagedBatch
 
 
@@ -47,11 +59,14 @@ class Kernels:
         """Its arithmetic is float32, whatever the activations are."""
 
         def route(x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
-            affinity = F.linear(x.float(), routing.weight).sigmoid()
+            logits = F.linear(x.float(), routing.weight, routing.logit_bias)
+            affinity = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(dim=-1)
             chosen = (affinity + routing.choice_bias).topk(routing.experts_per_token, dim=-1).indices
             shares = affinity.gather(1, chosen)
             if routing.normalise:
                 shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+            if routing.expert_scales is not None:
+                shares = shares * routing.expert_scales[chosen]
             if live is not None:
                 chosen.masked_fill_(~live[:, None], -1)
             routing.tally.add_(chosen[chosen >= 0].bincount(minlength=len(routing.tally)))
@@ -59,18 +74,29 @@ class Kernels:
 
         return route
 
-    def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
-        """Prepare SiLU-gated experts, numbered from `first`.
+    def experts(
+        self,
+        gate_and_up: Weight,
+        down: Weight,
+        first: int,
+        dtype: torch.dtype,
+        form: ExpertForm = SILU_EXPERTS,
+    ) -> Experts:
+        """Prepare gated experts, numbered from `first`.
 
         The weights are [experts, gate rows | up rows, hidden] and [experts, hidden, width].
         """
         ups, downs = plain(gate_and_up).to(dtype), plain(down).to(dtype)
 
+        def product(x: Tensor, matrices: Tensor, biases: Tensor | None, index: int) -> Tensor:
+            return F.linear(x, matrices[index], None if biases is None else biases[index].to(dtype))
+
         def apply(x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
             out = torch.zeros_like(x, dtype=torch.float32)
-            for index, (up, down) in enumerate(zip(ups, downs, strict=True)):
+            for index in range(len(ups)):
                 tokens, choices = (chosen == first + index).nonzero(as_tuple=True)
-                outputs = F.linear(Kernels.silu_gate(self, F.linear(x[tokens], up)), down)
+                inner = _gated(product(x[tokens], ups, form.gate_and_up_bias, index), form)
+                outputs = product(inner, downs, form.down_bias, index)
                 out.index_add_(0, tokens, outputs * shares[tokens, choices, None])
             return (out if residual is None else out + residual).to(x.dtype)
 
@@ -96,19 +122,35 @@ class Kernels:
         """
         target[target_pages] = source[source_pages.cpu()].to(target.device)
 
-    def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
-        """Rotate queries and keys, write keys and values to their slots, and return the queries.
+    def rope_and_write(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        kv: LayerKV,
+        batch: PagedBatch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `qkv` is contiguous [tokens, all queries | all keys | all values]. `rotation` is contiguous float32
         [tokens, cosines | sines]; with r of each, dimension i < r pairs with i + r and the rest stay as they
-        are. The result is contiguous [tokens, query heads, key dim].
+        are. The result is contiguous [tokens, query heads, key dim]. A layer that reads another's KV passes
+        queries alone, with views of no KV heads.
 
         An FP8 pool has no scales: it takes the nearest value to what a pool of `qkv`'s dtype would hold.
         """
         _, kv_heads, page_size, key_dim = kv.keys.shape
-        value_width = kv_heads * kv.values.shape[-1]
-        queries_and_keys = qkv[:, :-value_width].unflatten(1, (-1, key_dim))
-        values = qkv[:, -value_width:].unflatten(1, (kv_heads, -1))
+        value_dim = kv.values.shape[-1]
+        query_heads = (qkv.shape[1] - kv_heads * value_dim) // key_dim - kv_heads
+        first_value = (query_heads + kv_heads) * key_dim
+        queries_and_keys = qkv[:, :first_value].unflatten(1, (-1, key_dim))
+        values = qkv[:, first_value:].unflatten(1, (kv_heads, value_dim))
+        if norms:
+            gains = torch.cat([norms.queries.expand(query_heads, -1), norms.keys.expand(kv_heads, -1)])
+            normed = F.rms_norm(queries_and_keys.float(), [key_dim], None, norms.eps)
+            queries_and_keys = (normed * gains).to(qkv.dtype)
+            if norms.of_values:
+                values = F.rms_norm(values.float(), [value_dim], None, norms.eps).to(qkv.dtype)
         if rotation is not None:
             cos, sin = rotation[:, None].chunk(2, dim=-1)
             half = cos.shape[-1]
@@ -117,10 +159,10 @@ class Kernels:
             queries_and_keys = rotated.to(qkv.dtype)
         written = batch.write_slots >= 0
         slots = batch.write_slots[written]
-        for view, new in ((kv.keys, queries_and_keys[written, -kv_heads:]), (kv.values, values[written])):
+        for view, new in ((kv.keys, queries_and_keys[written, query_heads:]), (kv.values, values[written])):
             stored = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if view.dtype == FP8 else new
             view[slots // page_size, :, slots % page_size] = stored
-        queries: Tensor = queries_and_keys[:, :-kv_heads]
+        queries: Tensor = queries_and_keys[:, :query_heads]
         return queries.contiguous()
 
     def attention(
@@ -155,7 +197,8 @@ class Kernels:
             grouped = queries[rows].float().unflatten(1, (kv_heads, -1))
             scores = torch.einsum("qhgd,khd->qhgk", grouped, keys) * scale
             distance = (positions[first_query - first_key :, None] - positions)[:, None, None]
-            scores.masked_fill_((distance < 0) | (distance >= reach), -torch.inf)
+            ahead = 0 if batch.lookahead is None else batch.lookahead[rows, None, None, None]
+            scores.masked_fill_((distance < -ahead) | (distance >= reach), -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.view(kv_heads, -1, 1).expand(*scores.shape[:3], 1)], dim=-1)
             weights = scores.softmax(dim=-1)[..., : len(positions)]
@@ -201,3 +244,11 @@ class Kernels:
         scores = weights / exponential_noise(draws.seeds, draws.positions, logits.shape[1])
         is_drawn = (temperatures >= GREEDY_BELOW) & best.isfinite()
         return scores.argmax(dim=-1, keepdim=True).where(is_drawn, first_best).flatten()
+
+
+def _gated(gate_and_up: Tensor, form: ExpertForm) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    if form.gate == "capped":
+        gate = gate.clamp(max=form.limit)
+        return (up.clamp(-form.limit, form.limit) + 1) * gate * (form.slope * gate).sigmoid()
+    return (F.gelu(gate, approximate="tanh") if form.gate == "gelu" else F.silu(gate)) * up

@@ -14,7 +14,7 @@ import httpx
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from transom.checkpoint.hub import commit_of, fetch_config
+from transom.hub import commit_of, fetch_config
 from transom.serving import http
 from transom.serving.link import internal_client
 from transom.settings.service import ServiceSettings

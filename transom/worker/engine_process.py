@@ -14,12 +14,12 @@ import msgspec
 import torch
 
 from transom.checkpoint.grammar import STACK_BYTES, GrammarCompiler
-from transom.checkpoint.hub import fetch_model, origin_of
 from transom.engine.build import build_engine
 from transom.engine.rank import Rank
 from transom.engine.sampling.guides import Guides
 from transom.errors import SetupError
 from transom.garbage import settle_collector
+from transom.hub import fetch_model, origin_of
 from transom.kernels.device import choose_device
 from transom.kv.cache import KVCache
 from transom.paths import cache_folder

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from transom.checkpoint.spec import parse_spec
+from transom.families import parse_spec
 from transom.models.checkpoint import Expected
 from transom.models.towers.load import expected_tensors
 from transom.models.towers.mimo_audio import AudioTokenizer

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from safetensors.torch import save
 
-from transom.checkpoint.hub import AUDIO_TOKENIZER_FILES
 from transom.errors import SetupError
+from transom.hub import AUDIO_TOKENIZER_FILES
 from transom_cli.checkpoint.config import model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.tensors import seeded_tensors

@@ -4,8 +4,9 @@ from functools import partial
 
 import torch
 
-from transom.checkpoint.spec import ModelSpec, parse_spec
+from transom.checkpoint.spec import ModelSpec
 from transom.engine.readiness import check_kernels
+from transom.families import parse_spec
 from transom.kernels.device import choose_device, choose_dtype, dtype_name, use_in_this_thread
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels

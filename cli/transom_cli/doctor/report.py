@@ -6,10 +6,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import ModelSpec, parse_spec, read_json
+from transom.checkpoint.spec import ModelSpec, read_json
 from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.settings.engine import EngineConfig
 from transom.wire.status import NixlBackend
 from transom.worker.shared_memory import free_shared_memory

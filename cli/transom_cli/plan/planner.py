@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import ModelSpec, parse_spec, read_json
+from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import SetupError
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout

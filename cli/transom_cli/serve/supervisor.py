@@ -16,9 +16,9 @@ from pathlib import Path
 
 import httpx
 
-from transom.checkpoint.hub import commit_of, fetch_model
-from transom.checkpoint.spec import read_spec
 from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.families import read_spec
+from transom.hub import commit_of, fetch_model
 from transom.serving import http
 from transom.serving.process import describe_exit, start_module
 from transom.settings.engine import EngineConfig

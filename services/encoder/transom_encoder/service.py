@@ -14,10 +14,10 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from transom.checkpoint.hub import fetch_towers, origin_of
-from transom.checkpoint.spec import read_spec
 from transom.engine.hardware.numa import bind_to_gpu
 from transom.errors import MediaError
+from transom.families import read_spec
+from transom.hub import fetch_towers, origin_of
 from transom.kernels.device import choose_device, choose_dtype, use_in_this_thread
 from transom.models.towers.load import load_towers
 from transom.models.towers.memory import reserve_peak

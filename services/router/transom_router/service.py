@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from transom.checkpoint.hub import fetch_model, origin_of
-from transom.checkpoint.spec import read_spec
 from transom.errors import SetupError
+from transom.families import read_spec
 from transom.garbage import settle_collector
+from transom.hub import fetch_model, origin_of
 from transom.serving import http
 from transom.serving.commit import share_commit
 from transom.settings.service import ServiceSettings

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, SmolVLMConfig, SmolVLMForConditionalGene
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from tests.models.towers.seeded import seeded
-from transom.checkpoint.hub import fetch_model
+from transom.hub import fetch_model
 
 REAL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 TILE, TILE_ROWS = 64, 4

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.models.towers.seeded import seeded
-from transom.checkpoint.spec import parse_spec, read_spec
+from transom.families import parse_spec, read_spec
 from transom.models.towers.load import expected_tensors, load_towers
 from transom.models.towers.mimo_audio import AudioTokenizer
 from transom.models.towers.reader import survey

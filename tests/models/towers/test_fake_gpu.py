@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from tests.engine.fake_gpu.fake_cuda import CONTEXT_BYTES, GIB, GPU, FakeCuda, WrongDevice
 from tests.models.towers import small_towers
 from tests.models.towers.seeded import Sound, Video
-from transom.checkpoint.hub import fetch_model
-from transom.checkpoint.spec import read_spec
 from transom.errors import MediaError, SetupError
+from transom.families import read_spec
+from transom.hub import fetch_model
 from transom.models.towers import attention
 from transom.models.towers.load import load_towers
 from transom.models.towers.mel import Mel

@@ -13,8 +13,8 @@ from tests.models.towers.seeded import Sound, Video, batch, frames, sound
 from tests.models.towers.small_towers import REAL, load
 from tests.seeded.published_mimo import REAL_CONFIGS, TOWER_CONFIGS
 from tests.services.hub import MODEL, Hub
-from transom.checkpoint.spec import parse_spec
 from transom.errors import SetupError
+from transom.families import parse_spec
 from transom.models import load as text
 from transom.models.towers.load import expected_tensors
 from transom.models.towers.plan import Slice

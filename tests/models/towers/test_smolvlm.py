@@ -15,8 +15,8 @@ from transformers.video_utils import VideoMetadata
 from tests.engine.local import LocalEngine
 from tests.models.towers import small_smolvlm
 from tests.models.towers.seeded import Sound, Video, batch, frames
-from transom.checkpoint.spec import read_spec
 from transom.errors import MediaError
+from transom.families import read_spec
 from transom.models.towers.lanczos import resize
 from transom.models.towers.load import load_towers
 from transom.models.towers.settings import TowerSettings

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from transom.checkpoint.grammar import GrammarCompiler
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.wire.messages import Ticket, Tokens
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.prepare import Preparer

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.wire.messages import Sampling, Ticket, Tokens
 from transom_router.formats.calls import Syntax
 from transom_router.formats.json_schema import SchemaReader

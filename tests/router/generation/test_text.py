@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.wire.messages import Sampling, Score, Ticket, Tokens
 from transom_router.generation.choice import Choice
 from transom_router.generation.text import Detokenizer, StopScanner

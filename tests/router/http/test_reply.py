@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi import Response
 
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom.wire.messages import Sampling
 from transom_router.apis.anthropic.answer import MessagesShape
 from transom_router.apis.common.shape import Answer

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from transom.checkpoint.spec import read_spec
 from transom.checkpoint.tokenizer import load_tokenizer
+from transom.families import read_spec
 from transom_router.errors import ApiError
 from transom_router.prompt.long_text import encode_in_pieces
 from transom_router.prompt.vocabulary import Vocabulary

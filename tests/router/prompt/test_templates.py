@@ -8,7 +8,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from tests.seeded import agent_mimo, small_mimo
-from transom.checkpoint.spec import read_spec
+from transom.families import read_spec
 from transom_router.errors import ApiError
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.vocabulary import Vocabulary

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from tests.seeded import agent_mimo, small_mimo
-from transom.checkpoint.spec import read_spec
 from transom.errors import SetupError
+from transom.families import read_spec
 from transom_router.errors import ApiError
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.vocabulary import Vocabulary

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
 from tests.seeded import agent_mimo, small_mimo
-from transom.checkpoint.hub import fetch_model
 from transom.checkpoint.tokenizer import MARKERS
+from transom.hub import fetch_model
 
 CONTEXT = 65_536
 THOUGHT, ANSWER, END = "Let me ponder that.", "All is done.", "<|im_end|>"

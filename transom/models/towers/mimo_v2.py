@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.checkpoint.files import tower_files, tower_pattern
-from transom.checkpoint.hub import AUDIO_TOKENIZER_FILES
 from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import SetupError
+from transom.hub import AUDIO_TOKENIZER_FILES
 from transom.models.towers.inputs import blank_frames, to_device
 from transom.models.towers.mimo_audio import AudioTokenizer, AudioTower
 from transom.models.towers.mimo_plans import MimoPlans, PixelUnit, SoundUnit

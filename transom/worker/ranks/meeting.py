@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
-from transom.checkpoint.hub import fetch_config
-from transom.checkpoint.spec import parse_spec, read_json
+from transom.checkpoint.spec import read_json
 from transom.errors import SetupError
+from transom.families import parse_spec
+from transom.hub import fetch_config
 from transom.kernels.device import choose_device, use_in_this_thread
 from transom.models.parallel import Group, Mesh
 from transom.settings.engine import EngineConfig

@@ -8,11 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from transom.checkpoint.files import MTP_FILE, SINGLE_WEIGHT_FILE, WEIGHT_INDEX, tower_files, weight_files
+from transom.checkpoint.files import (
+    BPE_FILES,
+    MTP_FILE,
+    SINGLE_WEIGHT_FILE,
+    WEIGHT_INDEX,
+    tower_files,
+    weight_files,
+)
 from transom.checkpoint.origin import Origin
-from transom.checkpoint.spec import read_spec
 from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
+from transom.families import read_spec
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -21,7 +28,6 @@ _TEXT_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 AUDIO_TOKENIZER_FILES = ("audio_tokenizer/config.json", "audio_tokenizer/model.safetensors")
 _TOWER_FILES = ("preprocessor_config.json", "processor_config.json", *AUDIO_TOKENIZER_FILES)
 
