@@ -9,8 +9,8 @@ from tests.kernels.builds import cpu_kernels_built_with
 from tests.kernels.copying import assert_copies_pages
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, make_case
-from transom.kernels.operands import FP8, Fp8Weight, Routing
-from transom.kernels.paged import allocate_pool
+from transom.kernels.operands import FP8, ExpertForm, Fp8Weight, HeadNorms, Routing
+from transom.kernels.paged import LayerKV, allocate_pool
 from transom.kernels.reference import Kernels
 
 CPU = torch.device("cpu")
@@ -57,6 +57,69 @@ def test_attention_over_fp8_kv_matches_the_reference(build, query_heads, window,
     spans = [Span(1, 300), Span(2, 65, 9), Span(0, 0), Span(70, 200)]
     case = make_case(shape, spans, page_size, dtype, CPU, rotary_dim=6, sinks=True, kv_dtype=FP8)
     assert_matches_reference(kernels, case)
+
+
+def lookahead_of(spans, rng):
+    """Cut each long span into runs of text and images."""
+    ahead = []
+    for span in spans:
+        left = span.queries
+        while left:
+            size = min(left, rng.choice([1, 2, 5, 40]))
+            is_image = span.queries > 4 and rng.random() < 0.7
+            ahead += reversed(range(size)) if is_image else [0] * size
+            left -= size
+    return torch.tensor(ahead, dtype=torch.int32)
+
+
+def test_the_tokens_of_an_image_see_each_other_whatever_the_window(build):
+    kernels, dtype = build
+    for seed in range(12):
+        rng = random.Random(seed)
+        shape = AttentionShape(1, 2 * rng.choice([1, 3, 16]), 2, 22, 10, [None, 1, 9][seed % 3])
+        spans = [Span(1, 30), Span(70, 70), Span(0, 0), Span(5, 90, 83), Span(67, 131)]
+        case = make_case(shape, spans, rng.choice([4, 64]), dtype, CPU, sinks=seed % 2 == 0, seed=seed)
+        batch = replace(case.batch, lookahead=lookahead_of(spans, rng))
+        assert_matches_reference(kernels, replace(case, batch=batch))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("native", 64), ("bfloat16", 256), *((name, 512) for name in BUILDS)]
+)
+def test_attention_at_published_head_sizes(name, size, monkeypatch):
+    flags, dtype = BUILDS[name]
+    kernels = cpu_kernels_built_with(flags, monkeypatch)
+    for group, window in [(2, 33), (8, None), (16, None)]:
+        shape, spans = AttentionShape(1, group, 1, size, size, window), [Span(1, 150), Span(9, 80)]
+        case = make_case(shape, spans, 64, dtype, CPU, rotary_dim=size, sinks=True)
+        assert_matches_reference(kernels, case)
+
+
+@pytest.mark.parametrize("of_values", [False, True])
+def test_heads_are_normed_before_the_rotation(build, of_values):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    norms = HeadNorms(1 + torch.randn(22) / 2, 1 + torch.randn(22) / 2, 0.5, of_values)
+    results = []
+    for back_end in (kernels, Kernels()):
+        case = make_case(
+            AttentionShape(1, 6, 2, 22, 10), [Span(1, 9), Span(70, 80)], 4, dtype, CPU, rotary_dim=6
+        )
+        queries = back_end.rope_and_write(3 * case.qkv, case.rotation, case.kv, case.batch, norms)
+        results.append((queries, case.pool.nan_to_num(99)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+def test_queries_alone_write_no_kv(build):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    case = make_case(AttentionShape(1, 6, 2, 22, 10), [Span(40, 40)], 4, dtype, CPU, rotary_dim=6)
+    no_heads = LayerKV(case.kv.keys[:, :0], case.kv.values[:, :0])
+    for norms in (None, HeadNorms(torch.randn(22), torch.randn(22), 1e-6, of_values=True)):
+        arguments = case.qkv[:, : 6 * 22].contiguous(), case.rotation, no_heads, case.batch, norms
+        assert_close(kernels.rope_and_write(*arguments), Kernels().rope_and_write(*arguments))
+    assert case.pool.isnan().all()
 
 
 def test_a_slot_of_minus_one_writes_nothing(build):
@@ -188,9 +251,26 @@ def test_routing_matches_the_reference_and_ignores_padding(build, experts, choic
     assert routing.tally.any() and torch.equal(routing.tally, twin.tally)
 
 
-def test_a_live_token_of_nan_still_gets_distinct_experts(build):
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_a_router_scores_biases_and_scales_as_the_reference_does(build, scoring):
     kernels, dtype = build
-    chosen, _ = kernels.router(random_routing(5, 8, 5))(torch.full((1, 8), torch.nan, dtype=dtype), None)
+    torch.manual_seed(0)
+    for experts, choices, normalise in [(3, 2, False), (37, 4, True), (128, 8, False)]:
+        # Logits this low vanish, or lose to a panel's spare outputs, unless a softmax takes care.
+        bias = torch.randn(experts) - (100 if scoring == "softmax" else 0)
+        routing = random_routing(experts, 50, choices, normalise)
+        routing = replace(routing, scoring=scoring, logit_bias=bias, expert_scales=0.5 + torch.rand(experts))
+        x = torch.randn(40, 50).to(dtype)
+        (chosen, shares), expected = (each.router(routing)(x, None) for each in (kernels, Kernels()))
+        assert torch.equal(chosen, expected[0])
+        assert_close(shares, expected[1])
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_a_live_token_of_nan_still_gets_distinct_experts(build, scoring):
+    kernels, dtype = build
+    route = kernels.router(replace(random_routing(5, 8, 5), scoring=scoring))
+    chosen, _ = route(torch.full((1, 8), torch.nan, dtype=dtype), None)
     assert sorted(chosen[0].tolist()) == [0, 1, 2, 3, 4]
 
 
@@ -218,6 +298,23 @@ def test_held_experts_match_the_reference_and_padding_adds_nothing(build, kind):
             x[4::5], chosen[4::5], shares[4::5] = torch.nan, -1, torch.nan
             assert_close(grouped(x, chosen, shares), looped(x, chosen, shares))
             assert_close(grouped(x, chosen, shares, residual), looped(x, chosen, shares, residual))
+
+
+@pytest.mark.parametrize("gate", ["silu", "gelu", "capped"])
+def test_every_form_of_experts_matches_the_reference(build, gate):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    for hidden, width in [(64, 32), (39, 21)]:
+        weights, biases = (
+            random_experts(3, hidden, width, dtype),
+            [torch.randn(3, 2 * width), torch.randn(3, hidden)],
+        )
+        for up_bias, down_bias in [biases, (biases[0], None), (None, biases[1])]:
+            form = ExpertForm(gate, 0.9, 1.702, up_bias, down_bias)
+            x, choices = torch.randn(50, hidden).to(dtype), random_choices(50, 6, 3)
+            assert_close(
+                *(each.experts(*weights, 2, dtype, form)(x, *choices) for each in (kernels, Kernels()))
+            )
 
 
 def test_a_mixture_does_not_depend_on_its_batch(build):

@@ -20,7 +20,7 @@ typedef struct {
     const stored *keys, *values;
     const float *sinks;
     element *out;
-    const int32_t *query_starts, *lengths, *first_positions, *table_rows, *page_table;
+    const int32_t *query_starts, *lengths, *first_positions, *table_rows, *page_table, *lookahead;
     int64_t requests, query_heads, kv_heads, page_size, page_stride, head_stride, table_stride, window;
     float scale;
     const int64_t *first_tasks;  // per request
@@ -31,7 +31,7 @@ typedef struct {
     const int32_t *pages;
     int64_t kv_head, rows;
     int64_t slot[BLOCK_ROWS];                      // token * query_heads + head
-    int32_t first[BLOCK_ROWS], last[BLOCK_ROWS];  // the positions that each row sees
+    int32_t first[BLOCK_ROWS], last[BLOCK_ROWS];  // the positions that each row sees; neither falls
 } block;
 
 typedef struct { const element *keys, *values; int64_t count; } run;
@@ -229,8 +229,9 @@ static void attend(const void *job, int64_t task) {
     for (int64_t i = 0; i < (k.rows <= FEW_ROWS ? k.rows : BLOCK_ROWS); i++) {
         int64_t row = first_row + MIN(i, k.rows - 1);  // spare lanes repeat the last row
         k.slot[i] = (start + row / group) * b->query_heads + k.kv_head * group + row % group;
-        k.last[i] = b->lengths[request] - tokens + row / group;
-        k.first[i] = MAX(b->first_positions[request], b->window ? k.last[i] - b->window + 1 : 0);
+        int64_t position = b->lengths[request] - tokens + row / group;
+        k.first[i] = MAX(b->first_positions[request], b->window ? position - b->window + 1 : 0);
+        k.last[i] = position + (b->lookahead ? b->lookahead[start + row / group] : 0);
     }
     if (k.rows <= FEW_ROWS) attend_along_heads(&k);
     else attend_across_rows(&k);
@@ -239,8 +240,9 @@ static void attend(const void *job, int64_t task) {
 void attention(const element *queries, const stored *keys, const stored *values, const float *sinks,
                element *out, const int32_t *query_starts, const int32_t *lengths,
                const int32_t *first_positions, const int32_t *table_rows, const int32_t *page_table,
-               int64_t requests, int64_t query_heads, int64_t kv_heads, int64_t page_size,
-               int64_t page_stride, int64_t head_stride, int64_t table_stride, int64_t window, float scale) {
+               const int32_t *lookahead, int64_t requests, int64_t query_heads, int64_t kv_heads,
+               int64_t page_size, int64_t page_stride, int64_t head_stride, int64_t table_stride,
+               int64_t window, float scale) {
     int64_t first_tasks[requests + 1];
     first_tasks[0] = 0;
     for (int64_t i = 0; i < requests; i++) {
@@ -248,7 +250,7 @@ void attention(const element *queries, const stored *keys, const stored *values,
         first_tasks[i + 1] = first_tasks[i] + CEIL_DIV(rows, BLOCK_ROWS) * kv_heads;
     }
     batch b = {queries, keys, values, sinks, out, query_starts, lengths, first_positions, table_rows,
-               page_table, requests, query_heads, kv_heads, page_size, page_stride, head_stride, table_stride,
-               window, scale, first_tasks};
+               page_table, lookahead, requests, query_heads, kv_heads, page_size, page_stride, head_stride,
+               table_stride, window, scale, first_tasks};
     run_tasks(attend, &b, first_tasks[requests]);
 }

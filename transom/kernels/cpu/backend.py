@@ -5,7 +5,7 @@ from torch import Tensor
 
 from transom.kernels.cpu.library import address, common_library, kv_library, sample_library, token_library
 from transom.kernels.cpu.packed import PackedExperts, PackedLinear, PackedRouter
-from transom.kernels.operands import Draws, Routing, Weight, plain
+from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight, plain
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
 
@@ -23,8 +23,15 @@ class CpuKernels(Kernels):
     def router(self, routing: Routing) -> Router:
         return PackedRouter(token_library(torch.float32), routing)
 
-    def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
-        return PackedExperts(token_library(dtype), plain(gate_and_up), plain(down), first, dtype)
+    def experts(
+        self,
+        gate_and_up: Weight,
+        down: Weight,
+        first: int,
+        dtype: torch.dtype,
+        form: ExpertForm = SILU_EXPERTS,
+    ) -> Experts:
+        return PackedExperts(token_library(dtype), plain(gate_and_up), plain(down), first, dtype, form)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         assert weight.dtype == torch.float32
@@ -55,17 +62,28 @@ class CpuKernels(Kernels):
             ),
         )
 
-    def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
+    def rope_and_write(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        kv: LayerKV,
+        batch: PagedBatch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         _, kv_heads, page_size, key_dim = kv.keys.shape
         value_dim = kv.values.shape[-1]
         tokens, width = qkv.shape
         query_heads = (width - kv_heads * value_dim) // key_dim - kv_heads
         queries = qkv.new_empty(tokens, query_heads, key_dim)
-        kv_library("rope.c", qkv.dtype, kv.keys.dtype, key_dim, value_dim).rope_and_write(
-            *map(address, (qkv, rotation, batch.write_slots, queries)),
+        gains = (norms.queries, norms.keys) if norms else (None, None)
+        assert all(each is None or (each.dtype, each.shape) == (torch.float32, (key_dim,)) for each in gains)
+        variant = f"-DHEAD_NORMS={int(norms is not None)}"
+        kv_library("rope.c", qkv.dtype, kv.keys.dtype, key_dim, value_dim, variant).rope_and_write(
+            *map(address, (qkv, rotation, *gains, batch.write_slots, queries)),
             *(kv.keys.data_ptr(), kv.values.data_ptr()),
             *(tokens, query_heads, kv_heads, 0 if rotation is None else rotation.shape[1] // 2),
             *(page_size, *kv.keys.stride()[:2]),
+            *((norms.of_values, norms.eps) if norms else (False, 0)),
         )
         return queries
 
@@ -80,11 +98,18 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         _, kv_heads, page_size, value_dim = kv.values.shape
         tokens, query_heads, key_dim = queries.shape
+        assert batch.lookahead is None or batch.lookahead.dtype == torch.int32
         out = queries.new_empty(tokens, query_heads, value_dim)
         kv_library("attention.c", out.dtype, kv.keys.dtype, key_dim, value_dim).attention(
             *(address(queries), kv.keys.data_ptr(), kv.values.data_ptr(), address(sinks), address(out)),
             *map(address, (batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows)),
-            *(batch.page_table.data_ptr(), batch.lengths.shape[0], query_heads, kv_heads),
+            *(
+                batch.page_table.data_ptr(),
+                address(batch.lookahead),
+                batch.lengths.shape[0],
+                query_heads,
+                kv_heads,
+            ),
             *(page_size, *kv.keys.stride()[:2], batch.page_table.stride(0), window or 0, scale),
         )
         return out

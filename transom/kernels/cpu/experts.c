@@ -9,23 +9,32 @@
 
 typedef struct {
     float *logits;  // [tokens][experts in whole panels]
-    const float *choice_bias;
+    const float *choice_bias, *expert_scales;
     const uint8_t *live;
     int32_t *chosen;
     float *shares;
-    int64_t tokens, experts, stride, choices, normalise;
+    int64_t tokens, experts, stride, choices, normalise, is_softmax;
     float scale;
 } routing;
+
+static void softmax(float *logits, int64_t count) {
+    float top = -INFINITY, total = 0;
+    for (int64_t i = 0; i < count; i++) top = MAX(top, logits[i]);
+    for (int64_t i = 0; i < count; i += LANES) *(vec *)(logits + i) = vector_exp(*(vec *)(logits + i) - top);
+    for (int64_t i = 0; i < count; i++) total += logits[i];
+    for (int64_t i = 0; i < count; i += LANES) *(vec *)(logits + i) /= total;
+}
 
 static void choose_for_token(const routing *j, int64_t token) {
     float *affinity = j->logits + token * j->stride, *shares = j->shares + token * j->choices;
     float merit[j->stride], total = 0;
+    if (j->is_softmax) softmax(affinity, j->experts);
     for (int64_t i = 0; i < j->experts; i += LANES) {
-        vec sigmoid = 1.0f / (1.0f + vector_exp(-*(vec *)(affinity + i)));
+        vec *some = (vec *)(affinity + i);
+        if (!j->is_softmax) *some = 1.0f / (1.0f + vector_exp(-*some));
         vec bias = load_some_floats(j->choice_bias + i, j->experts - i);
-        *(vec *)(affinity + i) = sigmoid;
         // NaN becomes a number, so that any token gets distinct experts.
-        *(vec *)(merit + i) = larger(sigmoid + bias, splat(-FLT_MAX));
+        *(vec *)(merit + i) = larger(*some + bias, splat(-FLT_MAX));
     }
     for (int64_t choice = 0; choice < j->choices; choice++) {
         int64_t best = 0;
@@ -34,7 +43,8 @@ static void choose_for_token(const routing *j, int64_t token) {
             if (merit[i] > top) top = merit[i], best = i;
         merit[best] = -INFINITY;
         j->chosen[token * j->choices + choice] = best;
-        total += shares[choice] = affinity[best];
+        total += affinity[best];
+        shares[choice] = affinity[best] * (j->expert_scales ? j->expert_scales[best] : 1);
     }
     for (int64_t choice = 0; choice < j->choices; choice++)
         shares[choice] = shares[choice] / (j->normalise ? total + 1e-20f : 1) * j->scale;
@@ -49,19 +59,22 @@ static void choose_experts(const void *job, int64_t task) {
     }
 }
 
-void route(const operand *x, const char *weights, const float *choice_bias, const uint8_t *live,
-           float *logits, int32_t *chosen, float *shares, int64_t *tally, int64_t tokens, int64_t hidden,
-           int64_t experts, int64_t choices, int64_t normalise, float scale) {
+// `logit_bias` is whole panels.
+void route(const operand *x, const char *weights, const element *logit_bias, const float *choice_bias,
+           const float *expert_scales, const uint8_t *live, float *logits, int32_t *chosen, float *shares,
+           int64_t *tally, int64_t tokens, int64_t hidden, int64_t experts, int64_t choices,
+           int64_t normalise, int64_t is_softmax, float scale) {
     int64_t stride = CEIL_DIV(experts, PANEL) * PANEL;
-    multiply(&(product){x, weights, tokens, hidden, stride, sizeof(float), .sums = logits});
-    routing job = {logits, choice_bias, live, chosen, shares, tokens, experts, stride, choices,
-                   normalise, scale};
+    multiply(&(product){x, weights, tokens, hidden, stride, sizeof(float), logit_bias, .sums = logits});
+    routing job = {logits, choice_bias, expert_scales, live, chosen, shares, tokens, experts, stride,
+                   choices, normalise, is_softmax, scale};
     run_tasks(choose_experts, &job, CEIL_DIV(tokens, TASK_TOKENS));
     for (int64_t i = 0; i < tokens * choices; i++)
         if (chosen[i] >= 0) tally[chosen[i]]++;
 }
 
 typedef struct { int64_t expert, first_row, rows; } block;
+enum { SILU, GELU, CAPPED };
 
 typedef struct {
     const element *x, *residual;
@@ -69,11 +82,13 @@ typedef struct {
     element *out;
     const char *gate_and_up;  // each panel is LANES gate outputs, then the up outputs that they gate
     const char *down;
+    const element *up_bias, *down_bias;  // in the order of their panels' outputs
     int32_t *row_of_choice;      // -1 for an expert that is not held
     operand *inputs, *activations;  // [rows][hidden] and [rows][width]
     float *outputs;               // [rows][hidden in whole panels], over the spent inputs
     const block *blocks;
-    int64_t tokens, choices, hidden, width, up_bytes, down_bytes, up_panels, down_panels;
+    int64_t tokens, choices, hidden, width, up_bytes, down_bytes, up_panels, down_panels, gate;
+    float limit, slope;
 } mixture;
 
 // Fills `row_of_choice` and `blocks`, and returns how many blocks there are.
@@ -106,6 +121,14 @@ static void spread_inputs(const void *job, int64_t task) {
         }
 }
 
+INLINE vec gated(const mixture *j, vec gate, vec up) {
+    if (j->gate != CAPPED) return (j->gate == GELU ? gelu(gate) : silu(gate)) * up;
+    vec limit = splat(j->limit);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, larger(-limit, up));
+    return (up + 1.0f) * gate / (1.0f + vector_exp(-j->slope * gate));
+}
+
 static void activate_block(const void *job, int64_t task) {
     const mixture *j = job;
     int64_t groups = CEIL_DIV(j->up_panels, TASK_PANELS), first_panel = task % groups * TASK_PANELS;
@@ -115,10 +138,11 @@ static void activate_block(const void *job, int64_t task) {
                  .sums = (float *)sums};
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, j->up_panels); panel++) {
         p.weights = j->gate_and_up + (b.expert * j->up_panels + panel) * PANEL_BYTES(j->hidden, j->up_bytes);
+        if (j->up_bias) p.bias = j->up_bias + (b.expert * j->up_panels + panel) * PANEL;
         multiply_panel(&p, 0, 0);
         operand *activations = j->activations + b.first_row * j->width + panel * LANES;
         for (int64_t row = 0; row < b.rows; row++)
-            store_operands(activations + row * j->width, silu(sums[row][0]) * sums[row][1]);
+            store_operands(activations + row * j->width, gated(j, sums[row][0], sums[row][1]));
     }
 }
 
@@ -129,6 +153,7 @@ static void project_block(const void *job, int64_t task) {
     block b = j->blocks[task / groups];
     const char *weights = j->down + b.expert * stride * j->width * j->down_bytes;
     product p = {j->activations + b.first_row * j->width, weights, b.rows, j->width, stride, j->down_bytes,
+                 j->down_bias ? j->down_bias + b.expert * stride : NULL,
                  .sums = j->outputs + b.first_row * stride};
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, j->down_panels); panel++)
         multiply_panel(&p, 0, panel);
@@ -151,14 +176,15 @@ static void combine_outputs(const void *job, int64_t task) {
 
 // `width` is whole vectors. For each choice, `scratch` holds `width` floats, and `hidden` in whole panels.
 void experts(const element *x, const int32_t *chosen, const float *shares, const element *residual,
-             element *out, const char *gate_and_up, const char *down, int32_t *row_of_choice, float *scratch,
-             int64_t tokens, int64_t choices, int64_t first, int64_t held, int64_t hidden, int64_t width,
-             int64_t up_bytes, int64_t down_bytes) {
+             element *out, const char *gate_and_up, const char *down, const element *up_bias,
+             const element *down_bias, int32_t *row_of_choice, float *scratch, int64_t tokens,
+             int64_t choices, int64_t first, int64_t held, int64_t hidden, int64_t width, int64_t up_bytes,
+             int64_t down_bytes, int64_t gate, float limit, float slope) {
     block blocks[held + tokens * choices / BLOCK_ROWS + 1];
     float *rows = scratch + tokens * choices * width;
-    mixture job = {x, residual, shares, out, gate_and_up, down, row_of_choice, (operand *)rows,
-                   (operand *)scratch, rows, blocks, tokens, choices, hidden, width, up_bytes, down_bytes,
-                   width / LANES, CEIL_DIV(hidden, PANEL)};
+    mixture job = {x, residual, shares, out, gate_and_up, down, up_bias, down_bias, row_of_choice,
+                   (operand *)rows, (operand *)scratch, rows, blocks, tokens, choices, hidden, width,
+                   up_bytes, down_bytes, width / LANES, CEIL_DIV(hidden, PANEL), gate, limit, slope};
     int64_t block_count = sort_choices(&job, chosen, first, held, blocks);
     run_tasks(spread_inputs, &job, CEIL_DIV(tokens, TASK_TOKENS));
     run_tasks(activate_block, &job, block_count * CEIL_DIV(job.up_panels, TASK_PANELS));

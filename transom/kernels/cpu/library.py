@@ -19,13 +19,13 @@ _ARGUMENT_COUNTS = {
     "start_threads": (0, 1, 0),
     "copy_pages": (4, 5, 0),
     "linear": (5, 4, 0),
-    "route": (8, 5, 1),
-    "experts": (9, 8, 0),
+    "route": (10, 6, 1),
+    "experts": (11, 9, 2),
     "rms_norm": (4, 2, 1),
     "silu_gate": (2, 2, 0),
     "gelu_gate": (2, 2, 0),
-    "rope_and_write": (6, 7, 0),
-    "attention": (10, 8, 1),
+    "rope_and_write": (8, 8, 1),
+    "attention": (11, 8, 1),
     "sample": (6, 2, 0),
 }
 _functions: list[Any] = []  # of every library that is loaded
@@ -49,13 +49,13 @@ def sample_library() -> ctypes.CDLL:
 
 @cache
 def kv_library(
-    source: str, dtype: torch.dtype, kv_dtype: torch.dtype, key_dim: int, value_dim: int
+    source: str, dtype: torch.dtype, kv_dtype: torch.dtype, key_dim: int, value_dim: int, *flags: str
 ) -> ctypes.CDLL:
     assert kv_dtype in (dtype, FP8)
     layout = [f"-DFP8_KV={int(kv_dtype == FP8)}", f"-DKEY_DIM={key_dim}", f"-DVALUE_DIM={value_dim}"]
     # A fused multiply-add could move a key across an FP8 rounding boundary.
     unfused = ["-ffp-contract=off"] if source == "rope.c" else []
-    return _load([source], [*unfused, _ELEMENT_FLAGS[dtype], *layout])
+    return _load([source], [*unfused, _ELEMENT_FLAGS[dtype], *layout, *flags])
 
 
 def address(tensor: Tensor | None) -> int | None:

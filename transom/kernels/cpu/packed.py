@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.kernels.cpu.library import address
-from transom.kernels.operands import Routing
+from transom.kernels.operands import ExpertForm, Routing
+
+_GATES = "silu", "gelu", "capped"  # as experts.c numbers them
 
 
 def _pack(weight: Tensor, library: ctypes.CDLL, dtype: torch.dtype) -> Tensor:
@@ -22,6 +24,18 @@ def _pack(weight: Tensor, library: ctypes.CDLL, dtype: torch.dtype) -> Tensor:
         return pairs.reshape(-1, panel_width, *pairs.shape[-2:]).transpose(1, 2).contiguous()
     halves = padded.reshape(-1, 2, panel_width // 2, weight.shape[-1])
     return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
+
+
+def _whole(bias: Tensor | None, multiple: int, dtype: torch.dtype) -> Tensor | None:
+    return None if bias is None else F.pad(bias.to(dtype), (0, -bias.shape[-1] % multiple)).contiguous()
+
+
+def _paired(gate_and_up: Tensor, lanes: int) -> Tensor:
+    """A panel holds gates beside the values that they gate, so the activation needs no pass of its own."""
+    halves = gate_and_up.unflatten(1, (2, -1))
+    padded = F.pad(halves, (0, 0, 0, -halves.shape[2] % lanes))
+    paired: Tensor = padded.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1, 3)
+    return paired
 
 
 class PackedLinear:
@@ -54,6 +68,9 @@ class PackedRouter:
         assert routing.experts_per_token <= self._experts == len(routing.tally) == len(routing.choice_bias)
         self._panels = _pack(routing.weight, library, torch.float32)
         self._padded_experts = len(self._panels) * library.panel_width()
+        self._logit_bias = _whole(routing.logit_bias, library.panel_width(), torch.float32)
+        for each in (routing.logit_bias, routing.expert_scales):
+            assert each is None or (each.dtype, each.shape) == (torch.float32, (self._experts,))
 
     def __call__(self, x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
         routing, (tokens, hidden) = self._routing, x.shape
@@ -64,17 +81,23 @@ class PackedRouter:
         shares = x.new_empty(tokens, routing.experts_per_token)
         chosen = torch.empty_like(shares, dtype=torch.int32)
         self._route(
-            *map(
-                address, (x, self._panels, routing.choice_bias, live, logits, chosen, shares, routing.tally)
-            ),
-            *(tokens, hidden, self._experts, routing.experts_per_token, routing.normalise, routing.scale),
+            *map(address, (x, self._panels, self._logit_bias, routing.choice_bias, routing.expert_scales)),
+            *map(address, (live, logits, chosen, shares, routing.tally)),
+            *(tokens, hidden, self._experts, routing.experts_per_token, routing.normalise),
+            *(routing.scoring == "softmax", routing.scale),
         )
         return chosen, shares
 
 
 class PackedExperts:
     def __init__(
-        self, library: ctypes.CDLL, gate_and_up: Tensor, down: Tensor, first: int, dtype: torch.dtype
+        self,
+        library: ctypes.CDLL,
+        gate_and_up: Tensor,
+        down: Tensor,
+        first: int,
+        dtype: torch.dtype,
+        form: ExpertForm,
     ) -> None:
         self._run = library.experts
         self._first, self._dtype = first, dtype
@@ -84,11 +107,14 @@ class PackedExperts:
         lanes = panel_width // 2
         spare = -width % lanes
         self._width = width + spare
-        # A panel holds gates beside the values that they gate, so the activation needs no pass of its own.
-        halves = F.pad(gate_and_up.unflatten(1, (2, width)), (0, 0, 0, spare))
-        paired = halves.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1, 3)
-        self._gate_and_up = _pack(paired, library, dtype)
+        self._gate_and_up = _pack(_paired(gate_and_up, lanes), library, dtype)
         self._down = _pack(F.pad(down, (0, spare)), library, dtype)
+        up_bias, down_bias = form.gate_and_up_bias, form.down_bias
+        assert up_bias is None or up_bias.shape == (self._held, 2 * width)
+        assert down_bias is None or down_bias.shape == (self._held, self._hidden)
+        up_bias = None if up_bias is None else _paired(up_bias[..., None], lanes)[..., 0]
+        self._biases = [_whole(bias, panel_width, dtype) for bias in (up_bias, down_bias)]
+        self._gate = _GATES.index(form.gate), form.limit, form.slope
         self._scratch_width = self._width + self._hidden + -self._hidden % panel_width
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -100,8 +126,8 @@ class PackedExperts:
         scratch = shares.new_empty(tokens * choices, self._scratch_width)
         self._run(
             *map(address, (x, chosen, shares, residual, out)),
-            *map(address, (self._gate_and_up, self._down, row_of_choice, scratch)),
+            *map(address, (self._gate_and_up, self._down, *self._biases, row_of_choice, scratch)),
             *(tokens, choices, self._first, self._held, self._hidden, self._width),
-            *(self._gate_and_up.element_size(), self._down.element_size()),
+            *(self._gate_and_up.element_size(), self._down.element_size(), *self._gate),
         )
         return out

@@ -34,9 +34,6 @@ void rms_norm(const element *x, const float *weight, const element *residual, el
     run_tasks(norm_rows, &job, CEIL_DIV(tokens, TASK_TOKENS));
 }
 
-// The tanh form, as (1 + tanh u) / 2 = 1 / (1 + exp(-2u)). The constant is 2 * sqrt(2 / pi).
-INLINE vec gelu(vec x) { return x / (1.0f + vector_exp(-1.59576912161f * (x + 0.044715f * x * x * x))); }
-
 INLINE void gate_rows(const rows *j, int64_t task, int use_gelu) {
     FOR_TASK_TOKENS(j) {
         const element *x = j->x + token * 2 * j->width;

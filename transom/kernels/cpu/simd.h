@@ -53,6 +53,9 @@ INLINE vec vector_exp(vec x) {
 
 INLINE vec silu(vec x) { return x / (1.0f + vector_exp(-x)); }
 
+// The tanh form, as (1 + tanh u) / 2 = 1 / (1 + exp(-2u)). The constant is 2 * sqrt(2 / pi).
+INLINE vec gelu(vec x) { return x / (1.0f + vector_exp(-1.59576912161f * (x + 0.044715f * x * x * x))); }
+
 #if ELEMENT_BYTES == 4
 typedef float element;
 INLINE float widen(element x) { return x; }

@@ -9,6 +9,7 @@
 
 #define POLLS_BEFORE_SLEEP 2000  // long enough to bridge the Python between two kernels
 #define SPIN_SECONDS 300e-6       // a helper that takes longer has probably lost its core
+#define STACK_BYTES (4 << 20)     // attention takes up to 0.5 MiB at head size 512, above some defaults
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
@@ -50,7 +51,11 @@ static void *help(void *unused) {
 
 void start_threads(int64_t threads) {
     pthread_t thread;
-    while (helpers + 1 < threads && pthread_create(&thread, NULL, help, NULL) == 0) helpers++;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    while (helpers + 1 < threads && pthread_create(&thread, &attributes, help, NULL) == 0) helpers++;
+    pthread_attr_destroy(&attributes);
 }
 
 int64_t thread_count(void) { return helpers + 1; }
