@@ -222,11 +222,12 @@ def random_fp8(*shape, scale_rows):
     return Fp8Weight(torch.randn(shape).to(FP8), scales, scale_rows)
 
 
-def test_an_fp8_weight_is_dequantised_exactly(build):
+@pytest.mark.parametrize("inputs", [200, 201])
+def test_an_fp8_weight_is_dequantised_exactly(build, inputs):
     kernels, dtype = build
     torch.manual_seed(0)
-    weight = random_fp8(70, 200, scale_rows=32)
-    columns = kernels.linear(weight, None, dtype)(torch.eye(200, dtype=dtype))
+    weight = random_fp8(70, inputs, scale_rows=32)
+    columns = kernels.linear(weight, None, dtype)(torch.eye(inputs, dtype=dtype))
     assert torch.equal(columns.T, weight.dequantise().to(dtype))
 
 

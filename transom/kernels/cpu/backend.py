@@ -3,11 +3,23 @@
 import torch
 from torch import Tensor
 
-from transom.kernels.cpu.library import address, common_library, kv_library, sample_library, token_library
+from transom.kernels.cpu.library import (
+    address,
+    coded_library,
+    common_library,
+    kv_library,
+    sample_library,
+    token_library,
+)
 from transom.kernels.cpu.packed import PackedExperts, PackedLinear, PackedRouter
-from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight, plain
+from transom.kernels.cpu.panels import Packer
+from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
+
+
+def _packer(dtype: torch.dtype) -> Packer:
+    return Packer(token_library(dtype), dtype, coded_library)
 
 
 class CpuKernels(Kernels):
@@ -18,10 +30,10 @@ class CpuKernels(Kernels):
         self._sample = sample_library().sample  # loaded now, as a tape may be its first caller
 
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return PackedLinear(token_library(dtype), plain(weight), bias, dtype)
+        return PackedLinear(_packer(dtype), weight, bias)
 
     def router(self, routing: Routing) -> Router:
-        return PackedRouter(token_library(torch.float32), routing)
+        return PackedRouter(_packer(torch.float32), routing)
 
     def experts(
         self,
@@ -31,7 +43,7 @@ class CpuKernels(Kernels):
         dtype: torch.dtype,
         form: ExpertForm = SILU_EXPERTS,
     ) -> Experts:
-        return PackedExperts(token_library(dtype), plain(gate_and_up), plain(down), first, dtype, form)
+        return PackedExperts(_packer(dtype), gate_and_up, down, first, form)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         assert weight.dtype == torch.float32

@@ -60,12 +60,12 @@ static void choose_experts(const void *job, int64_t task) {
 }
 
 // `logit_bias` is whole panels.
-void route(const operand *x, const char *weights, const element *logit_bias, const float *choice_bias,
+void route(const operand *x, const matrix *weights, const element *logit_bias, const float *choice_bias,
            const float *expert_scales, const uint8_t *live, float *logits, int32_t *chosen, float *shares,
            int64_t *tally, int64_t tokens, int64_t hidden, int64_t experts, int64_t choices,
            int64_t normalise, int64_t is_softmax, float scale) {
     int64_t stride = CEIL_DIV(experts, PANEL) * PANEL;
-    multiply(&(product){x, weights, tokens, hidden, stride, sizeof(float), logit_bias, .sums = logits});
+    multiply(&(product){x, *weights, tokens, hidden, stride, logit_bias, .sums = logits});
     routing job = {logits, choice_bias, expert_scales, live, chosen, shares, tokens, experts, stride,
                    choices, normalise, is_softmax, scale};
     run_tasks(choose_experts, &job, CEIL_DIV(tokens, TASK_TOKENS));
@@ -80,14 +80,14 @@ typedef struct {
     const element *x, *residual;
     const float *shares;
     element *out;
-    const char *gate_and_up;  // each panel is LANES gate outputs, then the up outputs that they gate
-    const char *down;
+    matrix gate_and_up;  // each panel is LANES gate outputs, then the up outputs that they gate
+    matrix down;
     const element *up_bias, *down_bias;  // in the order of their panels' outputs
     int32_t *row_of_choice;      // -1 for an expert that is not held
     operand *inputs, *activations;  // [rows][hidden] and [rows][width]
     float *outputs;               // [rows][hidden in whole panels], over the spent inputs
     const block *blocks;
-    int64_t tokens, choices, hidden, width, up_bytes, down_bytes, up_panels, down_panels, gate;
+    int64_t tokens, choices, hidden, width, up_panels, down_panels, gate;
     float limit, slope;
 } mixture;
 
@@ -134,10 +134,9 @@ static void activate_block(const void *job, int64_t task) {
     int64_t groups = CEIL_DIV(j->up_panels, TASK_PANELS), first_panel = task % groups * TASK_PANELS;
     block b = j->blocks[task / groups];
     vec sums[BLOCK_ROWS][2];
-    product p = {j->inputs + b.first_row * j->hidden, NULL, b.rows, j->hidden, PANEL, j->up_bytes,
-                 .sums = (float *)sums};
+    product p = {j->inputs + b.first_row * j->hidden, {0}, b.rows, j->hidden, PANEL, .sums = (float *)sums};
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, j->up_panels); panel++) {
-        p.weights = j->gate_and_up + (b.expert * j->up_panels + panel) * PANEL_BYTES(j->hidden, j->up_bytes);
+        p.weights = from_panel(j->gate_and_up, b.expert * j->up_panels + panel);
         if (j->up_bias) p.bias = j->up_bias + (b.expert * j->up_panels + panel) * PANEL;
         multiply_panel(&p, 0, 0);
         operand *activations = j->activations + b.first_row * j->width + panel * LANES;
@@ -151,8 +150,8 @@ static void project_block(const void *job, int64_t task) {
     int64_t groups = CEIL_DIV(j->down_panels, TASK_PANELS), first_panel = task % groups * TASK_PANELS;
     int64_t stride = j->down_panels * PANEL;
     block b = j->blocks[task / groups];
-    const char *weights = j->down + b.expert * stride * j->width * j->down_bytes;
-    product p = {j->activations + b.first_row * j->width, weights, b.rows, j->width, stride, j->down_bytes,
+    matrix weights = from_panel(j->down, b.expert * j->down_panels);
+    product p = {j->activations + b.first_row * j->width, weights, b.rows, j->width, stride,
                  j->down_bias ? j->down_bias + b.expert * stride : NULL,
                  .sums = j->outputs + b.first_row * stride};
     for (int64_t panel = first_panel; panel < MIN(first_panel + TASK_PANELS, j->down_panels); panel++)
@@ -176,15 +175,15 @@ static void combine_outputs(const void *job, int64_t task) {
 
 // `width` is whole vectors. For each choice, `scratch` holds `width` floats, and `hidden` in whole panels.
 void experts(const element *x, const int32_t *chosen, const float *shares, const element *residual,
-             element *out, const char *gate_and_up, const char *down, const element *up_bias,
+             element *out, const matrix *gate_and_up, const matrix *down, const element *up_bias,
              const element *down_bias, int32_t *row_of_choice, float *scratch, int64_t tokens,
-             int64_t choices, int64_t first, int64_t held, int64_t hidden, int64_t width, int64_t up_bytes,
-             int64_t down_bytes, int64_t gate, float limit, float slope) {
+             int64_t choices, int64_t first, int64_t held, int64_t hidden, int64_t width, int64_t gate,
+             float limit, float slope) {
     block blocks[held + tokens * choices / BLOCK_ROWS + 1];
     float *rows = scratch + tokens * choices * width;
-    mixture job = {x, residual, shares, out, gate_and_up, down, up_bias, down_bias, row_of_choice,
+    mixture job = {x, residual, shares, out, *gate_and_up, *down, up_bias, down_bias, row_of_choice,
                    (operand *)rows, (operand *)scratch, rows, blocks, tokens, choices, hidden, width,
-                   up_bytes, down_bytes, width / LANES, CEIL_DIV(hidden, PANEL), gate, limit, slope};
+                   width / LANES, CEIL_DIV(hidden, PANEL), gate, limit, slope};
     int64_t block_count = sort_choices(&job, chosen, first, held, blocks);
     run_tasks(spread_inputs, &job, CEIL_DIV(tokens, TASK_TOKENS));
     run_tasks(activate_block, &job, block_count * CEIL_DIV(job.up_panels, TASK_PANELS));

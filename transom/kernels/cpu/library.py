@@ -18,9 +18,10 @@ _ELEMENT_FLAGS = {torch.float32: "-DELEMENT_BYTES=4", torch.bfloat16: "-DELEMENT
 _ARGUMENT_COUNTS = {
     "start_threads": (0, 1, 0),
     "copy_pages": (4, 5, 0),
-    "linear": (5, 4, 0),
+    "linear": (5, 3, 0),
+    "pack": (5, 3, 0),
     "route": (10, 6, 1),
-    "experts": (11, 9, 2),
+    "experts": (11, 7, 2),
     "rms_norm": (4, 2, 1),
     "silu_gate": (2, 2, 0),
     "gelu_gate": (2, 2, 0),
@@ -40,6 +41,12 @@ def common_library() -> ctypes.CDLL:
 @cache
 def token_library(dtype: torch.dtype) -> ctypes.CDLL:
     return _load(["linear.c", "experts.c", "pointwise.c"], [_ELEMENT_FLAGS[dtype]])
+
+
+@cache
+def coded_library(dtype: torch.dtype, coding: str, scales: str) -> ctypes.CDLL:
+    """`coding` and `scales` are names from codes.h."""
+    return _load(["coded.c"], [_ELEMENT_FLAGS[dtype], f"-DCODING={coding}", f"-DSCALES={scales}"])
 
 
 @cache

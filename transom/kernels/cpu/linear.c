@@ -1,7 +1,6 @@
 // The product that linear.h describes.
 #include "linear.h"
 
-#define PREFETCH_BYTES 4096
 #define MOST_TASK_PANELS 16
 
 int64_t panel_width(void) { return PANEL; }
@@ -25,9 +24,9 @@ static __attribute__((noinline)) void finish_tile(const product *p, int64_t row,
 INLINE void multiply_tile(const product *p, int64_t row, int64_t panel, int rows, int weight_bytes) {
     const int64_t inputs = p->inputs;
     const operand *x = p->x + row * inputs;
-    const char *w = p->weights + panel * PANEL_BYTES(inputs, weight_bytes);
+    const char *w = p->weights.panels + panel * p->weights.panel_bytes;
     // A panel's first tile waits on memory, so later tiles fetch the next panel while they compute.
-    const int64_t ahead = row % BLOCK_ROWS ? PANEL_BYTES(inputs, weight_bytes) : PREFETCH_BYTES;
+    const int64_t ahead = row % BLOCK_ROWS ? p->weights.panel_bytes : PREFETCH_BYTES;
     vec low[TILE_ROWS], high[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
 #if PAIRS
@@ -63,14 +62,21 @@ INLINE void multiply_tile(const product *p, int64_t row, int64_t panel, int rows
 }
 
 // Constant tile sizes let the compiler keep the accumulators in registers.
-#define TILE_CASE(n)                                                  \
-    case n:                                                           \
-        if (p->weight_bytes == 2) multiply_tile(p, row, panel, n, 2); \
-        else multiply_tile(p, row, panel, n, 4);                      \
+#define TILE_CASE(n)                                                                                \
+    case n:                                                                                         \
+        if (ELEMENT_BYTES == 2 || p->weights.weight_bytes == 2) multiply_tile(p, row, panel, n, 2); \
+        else multiply_tile(p, row, panel, n, 4);                                                    \
         break;
 
 void multiply_panel(const product *p, int64_t first_row, int64_t panel) {
     int64_t end_row = MIN(first_row + BLOCK_ROWS, p->rows);
+    if (p->weights.sum_coded) {
+        _Alignas(64) vec sums[BLOCK_ROWS][2];
+        p->weights.sum_coded(from_panel(p->weights, panel).panels, p->x + first_row * p->inputs,
+                             end_row - first_row, p->inputs, sums);
+        finish_tile(p, first_row, panel, end_row - first_row, sums);
+        return;
+    }
     for (int64_t row = first_row; row < end_row; row += TILE_ROWS)
         switch (MIN(end_row - row, TILE_ROWS)) {
             TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)
@@ -99,7 +105,7 @@ void multiply(const product *p) {
     run_tasks(multiply_block, p, CEIL_DIV(p->rows, BLOCK_ROWS) * groups);
 }
 
-void linear(const operand *x, const char *weights, const element *bias, const element *residual, element *out,
-            int64_t rows, int64_t inputs, int64_t outputs, int64_t weight_bytes) {
-    multiply(&(product){x, weights, rows, inputs, outputs, weight_bytes, bias, residual, out});
+void linear(const operand *x, const matrix *weights, const element *bias, const element *residual,
+            element *out, int64_t rows, int64_t inputs, int64_t outputs) {
+    multiply(&(product){x, *weights, rows, inputs, outputs, bias, residual, out});
 }

@@ -1,4 +1,4 @@
-// Products with prepacked weights. Each output is one sum in input order, so a token's result does not
+// Products with prepacked weights. Each output is summed in input order, so a token's result does not
 // depend on what else is in the batch.
 //
 // Weights lie in panels of 2 * LANES outputs: [panel][input][output]. A bfloat16 panel pairs output i with
@@ -12,7 +12,7 @@
 #define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
 #define TASK_PANELS 2
 #define INTERNAL __attribute__((visibility("hidden")))
-#define PANEL_BYTES(inputs, weight_bytes) (((inputs) + (PAIRS & (inputs))) * PANEL * (weight_bytes))
+#define PREFETCH_BYTES 4096
 
 #if PAIRS
 typedef element operand;
@@ -25,9 +25,18 @@ typedef float operand;
 #endif
 
 typedef struct {
+    const char *panels;
+    int64_t panel_bytes, weight_bytes;
+    // For panels of FP8 or 4-bit codes, `sum_panel` from the build of coded.c that reads them.
+    void (*sum_coded)(const char *panel, const operand *x, int64_t rows, int64_t inputs, vec (*sums)[2]);
+} matrix;
+
+INLINE matrix from_panel(matrix m, int64_t panel) { return m.panels += panel * m.panel_bytes, m; }
+
+typedef struct {
     const operand *x;
-    const char *weights;
-    int64_t rows, inputs, outputs, weight_bytes;
+    matrix weights;
+    int64_t rows, inputs, outputs;
     const element *bias, *residual;
     element *out;
     float *sums;  // if given, takes the bare sums in place of `out`; `outputs` must then be whole panels

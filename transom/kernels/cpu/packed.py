@@ -1,52 +1,23 @@
-"""Weights in the panels that `linear.h` describes, and the calls that use them."""
-
-import ctypes
+"""The calls that use prepared weights."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from transom.kernels.cpu.library import address
-from transom.kernels.operands import ExpertForm, Routing
+from transom.kernels.cpu.panels import Packer, shape_of
+from transom.kernels.operands import ExpertForm, Routing, Weight
 
 _GATES = "silu", "gelu", "capped"  # as experts.c numbers them
 
 
-def _pack(weight: Tensor, library: ctypes.CDLL, dtype: torch.dtype) -> Tensor:
-    """Cut the rows of [..., outputs, inputs] into panels, for activations of `dtype`."""
-    panel_width = library.panel_width()
-    # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
-    narrow = torch.bfloat16 in (dtype, weight.dtype)
-    weight = weight.to(torch.bfloat16 if narrow else torch.float32)
-    padded = F.pad(weight, (0, 0, 0, -weight.shape[-2] % panel_width))
-    if library.multiplies_pairs():
-        pairs: Tensor = F.pad(padded, (0, weight.shape[-1] % 2)).unflatten(-1, (-1, 2))
-        return pairs.reshape(-1, panel_width, *pairs.shape[-2:]).transpose(1, 2).contiguous()
-    halves = padded.reshape(-1, 2, panel_width // 2, weight.shape[-1])
-    return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
-
-
-def _whole(bias: Tensor | None, multiple: int, dtype: torch.dtype) -> Tensor | None:
-    return None if bias is None else F.pad(bias.to(dtype), (0, -bias.shape[-1] % multiple)).contiguous()
-
-
-def _paired(gate_and_up: Tensor, lanes: int) -> Tensor:
-    """A panel holds gates beside the values that they gate, so the activation needs no pass of its own."""
-    halves = gate_and_up.unflatten(1, (2, -1))
-    padded = F.pad(halves, (0, 0, 0, -halves.shape[2] % lanes))
-    paired: Tensor = padded.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(1, 3)
-    return paired
-
-
 class PackedLinear:
-    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self._multiply = library.linear
-        self._outputs, self._inputs = weight.shape
-        self._bias = None if bias is None else bias.to(dtype)
-        self._panels = _pack(weight, library, dtype)
-        self._dtype, self._operands = dtype, dtype if library.multiplies_pairs() else torch.float32
-        self._weights = address(self._panels), address(self._bias)
-        self._sizes = self._inputs, self._outputs, self._panels.element_size()
+    def __init__(self, packer: Packer, weight: Weight, bias: Tensor | None) -> None:
+        self._multiply, self._dtype = packer.library.linear, packer.dtype
+        self._outputs, self._inputs = shape_of(weight)
+        self._matrix, self._bias = packer.weight(weight), packer.bias(bias)
+        self._operands = packer.dtype if packer.library.multiplies_pairs() else torch.float32
+        self._weights = self._matrix.address, address(self._bias)
+        self._sizes = self._inputs, self._outputs
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, inputs = x.shape
@@ -59,16 +30,15 @@ class PackedLinear:
 
 
 class PackedRouter:
-    def __init__(self, library: ctypes.CDLL, routing: Routing) -> None:
-        self._route = library.route
+    def __init__(self, packer: Packer, routing: Routing) -> None:
+        self._route = packer.library.route
         self._routing = routing
         self._experts, self._hidden = routing.weight.shape
         assert routing.weight.dtype == routing.choice_bias.dtype == torch.float32
         assert routing.tally.dtype == torch.int64
         assert routing.experts_per_token <= self._experts == len(routing.tally) == len(routing.choice_bias)
-        self._panels = _pack(routing.weight, library, torch.float32)
-        self._padded_experts = len(self._panels) * library.panel_width()
-        self._logit_bias = _whole(routing.logit_bias, library.panel_width(), torch.float32)
+        self._matrix, self._logit_bias = packer.weight(routing.weight), packer.bias(routing.logit_bias)
+        self._padded_experts = self._experts + -self._experts % packer.panel_width
         for each in (routing.logit_bias, routing.expert_scales):
             assert each is None or (each.dtype, each.shape) == (torch.float32, (self._experts,))
 
@@ -81,7 +51,8 @@ class PackedRouter:
         shares = x.new_empty(tokens, routing.experts_per_token)
         chosen = torch.empty_like(shares, dtype=torch.int32)
         self._route(
-            *map(address, (x, self._panels, self._logit_bias, routing.choice_bias, routing.expert_scales)),
+            *(address(x), self._matrix.address),
+            *map(address, (self._logit_bias, routing.choice_bias, routing.expert_scales)),
             *map(address, (live, logits, chosen, shares, routing.tally)),
             *(tokens, hidden, self._experts, routing.experts_per_token, routing.normalise),
             *(routing.scoring == "softmax", routing.scale),
@@ -91,31 +62,22 @@ class PackedRouter:
 
 class PackedExperts:
     def __init__(
-        self,
-        library: ctypes.CDLL,
-        gate_and_up: Tensor,
-        down: Tensor,
-        first: int,
-        dtype: torch.dtype,
-        form: ExpertForm,
+        self, packer: Packer, gate_and_up: Weight, down: Weight, first: int, form: ExpertForm
     ) -> None:
-        self._run = library.experts
-        self._first, self._dtype = first, dtype
-        self._held, self._hidden, width = down.shape
-        assert gate_and_up.shape == (self._held, 2 * width, self._hidden)
-        panel_width = library.panel_width()
-        lanes = panel_width // 2
-        spare = -width % lanes
-        self._width = width + spare
-        self._gate_and_up = _pack(_paired(gate_and_up, lanes), library, dtype)
-        self._down = _pack(F.pad(down, (0, spare)), library, dtype)
+        self._run = packer.library.experts
+        self._first, self._dtype = first, packer.dtype
+        self._held, self._hidden, width = shape_of(down)
         up_bias, down_bias = form.gate_and_up_bias, form.down_bias
+        assert shape_of(gate_and_up) == (self._held, 2 * width, self._hidden)
         assert up_bias is None or up_bias.shape == (self._held, 2 * width)
         assert down_bias is None or down_bias.shape == (self._held, self._hidden)
-        up_bias = None if up_bias is None else _paired(up_bias[..., None], lanes)[..., 0]
-        self._biases = [_whole(bias, panel_width, dtype) for bias in (up_bias, down_bias)]
+        spare = -width % (packer.panel_width // 2)
+        self._width = width + spare
+        self._gate_and_up = packer.weight(gate_and_up, gated=True)
+        self._down = packer.weight(down, spare_inputs=spare)
+        self._biases = packer.bias(up_bias, gated=True), packer.bias(down_bias)
         self._gate = _GATES.index(form.gate), form.limit, form.slope
-        self._scratch_width = self._width + self._hidden + -self._hidden % panel_width
+        self._scratch_width = self._width + self._hidden + -self._hidden % packer.panel_width
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         tokens, choices = chosen.shape
@@ -126,8 +88,8 @@ class PackedExperts:
         scratch = shares.new_empty(tokens * choices, self._scratch_width)
         self._run(
             *map(address, (x, chosen, shares, residual, out)),
-            *map(address, (self._gate_and_up, self._down, *self._biases, row_of_choice, scratch)),
-            *(tokens, choices, self._first, self._held, self._hidden, self._width),
-            *(self._gate_and_up.element_size(), self._down.element_size(), *self._gate),
+            *(self._gate_and_up.address, self._down.address),
+            *map(address, (*self._biases, row_of_choice, scratch)),
+            *(tokens, choices, self._first, self._held, self._hidden, self._width, *self._gate),
         )
         return out
