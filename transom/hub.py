@@ -17,9 +17,8 @@ from transom.checkpoint.files import (
     weight_files,
 )
 from transom.checkpoint.origin import Origin
-from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
-from transom.families import read_spec
+from transom.families import read_supported_spec
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -36,12 +35,12 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool) -> Pa
     """Return a folder with the model's files, all of one commit, downloading any that are missing."""
     if (folder := Path(model).expanduser()).is_dir():
         _check_folder_revision(folder, revision)
-        check_supported(read_spec(folder))
+        read_supported_spec(folder / "config.json")
         if weights:
             _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
     folder = _download_config(model, revision).parent
-    check_supported(spec := read_spec(folder))  # before fetching gigabytes
+    spec = read_supported_spec(folder / "config.json")  # before fetching gigabytes
     listed = _list_files(model, folder, ("tokenizer.json", *BPE_FILES))
     extras = [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())] if weights else []
     if weights:
@@ -58,7 +57,7 @@ def fetch_towers(model: str, revision: str | None = None) -> Path:
     if Path(model).expanduser().is_dir():
         return fetch_model(model, revision, weights=True)
     folder = _download_config(model, revision).parent
-    check_supported(spec := read_spec(folder))
+    spec = read_supported_spec(folder / "config.json")
     if spec.media_kinds:
         _refuse_pickle(model, listed := _list_files(model, folder, _TOWER_FILES))
         _download(model, folder, _matching(folder, listed, [WEIGHT_INDEX, *_TOWER_FILES]))

@@ -10,7 +10,8 @@ from tests.scheduler.frames import free_pages
 from transom.engine.build import build_engine
 from transom.kv.cache import KVCache
 from transom.kv.keys import pack_tokens
-from transom.models.layers import Decoder, Head
+from transom.models.layers import Decoder
+from transom.models.pieces import Head
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.settings.engine import EngineConfig
 from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens

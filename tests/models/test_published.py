@@ -242,7 +242,7 @@ def test_flash_with_an_ordinary_count_of_k_scales_follows_the_ordinary_rule(publ
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"store_dtype": "mxfp4"}, "mxfp4"),
+        ({"store_dtype": "nvfp4"}, "nvfp4"),
         ({"quant_method": "awq"}, "awq"),
         ({"weight_block_size": [64, 64]}, r"weight_block_size.*\[64, 64\]"),
     ],

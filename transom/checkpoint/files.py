@@ -13,10 +13,6 @@ from transom.paths import cache_folder
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 MTP_FILE = "model_mtp.safetensors"  # an index need not list it
 BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
-_TOWER_TENSORS = {
-    "mimo_v2": r"(visual|audio_encoder|speech_embeddings)\..*",
-    "smolvlm": r"model\.(vision_model|connector)\..*",
-}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -24,13 +20,8 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(paths | {folder / MTP_FILE} if (folder / MTP_FILE).exists() else paths)
 
 
-def tower_pattern(spec: ModelSpec) -> str:
-    """Matches the names of the towers' tensors."""
-    return _TOWER_TENSORS[spec.family]
-
-
 def tower_files(folder: Path, spec: ModelSpec) -> list[Path]:
-    return _files_holding(folder, tower_pattern(spec))
+    return _files_holding(folder, spec.tower_tensors)
 
 
 def _files_holding(folder: Path, pattern: str) -> list[Path]:

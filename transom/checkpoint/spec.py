@@ -1,22 +1,24 @@
-"""A model's geometry, read from its Hugging Face config."""
+"""What all services know of a model from its config. A family's file makes it."""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from transom.errors import SetupError
+from transom.quantisations.base import Coding, Quantisation
 
 MediaKind = Literal["image", "video", "audio"]
+Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class AttentionShape:
     """All of a model's full layers, or all of its window layers."""
 
-    layers: int
+    layers: int  # those that hold KV
     query_heads: int
     kv_heads: int
     key_dim: int
@@ -29,37 +31,61 @@ class AttentionShape:
         return self.layers * self.kv_heads * (self.key_dim + self.value_dim)
 
 
+class KVSlot(NamedTuple):
+    """Where a layer's KV lies."""
+
+    windowed: bool
+    place: int  # among the layers in a page of that kind
+    is_own: bool = True  # otherwise an earlier layer writes it
+
+
+class WeightCounts(NamedTuple):
+    """Roughly, and apart from attention's four projections, which follow from its shapes."""
+
+    dense: int  # every token multiplies them
+    tables: int  # embeddings and the head
+    expert: int = 0  # one expert of each layer
+    experts: int = 1
+    experts_per_token: int = 1
+
+
 @dataclass(frozen=True)
 class ModelSpec:
-    family: str
     vocab_size: int
     hidden_size: int
     max_positions: int
     windowed_layers: tuple[bool, ...]
     full: AttentionShape
     windowed: AttentionShape
-    config: Mapping[str, Any] = field(repr=False, compare=False)
+    counts: WeightCounts
+    config: Config = field(repr=False, compare=False)
+    family: str = ""
+    quantisations: tuple[Quantisation, ...] = field(default=(), compare=False)
+    sharing_layers: int = 0  # so many at the end read the KV of the last layer of their kind that has any
+    published_drafts: int = 0  # the draft layers that checkpoints usually have, as no config lists them
     draft_layers: int = 0  # `windowed.layers` counts them, and `windowed_layers` does not
+    media_kinds: frozenset[MediaKind] = frozenset()  # what the model takes beside text
+    tower_tensors: str = "(?!)"  # matches the names of the tensors that an encoder reads
 
     @property
-    def kv_layers(self) -> tuple[bool, ...]:
-        """Whether each layer that holds KV has a window, in the order that they run."""
-        return self.windowed_layers + (True,) * self.draft_layers
+    def kv_slots(self) -> list[KVSlot]:
+        """For each layer in the order that they run, draft layers last."""
+        layers, slots, taken = len(self.windowed_layers), [], {False: 0, True: 0}
+        for layer, windowed in enumerate(self.windowed_layers + (True,) * self.draft_layers):
+            is_own = not layers - self.sharing_layers <= layer < layers
+            taken[windowed] += is_own
+            slots.append(KVSlot(windowed, taken[windowed] - 1, is_own))
+        return slots
+
+    def shape(self, windowed: bool) -> AttentionShape:
+        return self.windowed if windowed else self.full
 
     @property
-    def is_quantised(self) -> bool:
-        return bool(self.config.get("quantization_config"))
-
-    @property
-    def media_kinds(self) -> frozenset[MediaKind]:
-        """What the model takes beside text."""
-        has = self.config.get
-        if self.family == "mimo_v2" and has("processor_config") and has("vision_config"):
-            return frozenset(("image", "video", "audio") if has("audio_config") else ("image", "video"))
-        return frozenset(("image", "video") if self.family == "smolvlm" else ())
+    def codings(self) -> frozenset[Coding]:
+        return frozenset(quantisation.coding for quantisation in self.quantisations)
 
     def with_drafts(self, layers: int) -> "ModelSpec":
-        windowed = replace(self.windowed, layers=self.windowed_layers.count(True) + layers)
+        windowed = replace(self.windowed, layers=self.windowed.layers - self.draft_layers + layers)
         return replace(self, windowed=windowed, draft_layers=layers)
 
     @property

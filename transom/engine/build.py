@@ -24,7 +24,7 @@ from transom.engine.runner import ModelRunner
 from transom.engine.share import apply_options, fullest_layout, rank_share
 from transom.engine.step.graph_plan import plan_graphs
 from transom.errors import SetupError
-from transom.families import read_spec
+from transom.families import read_spec, read_supported_spec
 from transom.kernels.device import (
     choose_device,
     choose_dtype,
@@ -78,18 +78,18 @@ def build_engine(
 
     A `checkpoint` takes the place of the folder's weights. Such an engine has no KV format.
     """
-    mesh, spec = mesh or Mesh(), read_spec(folder)
+    mesh, spec = mesh or Mesh(), read_supported_spec(folder / "config.json")
     context, local_rank = wanted_context(spec, config), mesh.world.rank % config.local_ranks
     device = choose_device(config.device, local_rank)
     dtype = choose_dtype(config.dtype, device)
     use_in_this_thread(device)
     bind_to_gpu(device)
-    if spec.is_quantised or config.kv_dtype == "fp8":
-        require_fp8(device, "an FP8 checkpoint" if spec.is_quantised else "--kv-dtype fp8")
+    if "fp8" in spec.codings or config.kv_dtype == "fp8":
+        require_fp8(device, "an FP8 checkpoint" if "fp8" in spec.codings else "--kv-dtype fp8")
     names_format = not (local_rank or checkpoint)
     checkpoint = checkpoint or Checkpoint(weight_files(folder))
     spec = apply_options(spec, config, count_draft_layers(checkpoint))
-    if spec.family == "mimo_v2" and config.mtp is None and not spec.draft_layers:
+    if spec.published_drafts and config.mtp is None and not spec.draft_layers:
         logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
     threads = config.threads or max(1, len(os.sched_getaffinity(0)) // config.local_ranks)
     kernels = select_kernels(config.kernels, device, dtype, threads)

@@ -40,7 +40,7 @@ def check_kernels(
     spans = [Span(1, 1500), Span(1 + spec.draft_layers, 5), Span(150, 700)]
     kv_dtype = choose_kv_dtype(config.kv_dtype, dtype)
     try:
-        check_products(kernels, dtype, device, fp8=spec.is_quantised)
+        check_products(kernels, dtype, device, fp8="fp8" in spec.codings)
         for shape in (spec.full, spec.windowed):
             if shape.layers:
                 rotary_dim, sinks = shape.key_dim // 6 * 2, shape.window is not None

@@ -61,7 +61,7 @@ class ModelRunner:
         full_layers = layer_views(self.pools["full"], spec.full, config.page_size)
         window_layers = layer_views(self.pools["window"], spec.windowed, config.page_size)
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
-        self._kv = [(window_layers if windowed else full_layers).pop(0) for windowed in spec.kv_layers]
+        self._kv = [(window_layers if slot.windowed else full_layers)[slot.place] for slot in spec.kv_slots]
         self.host = HostMemory(self.pools, spec, config.page_size, limits.host_sizes, kernels)
         self._slots = Slots(
             limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device

@@ -50,7 +50,7 @@ class NibbleWeight:
         levels = torch.tensor(_LEVELS[self.coding], dtype=torch.float32, device=self.codes.device)
         codes = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
         scales = (self.scales.float() - 127).exp2() if self.coding == "fp4" else self.scales.float()
-        return (levels[codes.int()].unflatten(-1, (-1, NIBBLE_GROUP)) * scales[..., None]).flatten(-2)
+        return levels[codes.int()] * scales.repeat_interleave(NIBBLE_GROUP, dim=-1)
 
 
 Weight = Tensor | Fp8Weight | NibbleWeight

@@ -12,7 +12,8 @@ from torch import Tensor
 from transom.errors import SetupError
 from transom.kernels.operands import FP8
 
-_PLAIN_TYPES, _FP8_TYPE = ("F32", "BF16", "F16"), "F8_E4M3"
+_PLAIN_TYPES = ("F32", "BF16", "F16")
+_PACKED_TYPES = {FP8: "F8_E4M3", torch.uint8: "U8", torch.int32: "I32"}
 _MOST_NAMED = 5
 
 
@@ -29,6 +30,7 @@ class Checkpoint:
         self.expected: dict[str, Expected] = {}
         self._is_real = paths is not None
         self._files: dict[str, safe_open] = {}
+        self.unused: set[str] = set()  # they may be there, as may the names that `ignore` matches
         self._ignored = [r".*\.rotary_emb\.inv_freq"]
         for path in paths or ():
             try:
@@ -47,8 +49,9 @@ class Checkpoint:
     def rows(self, name: str) -> int | None:
         return next(iter(self._files[name].get_slice(name).get_shape()), 0) if name in self._files else None
 
-    def is_fp8(self, name: str) -> bool:
-        return name in self._files and self._files[name].get_slice(name).get_dtype() == _FP8_TYPE
+    def holds(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether the tensor is there, with one of the types of quantised weights."""
+        return name in self._files and self._files[name].get_slice(name).get_dtype() == _PACKED_TYPES[dtype]
 
     def ignore(self, pattern: str) -> None:
         """Tensors of such names may be there without being used."""
@@ -63,7 +66,8 @@ class Checkpoint:
         """Name what is wrong, before any time is spent on reading."""
         missing = [name for name in self.expected if name not in self._files]
         ignored = re.compile("|".join(self._ignored))
-        extra = [name for name in self._files if name not in self.expected and not ignored.fullmatch(name)]
+        known = self.expected.keys() | self.unused
+        extra = [name for name in self._files if name not in known and not ignored.fullmatch(name)]
         unfit = [problem for name in self.expected if name in self._files and (problem := self._misfit(name))]
         problems = [
             *([f"it lacks the tensor {_some(missing, ', ')}"] if missing else []),
@@ -75,7 +79,8 @@ class Checkpoint:
 
     def _misfit(self, name: str) -> str | None:
         stored, (shape, dtype) = self._files[name].get_slice(name), self.expected[name]
-        if (kind := stored.get_dtype()) not in (supported := (_FP8_TYPE,) if dtype == FP8 else _PLAIN_TYPES):
+        supported = (_PACKED_TYPES[dtype],) if dtype in _PACKED_TYPES else _PLAIN_TYPES
+        if (kind := stored.get_dtype()) not in supported:
             return f"{name} is {kind}, and only {' or '.join(supported)} is supported there"
         if tuple(stored.get_shape()) != shape:
             return f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}"

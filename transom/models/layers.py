@@ -1,20 +1,19 @@
-"""The parts of a pre-norm decoder. A family's file only fills them with weights."""
+"""The layers of a pre-norm decoder. A family's file only chooses among them, through `Parts`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from transom.kernels.operands import HeadNorms
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Kernels, Linear
+from transom.models.layer_inputs import LayerInputs
 from transom.models.moe import MixtureOfExperts
-from transom.models.parallel import Group
+from transom.models.pieces import Embedding, Head, Norm
 from transom.models.rope import Rope
-
-Norm = Callable[..., Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,49 +35,24 @@ class StepInputs:
 
 
 @dataclass(frozen=True, slots=True)
-class Summed:
-    """A product whose inputs are split among ranks."""
-
+class NormedOutput:
     linear: Linear
-    group: Group
+    norm: Norm
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.group.sum(self.linear(x, None if self.group.rank else residual))
+        return self.norm(self.linear(x), residual=residual)
 
 
 @dataclass(frozen=True, slots=True)
-class Embedding:
-    """A rank's run of the vocabulary."""
+class RepeatedKeys:
+    """Keys and values come from one projection. Norms and the rotation then make them differ."""
 
-    table: Tensor
-    first: int
-    group: Group
-    dtype: torch.dtype
-    scale: float = 1.0
+    queries_and_keys: Linear
+    key_width: int
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        if self.group.size == 1:
-            x = self.table[tokens].to(self.dtype)
-        else:
-            own = (tokens - self.first).clamp(0, len(self.table) - 1)
-            x = self.group.sum(self.table[own].to(self.dtype) * (own + self.first == tokens)[:, None])
-        return x if self.scale == 1.0 else x.mul_(self.scale)
-
-
-@dataclass(frozen=True, slots=True)
-class Head:
-    linear: Linear
-    vocab_size: int
-    group: Group
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """Float32 logits for the whole vocabulary."""
-        logits = self.linear(x)
-        if (ranks := self.group.size) > 1:
-            padded = F.pad(logits, (0, -(-self.vocab_size // ranks) - logits.shape[1]))
-            by_rank = self.group.gather(padded).unflatten(0, (ranks, -1))
-            logits = by_rank.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
-        return logits.float()
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = self.queries_and_keys(x, residual)
+        return torch.cat([out, out[:, -self.key_width :]], dim=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +65,15 @@ class Attention:
     rope: Rope | None = None
     sinks: Tensor | None = None
     value_scale: float = 1.0
+    norms: HeadNorms | None = None
+    writes: bool = True  # otherwise it reads the KV of an earlier layer, and `qkv` gives only queries
 
     def write(self, x: Tensor, kv: LayerKV, step: StepInputs) -> Tensor:
         """Store the tokens' KV and return their queries."""
         rotation = step.rotation(self.rope) if self.rope else None
-        return self.kernels.rope_and_write(
-            self.qkv(x), rotation, kv, step.window if self.window else step.full
-        )
+        target = kv if self.writes else LayerKV(kv.keys[:, :0], kv.values[:, :0])
+        batch = step.window if self.window else step.full
+        return self.kernels.rope_and_write(self.qkv(x), rotation, target, batch, self.norms)
 
     def read(self, queries: Tensor, kv: LayerKV, batch: PagedBatch, residual: Tensor) -> Tensor:
         mixed = self.kernels.attention(queries, kv, batch, self.scale, self.window, self.sinks).flatten(1)
@@ -105,7 +81,7 @@ class Attention:
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor, live: Tensor | None, /) -> Tensor: ...
+    def __call__(self, x: Tensor, residual: Tensor | None, live: Tensor | None, /) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +90,20 @@ class MLP:
     activation: Callable[[Tensor], Tensor]
     down: Linear
 
-    def __call__(self, x: Tensor, residual: Tensor, live: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, live: Tensor | None) -> Tensor:
         return self.down(self.activation(self.up(x)), residual)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsBeside:
+    """Experts that run beside a block's MLP. Each output has its own norm before the two are added."""
+
+    mixture: MixtureOfExperts
+    mlp_norm: Norm
+    own_norm: Norm
+
+    def __call__(self, state: Tensor, from_mlp: Tensor, live: Tensor | None) -> Tensor:
+        return self.own_norm(self.mixture(state, None, live), residual=self.mlp_norm(from_mlp))
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +112,9 @@ class Block:
     attention: Attention
     feed_forward_norm: Norm
     feed_forward: FeedForward
+    output_norm: Norm | None = None  # of the feed-forward half, before it is added to the state
+    beside: ExpertsBeside | None = None  # only with an `output_norm`
+    output_scale: Tensor | None = None
 
     def write(self, x: Tensor, kv: LayerKV, step: StepInputs) -> Tensor:
         return self.attention.write(self.attention_norm(x), kv, step)
@@ -132,7 +123,10 @@ class Block:
         self, x: Tensor, queries: Tensor, kv: LayerKV, batch: PagedBatch, live: Tensor | None
     ) -> Tensor:
         x = self.attention.read(queries, kv, batch, x)
-        return self.feed_forward(self.feed_forward_norm(x), x, live)
+        if self.output_norm is None:
+            return self.feed_forward(self.feed_forward_norm(x), x, live)
+        update = self.feed_forward(self.feed_forward_norm(x), None, live)
+        return self.output_norm(self.beside(x, update, live) if self.beside else update, residual=x)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,12 +151,12 @@ class Decoder:
     head: Head
     draft_layers: Sequence[DraftLayer] = ()
     position_embeddings: Tensor | None = None
+    layer_inputs: LayerInputs | None = None
 
     @property
     def mixtures(self) -> list[MixtureOfExperts]:
-        return [
-            block.feed_forward for block in self.blocks if isinstance(block.feed_forward, MixtureOfExperts)
-        ]
+        halves = (block.beside.mixture if block.beside else block.feed_forward for block in self.blocks)
+        return [half for half in halves if isinstance(half, MixtureOfExperts)]
 
     def __call__(self, step: StepInputs, kv: Sequence[LayerKV]) -> Tensor:
         """Write the step's KV, and return the states before the final norm."""
@@ -171,14 +165,21 @@ class Decoder:
             x = torch.where(step.media[0][:, None], step.media[1].to(x.dtype), x)
         if self.position_embeddings is not None:
             x += self.position_embeddings[step.positions].to(x.dtype)
-        window_layers = 0
-        for block, layer_kv in zip(self.blocks, kv, strict=False):
+        is_media = step.media[0] if step.media else None
+        inputs = self.layer_inputs(step.tokens, x, is_media) if self.layer_inputs else None
+        writers, window_layers = sum(block.attention.writes for block in self.blocks), 0
+        for layer, (block, layer_kv) in enumerate(zip(self.blocks, kv, strict=False)):
             queries, windowed = block.write(x, layer_kv, step), block.attention.window is not None
             window_layers += windowed
+            if layer == writers - 1 and not step.wants_output:
+                break
             if step.depth is not None and window_layers >= step.depth:
                 continue  # later layers still write, since the kernels need visible KV to be finite
-            if step.wants_output or block is not self.blocks[-1]:
-                x = block.finish(x, queries, layer_kv, step.window if windowed else step.full, step.live)
+            x = block.finish(x, queries, layer_kv, step.window if windowed else step.full, step.live)
+            if self.layer_inputs and inputs is not None:
+                x = self.layer_inputs.mixers[layer](x, inputs[:, layer])
+            if block.output_scale is not None:
+                x.mul_(block.output_scale)
         return x
 
     def serve_experts(self, live: Tensor) -> None:

@@ -1,17 +1,17 @@
 """Builds a rank's share of a model, after checking the whole checkpoint against its config."""
 
-import importlib
 import re
 
 import torch
 
 from transom.checkpoint.spec import ModelSpec
-from transom.checkpoint.support import check_supported
 from transom.errors import SetupError
+from transom.families import load_family
 from transom.kernels.reference import Kernels
 from transom.models.checkpoint import Checkpoint, Expected
 from transom.models.layers import Decoder
 from transom.models.parallel import Group, Mesh
+from transom.models.parts import Parts
 from transom.models.weights import Weights
 
 
@@ -32,7 +32,7 @@ def load_model(
     _survey(checkpoint, spec, mesh)
     checkpoint.verify()
     return _build(
-        spec, Weights(checkpoint, kernels, dtype, device, mesh, quantised=spec.is_quantised, reads=True)
+        spec, Weights(checkpoint, kernels, dtype, device, mesh, quantisations=spec.quantisations, reads=True)
     )
 
 
@@ -44,23 +44,26 @@ def expected_tensors(spec: ModelSpec) -> dict[str, Expected]:
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, tp: int, dp: int, *, on_gpu: bool) -> int:
     """Roughly what the fullest rank holds. Only a GPU keeps FP8 weights narrow."""
     weights = _survey(Checkpoint(None), spec, Mesh(Group(tp - 1, tp), Group(dp - 1, dp)))
-    return weights.fp8_values * (1 if on_gpu else dtype.itemsize) + weights.plain_values * dtype.itemsize
+    sizes: dict[str, float] = {kind.coding: kind.bytes_per_weight for kind in spec.quantisations}
+    if not on_gpu:
+        sizes.pop("fp8", None)
+    return int(sum(count * sizes.get(coding, dtype.itemsize) for coding, count in weights.held.items()))
 
 
 def _survey(checkpoint: Checkpoint, spec: ModelSpec, mesh: Mesh) -> Weights:
-    check_supported(spec)
     cpu = torch.device("cpu")
     weights = Weights(
-        checkpoint, Kernels(), torch.float32, cpu, mesh, quantised=spec.is_quantised, reads=False
+        checkpoint, Kernels(), torch.float32, cpu, mesh, quantisations=spec.quantisations, reads=False
     )
     _build(spec, weights)
     return weights
 
 
 def _build(spec: ModelSpec, weights: Weights) -> Decoder:
-    family = importlib.import_module(f"transom.models.families.{spec.family}")
+    weights.checkpoint.ignore(spec.tower_tensors)
     try:
-        model: Decoder = family.build(spec, weights)
+        return load_family(spec.family).build(
+            spec, Parts(spec, weights, spec.config.get("rms_norm_eps", 1e-6))
+        )
     except KeyError as error:
         raise SetupError(f"config.json lacks {error}") from error
-    return model

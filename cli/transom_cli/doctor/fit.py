@@ -15,7 +15,7 @@ from transom.errors import SetupError
 from transom.kernels.device import choose_dtype, choose_kv_dtype
 from transom.kv.frames import size_arena
 from transom.models.load import weight_bytes
-from transom.settings.engine import MOST_DRAFTS, USUAL_ROWS, EngineConfig
+from transom.settings.engine import USUAL_ROWS, EngineConfig
 from transom.settings.sizing import choose_max_running, wanted_context
 from transom_cli.doctor.finding import Finding, format_size
 from transom_decode import DECODE
@@ -78,10 +78,8 @@ class _Sizer:
 
 
 def check_fit(spec: ModelSpec, engine: EngineConfig, memory: Memory) -> Finding:
-    # No config lists draft layers, so MiMo is taken to have all that are published.
-    stored_drafts = MOST_DRAFTS if spec.family == "mimo_v2" else 0
     try:
-        sizer = _Sizer(apply_options(spec, engine, stored_drafts), engine, memory)
+        sizer = _Sizer(apply_options(spec, engine, spec.published_drafts), engine, memory)
         context = wanted_context(spec, engine)
         fit = sizer.fit(engine.tp, engine.dp)
     except SetupError as error:
@@ -125,4 +123,4 @@ def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
 def _is_plain_bfloat16(spec: ModelSpec) -> bool:
     """The CPU kernels keep such weights narrow, whatever --dtype is."""
     stored = spec.config.get("dtype") or spec.config.get("torch_dtype")
-    return stored == "bfloat16" and not spec.is_quantised
+    return stored == "bfloat16" and "fp8" not in spec.codings

@@ -6,10 +6,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from transom.checkpoint.spec import ModelSpec, read_json
-from transom.checkpoint.support import check_supported
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
-from transom.families import parse_spec
+from transom.families import read_supported_spec
 from transom.hub import fetch_config
 from transom.settings.engine import EngineConfig
 from transom.wire.status import NixlBackend
@@ -57,7 +56,7 @@ def _list_checks(
     revision: str | None = None,
 ) -> dict[str, Check]:
     spec, about_model = _read_model(model, revision)
-    fp8 = bool(spec and spec.is_quantised)
+    fp8 = bool(spec and "fp8" in spec.codings)
     survey = survey_gpus(root)
     serving = survey.serving(engine)
     on_gpu, spans_machines = bool(serving), engine.nodes > 1
@@ -97,11 +96,11 @@ def _read_model(model: str | None, revision: str | None) -> tuple[ModelSpec | No
             "skipped", "none was named", "Run 'transom doctor MODEL' with its serving flags."
         )
     try:
-        spec = parse_spec(read_json(fetch_config(model, revision)))
-        check_supported(spec)
+        spec = read_supported_spec(fetch_config(model, revision))
     except Exception as error:  # a config can be malformed in ways that nothing expects
         detail = str(error) if isinstance(error, SetupError) else f"cannot read its config: {error!r}"
         return None, Finding("failed", detail, "Name a supported model, its folder or its config.json.")
+    kinds = spec.windowed_layers
     return spec, Finding(
-        "ok", f"{spec.family}, {spec.full.layers} full and {spec.windowed.layers} window layers"
+        "ok", f"{spec.family}, {kinds.count(False)} full and {kinds.count(True)} window layers"
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from transom.checkpoint.spec import AttentionShape, ModelSpec
+from transom.checkpoint.spec import ModelSpec, WeightCounts
 from transom.wire.work import Row
 from transom_cli.plan.settings import GpuName
 
@@ -40,44 +40,47 @@ ASSUMPTIONS = (
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """Parameters in the language model."""
+    """Parameters in the language model, and the bytes that each takes."""
 
     dense: int  # every token uses them
-    expert: int  # one expert of each layer
-    experts: int
-    experts_per_token: int
-    embedding: int
-    value_bytes: int
+    head: int
+    counts: WeightCounts
+    dense_bytes: float
+    expert_bytes: float
+    table_bytes: int
 
     @classmethod
     def of(cls, spec: ModelSpec, value_bytes: int) -> "ParameterCounts":
-        config, hidden, layers = spec.config, spec.hidden_size, len(spec.windowed_layers)
-        experts = (
-            config.get("n_routed_experts") or config.get("num_local_experts") or config.get("num_experts")
-        )
-        pattern = config.get("moe_layer_freq") or config.get("mlp_layer_types")
-        sparse = sum(kind in (1, "sparse") for kind in pattern) if isinstance(pattern, list) else layers
-        sparse = sparse if experts else 0
-        inner = config.get("intermediate_size") or 4 * hidden
-        matrices = 2 if spec.family == "gpt_neo" else 3
-        attention = sum(
-            shape.layers * (shape.query_heads + shape.kv_heads) * (shape.key_dim + shape.value_dim) * hidden
-            for shape in (spec.full, spec.windowed)
-        )
+        def bytes_in(module: str) -> float:
+            covering = (kind.bytes_per_weight for kind in spec.quantisations if kind.usually_covers(module))
+            return next(covering, value_bytes)
+
+        attention = 0
+        for slot in spec.kv_slots:
+            shape = spec.shape(slot.windowed)
+            attention += (shape.query_heads + slot.is_own * shape.kv_heads) * (
+                shape.key_dim + shape.value_dim
+            )
         return cls(
-            dense=attention + (layers - sparse) * matrices * hidden * inner,
-            expert=sparse * matrices * hidden * (config.get("moe_intermediate_size") or inner),
-            experts=experts or 1,
-            experts_per_token=config.get("num_experts_per_tok") or 1,
-            embedding=spec.vocab_size * hidden,
-            value_bytes=1
-            if (config.get("quantization_config") or {}).get("quant_method") == "fp8"
-            else value_bytes,
+            dense=attention * spec.hidden_size + spec.counts.dense,
+            head=spec.vocab_size * spec.hidden_size,
+            counts=spec.counts,
+            dense_bytes=bytes_in("model.layers.1.mlp.up_proj"),
+            expert_bytes=bytes_in("model.layers.1.mlp.experts.0.up_proj"),
+            table_bytes=value_bytes,
         )
 
     @property
     def size(self) -> int:
-        return (self.dense + self.experts * self.expert + 2 * self.embedding) * self.value_bytes
+        return int(self._bytes(self.counts.experts, self.counts.tables))
+
+    def bytes_read(self, tokens: float) -> float:
+        experts, chosen = self.counts.experts, self.counts.experts_per_token
+        return self._bytes(experts * (1 - (1 - chosen / experts) ** tokens), self.head)
+
+    def _bytes(self, experts: float, tables: int) -> float:
+        in_experts = experts * self.counts.expert * self.expert_bytes
+        return self.dense * self.dense_bytes + in_experts + tables * self.table_bytes
 
 
 class CostModel:
@@ -86,20 +89,31 @@ class CostModel:
     def __init__(self, spec: ModelSpec, value_bytes: int, gpu: Gpu, gpus: int) -> None:
         self.weights = weights = ParameterCounts.of(spec, value_bytes)
         bandwidth, flops = gpus * gpu.bandwidth * _BANDWIDTH_EFFICIENCY, gpus * gpu.flops
-        linear_flops = flops * _LINEAR_EFFICIENCY * (2 if gpu.has_fp8 and weights.value_bytes == 1 else 1)
-        self._token = 2 * (weights.dense + weights.experts_per_token * weights.expert) / linear_flops
-        self._parameter = weights.value_bytes / bandwidth
+
+        def multiplying(parameters: int, bytes_each: float) -> float:
+            """Only FP8 is multiplied as it is stored."""
+            return (
+                2 * parameters / (flops * _LINEAR_EFFICIENCY * (2 if gpu.has_fp8 and bytes_each == 1 else 1))
+            )
+
+        chosen = spec.counts.experts_per_token * spec.counts.expert
+        self._token = multiplying(weights.dense, weights.dense_bytes) + multiplying(
+            chosen, weights.expert_bytes
+        )
+        self._bandwidth = bandwidth
         self._window = spec.windowed.window or 0
         self._network = gpus * gpu.network * _BANDWIDTH_EFFICIENCY
         self._bus = gpus * gpu.bus * _BANDWIDTH_EFFICIENCY
 
-        def pair(shape: AttentionShape) -> float:
-            operations = 2 * shape.layers * shape.query_heads * (shape.key_dim + shape.value_dim)
-            return operations / (flops * _ATTENTION_EFFICIENCY)
+        def pair_and_key(windowed: bool) -> tuple[float, float]:
+            """Seconds for a query to meet a key, and to read a key, in all layers of a kind."""
+            shape = spec.shape(windowed)
+            values = spec.windowed_layers.count(windowed) * (shape.key_dim + shape.value_dim)
+            pair = 2 * values * shape.query_heads / (flops * _ATTENTION_EFFICIENCY)
+            return pair, values * shape.kv_heads * value_bytes / bandwidth
 
-        self._full_pair, self._window_pair = pair(spec.full), pair(spec.windowed)
-        self._full_key = spec.full.values_per_token * value_bytes / bandwidth
-        self._window_key = spec.windowed.values_per_token * value_bytes / bandwidth
+        self._full_pair, self._full_key = pair_and_key(False)
+        self._window_pair, self._window_key = pair_and_key(True)
 
     def step_seconds(self, rows: Sequence[Row]) -> float:
         tokens = pairs = keys = 0.0
@@ -108,10 +122,7 @@ class CostModel:
             tokens += count
             pairs += count * (row.start + count / 2)
             keys += row.start + count
-        weights = self.weights
-        experts_used = weights.experts * (1 - (1 - weights.experts_per_token / weights.experts) ** tokens)
-        parameters = weights.dense + weights.embedding + experts_used * weights.expert
-        linear = max(tokens * self._token, parameters * self._parameter)
+        linear = max(tokens * self._token, self.weights.bytes_read(tokens) / self._bandwidth)
         attention = max(
             pairs * self._full_pair + tokens * self._window * self._window_pair,
             keys * self._full_key + (tokens + len(rows) * self._window) * self._window_key,

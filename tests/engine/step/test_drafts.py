@@ -8,7 +8,7 @@ from tests.seeded import drafting_mimo
 from tests.seeded.drafting_mimo import DRAFTS, continuation, prompt
 from tests.seeded.oracle import assert_greedy, random_tokens
 from transom.errors import SetupError
-from transom.models.layers import Head
+from transom.models.pieces import Head
 from transom.wire.messages import Sampling
 
 UNPADDED = {"drafting": "always", "max_running": 1}  # padding rows would add lines of logits

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from transom.checkpoint.files import tower_files, tower_pattern
+from transom.checkpoint.files import tower_files
 from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import SetupError
 from transom.hub import AUDIO_TOKENIZER_FILES
@@ -74,7 +74,7 @@ class MimoTowers(MimoPlans):
         self.vision, self.audio = loader.load(
             tower_files(folder, spec),
             partial(networks, spec, settings),
-            ignore=f"(?!{tower_pattern(spec)}).*",
+            ignore=f"(?!{spec.tower_tensors}).*",
         )
         self.tokenizer = None
         if self.audio:

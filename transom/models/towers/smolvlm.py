@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.checkpoint.files import tower_files, tower_pattern
+from transom.checkpoint.files import tower_files
 from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import MediaError, SetupError
 from transom.models.towers.inputs import (
@@ -68,7 +68,7 @@ class SmolVlmTowers:
         self._tower = loader.load(
             tower_files(folder, spec),
             partial(networks, spec, settings),
-            ignore=f"(?!{tower_pattern(spec)}).*",
+            ignore=f"(?!{spec.tower_tensors}).*",
         )
         self._tile, self._rows = self._tower.tile, self._tower.rows
         if (

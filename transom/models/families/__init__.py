@@ -1,1 +1,0 @@
-"""One module per `model_type`, named after it, with a `build(spec, weights)` function."""
