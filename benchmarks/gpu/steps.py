@@ -122,7 +122,7 @@ def least_bytes(engine: Engine, case: Case, idle_experts: int) -> int:
     """What a step must read: the weights that it uses, and the KV that its queries see."""
     model = engine.runner.model
     spec, table = engine.spec.with_drafts(engine.spec.draft_layers * case.drafting), model.embedding.table
-    weights = weight_bytes(spec, model.embedding.dtype, model.head.group.size, 1, on_gpu=True)
+    weights = weight_bytes(spec, model.embedding.dtype, model.head.group.size, 1)
     weights -= idle_experts * 3 * spec.hidden_size * spec.config["moe_intermediate_size"]
     weights += table.nbytes * (spec.draft_layers - 1)  # the head again for each draft, and no embeddings
     own = rank_share(spec, model.head.group)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from tests.engine.local import LocalEngine
 from tests.seeded.oracle import random_tokens
-from tests.seeded.published_mimo import LAYOUTS, REAL_CONFIGS
+from tests.seeded.published_mimo import REAL_CONFIGS
 from transom.errors import SetupError
 from transom.families import parse_spec
 from transom.models.load import expected_tensors
@@ -21,6 +21,7 @@ from transom_cli.checkpoint.settings import CheckpointSettings
 from transom_cli.checkpoint.write import write_checkpoint
 from transom_router.prompt.template import compile_template, template_source
 
+LAYOUTS = ["flash", "v2.5", "pro"]
 PROMPT = random_tokens(40, seed=0)
 ROOM = {"graphs": "off", "kv_memory": "32MiB", "max_running": 1}
 

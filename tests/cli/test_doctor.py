@@ -183,7 +183,7 @@ def test_a_setting_that_does_not_fit_is_named(settings, status, words):
 
 
 def test_a_cpu_holds_bfloat16_weights_narrow_and_more_ranks_do_not_help():
-    memory = Memory(weight_bytes(LLAMA, torch.bfloat16, 1, 1, on_gpu=False) + 2 * GIB, gpus=0)
+    memory = Memory(weight_bytes(LLAMA, torch.bfloat16, 1, 1) + 2 * GIB, gpus=0)
     assert check_fit(LLAMA, EngineConfig(), memory).status == "ok"
     wide = replace(LLAMA, config={**LLAMA.config, "torch_dtype": "float32"})
     assert_finds(check_fit(wide, EngineConfig(tp=4), memory), "failed", "or a smaller model.")

@@ -120,6 +120,7 @@ REAL_ATTENTION = {
     "v2.5": {"full": {"qkv": [(13568, 4096), (108, 32)]}, "window": {"qkv": [(14848, 4096), (116, 32)]}},
     "pro": {"full": {"qkv": [(27136, 6144), (216, 48)]}, "window": {"qkv": [(27136, 6144), (216, 48)]}},
 }
+REAL_ATTENTION["v2.6"] = REAL_ATTENTION["v2.5"]
 
 
 def real_tensors(layout):
@@ -144,7 +145,15 @@ def real_tensors(layout):
         if kind == "window":
             bf16(sinks, f"{stem}.self_attn.attention_sink_bias")
 
+    def fp4(stem, outputs, inputs):
+        table[f"{stem}.weight"] = ((outputs, inputs // 2), torch.uint8)
+        table[f"{stem}.weight_scale"] = ((outputs, inputs // 32), torch.uint8)
+
     def mlp(stem, width, width_blocks):
+        if layout == "v2.6" and ".experts." in stem:
+            for part, shape in {"gate": (width, size), "up": (width, size), "down": (size, width)}.items():
+                fp4(f"{stem}.{part}_proj", *shape)
+            return
         fp8(f"{stem}.gate_proj", (width, size), (width_blocks, blocks))
         fp8(f"{stem}.up_proj", (width, size), (width_blocks, blocks))
         fp8(f"{stem}.down_proj", (size, width), (blocks, width_blocks))

@@ -8,7 +8,7 @@ import copy
 import torch
 import transformers
 
-from tests.seeded import small_mimo
+from tests.seeded import packing, small_mimo
 
 WINDOW = 13
 _SIZES = {
@@ -82,6 +82,10 @@ GEMMA4_SMALL = GEMMA4 | {
 MODELS = {
     "qwen3": ("Qwen3ForCausalLM", _QWEN3 | {"tie_word_embeddings": True}),
     "qwen3-yarn": ("Qwen3ForCausalLM", _QWEN3 | {"rope_parameters": _YARN, "attention_bias": True}),
+    "qwen3-sliding": (
+        "Qwen3ForCausalLM",
+        _QWEN3 | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    ),
     "qwen3-moe": ("Qwen3MoeForCausalLM", _QWEN3_MOE),
     "qwen3-unnormalised": (
         "Qwen3MoeForCausalLM",
@@ -93,6 +97,13 @@ MODELS = {
     "gemma4-small": ("Gemma4ForConditionalGeneration", {"text_config": GEMMA4_SMALL}),
     "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": GEMMA4 | _KEYS_AS_VALUES}),
 }
+
+
+def publish(name, folder, **changes):
+    """A kind of quantisation may follow the name, after a space. Return the folder and the model."""
+    name, _, kind = name.partition(" ")
+    small_mimo.save(model := build(name, **changes), folder)
+    return folder, packing.quantise(model, folder, kind) if kind else model
 
 
 def build(name, **changes):
@@ -113,6 +124,6 @@ def perturb(model):
             tensor.mul_(0.5)  # its scores are not scaled, and sharp attention would magnify rounding
     table = model.get_input_embeddings().weight.data
     if table.data_ptr() == model.get_output_embeddings().weight.data_ptr():
-        # At full size, each token would predict only itself.
         table.normal_(std=table.shape[1] ** -0.5, generator=generator)
+        model.get_decoder().norm.weight.data[::2] *= -1  # or each token would predict only itself
     return model

@@ -1,4 +1,4 @@
-"""Small seeded MiMos in Xiaomi's three FP8 layouts, each with its dequantised original in transformers.
+"""Small seeded MiMos in Xiaomi's quantised layouts, each with its dequantised original in transformers.
 
 Nothing here reads a layout: rows are gathered as Xiaomi's were, quantised, and written back where they were.
 """
@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
-from tests.seeded import drafting_mimo, small_mimo
+from tests.seeded import drafting_mimo, packing, small_mimo
 
-LAYOUTS = ["flash", "v2.5", "pro"]
+LAYOUTS = ["flash", "v2.5", "pro", "v2.6"]
 BLOCK = 128
 FP8 = torch.float8_e4m3fn
 QUANTISATION = {
@@ -46,7 +46,7 @@ def _ignoring_o_proj(layers):
     return QUANTISATION | {"ignored_layers": [f"{name}.self_attn.o_proj" for name in names]}
 
 
-# The text model's values in XiaomiMiMo/MiMo-V2-Flash, MiMo-V2.5 and MiMo-V2.5-Pro.
+# The text model's values in XiaomiMiMo/MiMo-V2-Flash, MiMo-V2.5, MiMo-V2.5-Pro and MiMo-V2.6-Flash-RL.
 _FAMILY = {
     "add_full_attention_sink_bias": False,
     "add_swa_attention_sink_bias": True,
@@ -120,10 +120,20 @@ REAL_CONFIGS = {
         "quantization_config": _ignoring_o_proj(70),
         "torch_dtype": "bfloat16",
     },
+    "v2.6": {
+        **_FAMILY,
+        **_FLASH_SIZES,
+        **_FUSED,
+        "dtype": "bfloat16",
+        "layernorm_epsilon": 1e-6,
+        "moe_router_dtype": "bfloat16",
+        "quantization_config": _ignoring_o_proj(48) | {"store_dtype": "mxfp4", "mxfp4_block_size": 32},
+        "rope_parameters": {"partial_rotary_factor": 0.334, "rope_theta": 1e7, "rope_type": "default"},
+    },
 }
 
 # With one full KV head there would be one chunk, and neither quirk.
-SMALL_HEADS = {"flash": _heads(8, 2, 4), "v2.5": _heads(8, 2, 4), "pro": _heads(8, 4, 4)}
+SMALL_HEADS = dict.fromkeys(LAYOUTS, _heads(8, 2, 4)) | {"pro": _heads(8, 4, 4)}
 SMALL_SIZES = {
     **_layers(3, full=[0, 2]),
     "eos_token_id": small_mimo.END_OF_TURN,
@@ -197,10 +207,18 @@ def _quantise_model(model, config):
         for part, (weight, scale) in _quantise_attention(q, k, v, windowed, config).items():
             stored |= {f"{stem}.{part}_proj.weight": weight, f"{stem}.{part}_proj.weight_scale_inv": scale}
     for name, tensor in originals.items():
-        if name.endswith(("gate_proj.weight", "up_proj.weight", "down_proj.weight")):
+        if ".experts." in name and config["quantization_config"].get("store_dtype") == "mxfp4":
+            codes, stored[f"{name}_scale"], unpacked = packing.to_fp4(tensor)
+            stored[name] = codes.flatten(1)
+            tensor.copy_(unpacked)
+        elif name.endswith(("gate_proj.weight", "up_proj.weight", "down_proj.weight")):
             stored[name], stored[f"{name}_scale_inv"] = _quantise(tensor)
         else:
-            stored[name] = tensor.clone() if ".mlp.gate." in name else tensor.bfloat16()
+            stored[name] = (
+                tensor.clone()
+                if ".mlp.gate." in name and "moe_router_dtype" not in config
+                else tensor.bfloat16()
+            )
             tensor.copy_(stored[name])
     return stored
 

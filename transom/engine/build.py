@@ -149,7 +149,7 @@ def _start_runner(
 def _require_room(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, gpu_bytes: int) -> None:
     """Loading takes minutes, so what cannot fit is refused first."""
     share = 1 if config.kv_memory else config.gpu_share
-    if (weights := weight_bytes(spec, dtype, config.tp, config.dp, on_gpu=True)) >= share * gpu_bytes:
+    if (weights := weight_bytes(spec, dtype, config.tp, config.dp)) >= share * gpu_bytes:
         raise SetupError(
             f"a rank's weights take {weights / 2**30:.1f} GiB, and it may fill {share:.0%} of a GPU of "
             f"{gpu_bytes / 2**30:.1f} GiB; use more ranks ('transom doctor' suggests sizes)"

@@ -10,6 +10,7 @@ from transom.errors import SetupError
 from transom.families.usual import (
     attention_shape,
     layer_kinds,
+    rope_parameters,
     size,
     usual_spec,
 )
@@ -82,7 +83,7 @@ def _rope(config: Config, windowed: bool) -> Config:
     if native := (config.get("rope_parameters") or {}).get(kind):
         return {**parameters, **native}
     theta = config["swa_rope_theta" if windowed else "rope_theta"]
-    return {**parameters, **(config.get("rope_scaling") or {}), "rope_theta": theta}
+    return {**parameters, **rope_parameters(config, theta), "rope_theta": theta}
 
 
 def _attention(spec: ModelSpec, parts: Parts, name: str, slot: KVSlot, rope: Rope) -> Attention:

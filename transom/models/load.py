@@ -41,12 +41,10 @@ def expected_tensors(spec: ModelSpec) -> dict[str, Expected]:
     return _survey(Checkpoint(None), spec, Mesh()).checkpoint.expected
 
 
-def weight_bytes(spec: ModelSpec, dtype: torch.dtype, tp: int, dp: int, *, on_gpu: bool) -> int:
-    """Roughly what the fullest rank holds. Only a GPU keeps FP8 weights narrow."""
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, tp: int, dp: int) -> int:
+    """Roughly what the fullest rank holds. Unquantised weights count as `dtype`."""
     weights = _survey(Checkpoint(None), spec, Mesh(Group(tp - 1, tp), Group(dp - 1, dp)))
     sizes: dict[str, float] = {kind.coding: kind.bytes_per_weight for kind in spec.quantisations}
-    if not on_gpu:
-        sizes.pop("fp8", None)
     return int(sum(count * sizes.get(coding, dtype.itemsize) for coding, count in weights.held.items()))
 
 

@@ -200,7 +200,8 @@ class Parts:
         if tied and not has(f"{name}.weight") and has(f"{head}.weight"):
             name = head  # a writer may keep either name of a shared tensor
         embedding = self._embedding(name, vocab, hidden, scale)
-        if tied and not has(f"{head}.weight"):  # as in transformers, a stored head wins over the flag
+        # As in transformers, a stored head wins over the flag. Quantisers often store a copy of the table.
+        if tied and (not has(f"{head}.weight") or weights.is_copy(f"{head}.weight", f"{name}.weight")):
             linear = weights.kernels.linear(embedding.table, None, weights.dtype)
         else:
             own = range(embedding.first, embedding.first + len(embedding.table))

@@ -73,6 +73,10 @@ class Weights:
             return torch.zeros(()).expand(len(share), *shape[1:])
         return self.checkpoint.read(name, share).to(self.device)
 
+    def is_copy(self, name: str, original: str) -> bool:
+        """Nothing is read before the checkpoint is verified, so until then no tensor is a copy."""
+        return self.reads and torch.equal(self.checkpoint.read(name), self.checkpoint.read(original))
+
     def matrix(
         self, module: str, outputs: int, inputs: int, *, scale_rows: int = 0, usually_plain: bool = False
     ) -> Rows:

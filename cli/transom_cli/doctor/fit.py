@@ -50,8 +50,8 @@ class _Sizer:
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
         dtype = choose_dtype(engine.dtype, torch.device("cuda" if on_gpu else "cpu"))
-        held_as = torch.bfloat16 if not on_gpu and _is_plain_bfloat16(spec) else dtype
-        weights = weight_bytes(spec, held_as, tp, dp, on_gpu=on_gpu)
+        held_as = torch.bfloat16 if not on_gpu and _is_bfloat16(spec) else dtype
+        weights = weight_bytes(spec, held_as, tp, dp)
         room = self.budget - weights
         # The flags count all of a worker's ranks.
         ranks, (kv, window) = tp * dp, engine.memory_bytes()
@@ -120,7 +120,7 @@ def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
     return "No layout fits. Use larger GPUs, a smaller model or a shorter --max-context."
 
 
-def _is_plain_bfloat16(spec: ModelSpec) -> bool:
-    """The CPU kernels keep such weights narrow, whatever --dtype is."""
+def _is_bfloat16(spec: ModelSpec) -> bool:
+    """The CPU kernels keep such weights narrow, whatever --dtype is. gpt-oss's config names no type."""
     stored = spec.config.get("dtype") or spec.config.get("torch_dtype")
-    return stored == "bfloat16" and "fp8" not in spec.codings
+    return stored == "bfloat16" or (stored is None and bool(spec.codings))

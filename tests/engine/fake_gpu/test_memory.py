@@ -46,7 +46,7 @@ def test_default_settings_fill_the_gpu_and_no_step_needs_more(role):
     assert cuda.reserved - held < 0.02 * GIB and GIB < cuda.free < 1.5 * GIB
     config, running = EngineConfig(tp=8), engine.scheduler_config.max_running
     assert running == {"prefill": 256, "decode": 4096}[role]
-    weights = weight_bytes(engine.spec, torch.bfloat16, 8, 1, on_gpu=True)
+    weights = weight_bytes(engine.spec, torch.bfloat16, 8, 1)
     foreseen = memory.estimate_room(engine.spec, config, cuda.total, running) - weights  # by the doctor
     assert {"prefill": 68, "decode": 62}[role] * GIB < foreseen < kv_bytes(engine) < foreseen + 5 * GIB
 
