@@ -122,6 +122,7 @@ def to_googles_keys(config):
         ("gpt-oss mxfp4", to_older_rope_keys),
         ("gemma4-dense", to_googles_keys),
         ("gemma4-small", to_googles_keys),
+        ("muse-glimmer", lambda config: config.update(layer_types=None, layer_rope_theta=None)),
     ],
 )
 def test_the_hubs_spelling_of_a_config_gives_the_same_model(copied, name, respell):

@@ -77,6 +77,26 @@ GEMMA4_SMALL = GEMMA4 | {
     "hidden_size_per_layer_input": 32,
     "vocab_size_per_layer_input": small_mimo.VOCAB_SIZE,
 }
+_MUSE_GLIMMER = {
+    "text_config": _SIZES
+    | {
+        "num_hidden_layers": 5,
+        "sliding_window": WINDOW,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 700.0},
+        "qk_scale_factor": 1.7,
+        "output_multiplier": 0.8,
+        "final_logit_softcapping": 5.0,
+        "post_norm_eps": 0.2,
+    },
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+    "out_hidden_size": 64,
+    "projector_hidden_size": 8,
+}
 
 # The name of transformers' class, and the settings of its config.
 MODELS = {
@@ -96,6 +116,7 @@ MODELS = {
     "gemma4-moe": ("Gemma4ForCausalLM", GEMMA4_MOE),
     "gemma4-small": ("Gemma4ForConditionalGeneration", {"text_config": GEMMA4_SMALL}),
     "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": GEMMA4 | _KEYS_AS_VALUES}),
+    "muse-glimmer": ("MuseGlimmerForConditionalGeneration", _MUSE_GLIMMER),
 }
 
 

@@ -24,6 +24,7 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss",),
     "llama": ("llama",),
     "mimo_v2": ("mimo_v2", "mimo_v2_flash"),
+    "muse_glimmer": ("muse_glimmer", "muse_glimmer_text"),
     "qwen3": ("qwen3", "qwen3_moe"),
     "smolvlm": ("smolvlm",),
 }

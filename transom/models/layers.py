@@ -75,8 +75,12 @@ class Attention:
         batch = step.window if self.window else step.full
         return self.kernels.rope_and_write(self.qkv(x), rotation, target, batch, self.norms)
 
-    def read(self, queries: Tensor, kv: LayerKV, batch: PagedBatch, residual: Tensor) -> Tensor:
+    def read(
+        self, queries: Tensor, kv: LayerKV, batch: PagedBatch, residual: Tensor, gate: Tensor | None
+    ) -> Tensor:
         mixed = self.kernels.attention(queries, kv, batch, self.scale, self.window, self.sinks).flatten(1)
+        if gate is not None:
+            mixed.mul_(gate.sigmoid_())
         return self.out(mixed if self.value_scale == 1.0 else mixed.mul_(self.value_scale), residual)
 
 
@@ -115,6 +119,7 @@ class Block:
     output_norm: Norm | None = None  # of the feed-forward half, before it is added to the state
     beside: ExpertsBeside | None = None  # only with an `output_norm`
     output_scale: Tensor | None = None
+    attention_gate: Linear | None = None  # its sigmoid multiplies what attention mixes
 
     def write(self, x: Tensor, kv: LayerKV, step: StepInputs) -> Tensor:
         return self.attention.write(self.attention_norm(x), kv, step)
@@ -122,7 +127,8 @@ class Block:
     def finish(
         self, x: Tensor, queries: Tensor, kv: LayerKV, batch: PagedBatch, live: Tensor | None
     ) -> Tensor:
-        x = self.attention.read(queries, kv, batch, x)
+        gate = self.attention_gate(self.attention_norm(x)) if self.attention_gate else None
+        x = self.attention.read(queries, kv, batch, x, gate)
         if self.output_norm is None:
             return self.feed_forward(self.feed_forward_norm(x), x, live)
         update = self.feed_forward(self.feed_forward_norm(x), None, live)
@@ -152,6 +158,7 @@ class Decoder:
     draft_layers: Sequence[DraftLayer] = ()
     position_embeddings: Tensor | None = None
     layer_inputs: LayerInputs | None = None
+    embedding_norm: Norm | None = None
 
     @property
     def mixtures(self) -> list[MixtureOfExperts]:
@@ -161,6 +168,8 @@ class Decoder:
     def __call__(self, step: StepInputs, kv: Sequence[LayerKV]) -> Tensor:
         """Write the step's KV, and return the states before the final norm."""
         x = self.embedding(step.tokens)
+        if self.embedding_norm:
+            x = self.embedding_norm(x)
         if step.media:
             x = torch.where(step.media[0][:, None], step.media[1].to(x.dtype), x)
         if self.position_embeddings is not None:

@@ -67,6 +67,10 @@ class Parts:
         keys = self._gains(f"{name}.k_norm", size) if slot.is_own else queries
         return HeadNorms(queries, keys, self.eps, of_values)
 
+    def weightless_head_norms(self, slot: KVSlot) -> HeadNorms:
+        ones = torch.ones(self.spec.shape(slot.windowed).key_dim, device=self.weights.device)
+        return HeadNorms(ones, ones, self.eps)
+
     def _gains(self, name: str, size: int) -> Tensor:
         return self.weights.tensor(f"{name}.weight", size).float() + self.norm_offset
 
@@ -104,10 +108,13 @@ class Parts:
             writes=slot.is_own,
         )
 
+    def attention_gate(self, name: str, slot: KVSlot) -> Linear:
+        return self.weights.linear([self._projection(name, "gate", self.spec.shape(slot.windowed))])
+
     def _projection(self, name: str, part: str, shape: AttentionShape) -> Rows:
         own = self.weights.mesh.tensor.heads(shape)
-        heads, span = (shape.query_heads, own.queries) if part == "q" else (shape.kv_heads, own.kv)
-        dim = shape.value_dim if part == "v" else shape.key_dim
+        heads, span = (shape.query_heads, own.queries) if part in ("q", "gate") else (shape.kv_heads, own.kv)
+        dim = shape.value_dim if part in ("v", "gate") else shape.key_dim
         return self.weights.matrix(f"{name}.{part}_proj", heads * dim, self.spec.hidden_size).cut(span, dim)
 
     def gated_mlp(self, name: str, width: int, *, gelu: bool = False) -> MLP:
@@ -138,16 +145,19 @@ class Parts:
         first, second = norms or (self.norm(f"{name}.{at}_layernorm") for at in ("input", "post_attention"))
         return Block(first, attention, second, feed_forward)
 
-    def sandwich(self, name: str, attention: Attention, feed_forward: FeedForward) -> Block:
+    def sandwich(
+        self, name: str, attention: Attention, feed_forward: FeedForward, output_eps: float | None = None
+    ) -> Block:
         """A norm comes before and after each half."""
+        after = self if output_eps is None else replace(self, eps=output_eps)
         return Block(
             self.norm(f"{name}.input_layernorm"),
             replace(
-                attention, out=NormedOutput(attention.out, self.norm(f"{name}.post_attention_layernorm"))
+                attention, out=NormedOutput(attention.out, after.norm(f"{name}.post_attention_layernorm"))
             ),
             self.norm(f"{name}.pre_feedforward_layernorm"),
             feed_forward,
-            output_norm=self.norm(f"{name}.post_feedforward_layernorm"),
+            output_norm=after.norm(f"{name}.post_feedforward_layernorm"),
         )
 
     def draft_layer(self, name: str, block: Block) -> DraftLayer:
