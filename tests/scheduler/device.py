@@ -1,7 +1,8 @@
 """A real scheduler on a fake device, which checks every KV read.
 
 A slot holds a digest of the tokens up to its position, and how many window layers are exact there. A layer is
-exact where all that it sees of the layer below is, which is all that a rebuild may count on.
+exact where all that it sees of the layer below is, which is all that a rebuild may count on. If the
+model sees images whole, each slot of an image also holds the digest at that image's end.
 """
 
 from collections import Counter, defaultdict, deque
@@ -28,6 +29,15 @@ def as_seen(tokens, media):
             if at < len(tokens):
                 tokens[at] = int.from_bytes(item.key), row
     return tokens
+
+
+def image_spans(layout, media):
+    runs = [run for item in media for run in item.runs] if layout.whole_images else []
+    return [(start, start + length) for start, length in runs if length > 1]
+
+
+def assert_whole(spans, *cuts):
+    assert not [cut for cut in cuts for start, end in spans if start < cut < end], "split an image"
 
 
 def guesses(digest, drafts):
@@ -57,6 +67,12 @@ class Worker:
 
     def plan(self):
         if len(self.planned) + len(self.executed) < 2 and (step := self.scheduler.plan()):
+            prompts = sum(
+                len(row.tokens) for row in step.rows if len(row.tokens) > 1 + self.cache.layout.draft_layers
+            )
+            largest = max((stop - start for row in step.rows for start, stop in row.images), default=0)
+            assert prompts <= max(self.scheduler.config.chunk_size, largest), "a step is too large"
+            assert step.rows == sorted(step.rows, key=lambda row: bool(row.images))
             seated = {request.seat.slot: request for request in self.seated()}
             self.planned.append((step, [(row, seated[row.slot]) for row in step.rows]))
 
@@ -135,6 +151,8 @@ class Worker:
             assert cache.lent == sum(table.window_share - table.window_claim for table in tables[tier])
         for seat in seats if layout.window else ():
             in_flight = seat.scheduled - seat.computed + 2 * layout.draft_layers  # and rejected drafts
+            images = [stop - start for start, stop in seat.pages.images.spans if start == seat.scheduled]
+            in_flight += sum(images)  # it gathers pages for the one that comes next
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
     def _pinned_by_transfers(self, tier, pool):
@@ -170,6 +188,12 @@ class Worker:
         digests = [*accumulate([*history, *tokens], extend, initial=0)][1:]
         start, end = len(history), len(digests)
         assert end - start == len(row.tokens) + row.drafts and 0 <= row.start - start <= draft_layers
+        spans = image_spans(self.cache.layout, request.media)
+        assert_whole(spans, start, end)
+        assert list(row.images) == [span for span in spans if start <= span[0] < end]
+        contents = digests.copy()
+        for first, stop in (span for span in spans if span[0] < end):
+            contents[first:stop] = [(digest, digests[stop - 1]) for digest in digests[first:stop]]
         for pool, (first, pages) in (("full", row.new_full_pages), ("window", row.new_window_pages)):
             self.tables[pool][row.slot].update(enumerate(pages, first))
 
@@ -178,14 +202,14 @@ class Worker:
 
         def read(pool, position):
             digest, depth = self.memory["device", pool][page(pool, position)].get(position % size, (None, 0))
-            assert digest == digests[position], f"read the wrong {pool} KV"
+            assert digest == contents[position], f"read the wrong {pool} KV"
             return depth
 
         def write(pool, position, depth):
             assert self.cache.pools[pool].pins[page(pool, position)] == 1, "wrote a page that is not its own"
             assert page(pool, position) not in self.cache.pools[pool]._key_of, "wrote a published page"
             self.memory["device", pool].write(
-                page(pool, position), {position % size: (digests[position], depth)}
+                page(pool, position), {position % size: (contents[position], depth)}
             )
 
         depth = exact
@@ -193,7 +217,10 @@ class Worker:
             if window:
                 seen = range(max(0, position - window + 1), position)
                 below = [read("window", key) if key >= row.first_window_position else 0 for key in seen]
+                earlier = depth
                 depth = min(exact if row.depth is None else row.depth, 1 + min(below, default=exact))
+                is_seen_ahead = any(first < position < stop for first, stop in row.images)
+                assert depth >= earlier or not is_seen_ahead, "an image spread an error backward"
                 write("window", position, depth)
             if position >= row.first_full_write:
                 assert depth == exact, "wrote inexact full KV"

@@ -1,6 +1,6 @@
 """A fake encoder for the simulation. A row holds its item's key and its number."""
 
-from itertools import count, groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise
 
 from transom.wire.media import PAGE_ROWS, Media, MediaUse
 from transom.wire.messages import Abort, Embed, Leased, LinkLost, Release, Released
@@ -10,11 +10,13 @@ def media(key, runs, pieces):
     return Media("item", bytes([key]), runs, pieces, MediaUse("image"), "encoder")
 
 
-def random_media(rng, positions):
+def random_media(rng, positions, *, whole=False):
     """Keys are few, so that different items often meet on the same tokens."""
     chosen = [at for at in positions[rng.randrange(len(positions)) :] if rng.random() < 0.8] or [positions[0]]
     groups = [[at for _, at in run] for _, run in groupby(enumerate(chosen), lambda pair: pair[1] - pair[0])]
     cuts = sorted({0, len(chosen), *rng.choices(range(len(chosen)), k=rng.randint(0, 3))})
+    if whole:
+        cuts = [cut for cut in cuts if cut in accumulate(map(len, groups), initial=0)]
     pieces = [stop - start for start, stop in pairwise(cuts)]
     key = bytes([rng.randrange(3), *pieces])
     return Media("item", key, [(run[0], len(run)) for run in groups], pieces, MediaUse("image"), "encoder")

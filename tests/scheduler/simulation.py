@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import astuple
 from itertools import accumulate, count, permutations
 
-from tests.scheduler.device import VOCAB, Worker, as_seen, extend
+from tests.scheduler.device import VOCAB, Worker, as_seen, assert_whole, extend, image_spans
 from tests.scheduler.encoder import Encoder
 from transom.kv.cache import KVCache
 from transom.kv.keys import pack_tokens, page_keys, root_key
@@ -13,7 +13,7 @@ from transom.kv.match import match_pages
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.scheduler.roles.prefill import PrefillScheduler
 from transom.settings.limits import SchedulerConfig
-from transom.wire.media import media_marks
+from transom.wire.media import media_marks, whole_images
 from transom.wire.messages import Abort, Failed, Generate, Holder, LinkLost, Sampling, Started, Ticket, Tokens
 from transom.wire.work import ReadEnded
 
@@ -74,11 +74,13 @@ class Simulation:
             holds("full", key) or self.prefill.scheduler.tiers.holds("full", key)
             for key in keys[: self.layout.reusable_pages(len(prompt))]
         )
+        images = whole_images(media, self.layout)
         [(full, usable)] = match_pages(
-            present, lambda at: holds("window", keys[at]), self.layout.window_pages
+            present, lambda at: holds("window", keys[at]), self.layout.window_pages, allows=images.allows_hit
         )
-        if rebuilds and 0 < self.layout.replay_pages < full:
-            return Holder("decode", 0, full, full - self.layout.replay_pages)
+        start, end = images.replay(full, self.layout)
+        if rebuilds and 0 < start < end:
+            return Holder("decode", 0, end, start)
         return Holder("decode", 0, usable, usable)
 
     def abort(self, ticket):
@@ -174,6 +176,9 @@ class Simulation:
                 assert message.ticket not in self.started
                 self.started[message.ticket] = message
                 assert min(astuple(message.hit)) >= 0 and sum(astuple(message.hit)) < len(prompt)
+                hit = message.hit
+                cached = hit.device_tokens + hit.host_tokens + hit.store_tokens + hit.borrowed_tokens
+                assert_whole(image_spans(self.layout, command.media), cached, cached + hit.rebuilt_tokens)
             case Tokens():
                 output, expected = (
                     self.outputs[message.ticket],

@@ -11,6 +11,7 @@ from tests.scheduler.frames import Frames
 from tests.scheduler.simulation import VOCAB, Simulation
 from transom.kv.arena import Arena
 from transom.kv.frames import ArenaSize
+from transom.kv.images import WholeImages
 from transom.kv.layout import KVLayout
 from transom.wire.messages import Failed, Hit, Sampling
 
@@ -32,12 +33,12 @@ FAULTS = [
 FAILING_FAULTS = {"failed read", "broken link", "long pause", *FAULTS[-3:]}
 
 
-def simulate(seed):
+def simulate(seed, *, whole_images=False):
     """The seed chooses the geometry, the pools, the faults and the order of everything."""
     rng = random.Random(seed)
-    window = rng.choice([None, 1, 4, 5, 6, 9])
+    window = rng.choice([None, 2, 3, 3, 4, 6] if whole_images else [None, 1, 4, 5, 6, 9])
     drafts = rng.choice([0, 0, 1, 3, 3]) if window and window > 3 else 0
-    layout = KVLayout(rng.choice([2, 4]), window, 1000, 1, rng.choice([0, 1, 2, 3]), drafts)
+    layout = KVLayout(rng.choice([2, 4]), window, 1000, 1, rng.choice([0, 1, 2, 3]), drafts, whole_images)
 
     def sizes():
         window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
@@ -55,7 +56,8 @@ def simulate(seed):
     )
     settings["drafting"] = rng.choice(["auto", "always"])
     settings["store"] = rng.choice(["", "shared"])
-    settings["embedding_pages"] = rng.choice([0, 2, 9])
+    settings["embedding_pages"] = rng.choice([2, 9] if whole_images else [0, 2, 9])
+    settings["longest_image"] = 32 * whole_images
     world = Simulation(
         layout, sizes(), sizes(), seed=seed, local_prefill_tokens=rng.choice([0, 0, 6]), **settings
     )
@@ -72,7 +74,7 @@ def simulate(seed):
         )
         start = max([0, *(sum(item.runs[-1]) for item in media)])
         if settings["embedding_pages"] and start < len(prompt) and rng.random() < 0.5:
-            media.append(random_media(rng, range(start, len(prompt))))
+            media.append(random_media(rng, range(start, len(prompt)), whole=whole_images))
         salt = rng.choice(["", "", "other"])
         holder = world.holder_of(prompt, salt, media) if seed % 2 else None
         world.submit(prompt, sampling, salt=salt, media=media, holder=holder)
@@ -129,7 +131,8 @@ def simulate(seed):
     world.run()
 
     failures = [end for end in world.ended.values() if isinstance(end, Failed)]
-    assert not failures or FAILING_FAULTS & set(faults), failures
+    refusals = [end for end in failures if whole_images and "do not fit in KV memory" in end.reason]
+    assert failures == refusals or FAILING_FAULTS & set(faults), failures
     assert not world.encoder.leases
     for worker in world.workers.values():
         assert sorted(worker.scheduler.embeddings.free) == list(range(settings["embedding_pages"]))
@@ -149,11 +152,14 @@ def simulate(seed):
     return seen
 
 
-def test_random_runs_read_only_right_kv_and_conserve_pages():
+@pytest.mark.parametrize(
+    ("whole_images", "seeds"), [(False, SEEDS), (True, SEEDS // 3)], ids=["causal", "images"]
+)
+def test_random_runs_read_only_right_kv_and_conserve_pages(whole_images, seeds):
     seen = Counter()
-    for seed in range(SEEDS):
+    for seed in range(seeds):
         try:
-            seen += simulate(seed)
+            seen += simulate(seed, whole_images=whole_images)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -200,6 +206,17 @@ def test_a_frame_that_changes_kind_under_a_pinned_page_is_found(monkeypatch, aud
         simulate_hybrids()
 
 
-def simulate_hybrids():
+@pytest.mark.parametrize(
+    ("method", "careless"),
+    [("_around", lambda images, at: (at, at)), ("allows_hit", lambda images, pages: True)],
+    ids=["chunk", "hit"],
+)
+def test_a_split_image_is_found(monkeypatch, method, careless):
+    monkeypatch.setattr(WholeImages, method, careless)
+    with pytest.raises(AssertionError, match="split an image"):
+        simulate_hybrids(whole_images=True)
+
+
+def simulate_hybrids(**options):
     for seed in range(10):
-        simulate(seed)
+        simulate(seed, **options)

@@ -71,7 +71,7 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, *, samples: bool) -> N
     steps = [[1]]
     if runner.device.type == "cuda":
         steps += [[count] for count in range(2, MAX_DECODE_TOKENS + 2)]
-        steps += [_spread(min(count, limits.chunk_size), limits) for count in WARM_UP_TOKENS]
+        steps += [_spread(min(count, limits.most_prompt_tokens), limits) for count in WARM_UP_TOKENS]
         # The head and the draft layers see a line for each row, however long the rows are.
         steps += [[1] * min(count, limits.max_running) for count in WARM_UP_TOKENS]
         steps.append(_largest_step(limits, 1 + len(runner.model.draft_layers)))
@@ -90,7 +90,7 @@ def _spread(tokens: int, limits: SchedulerConfig) -> list[int]:
 
 def _largest_step(limits: SchedulerConfig, verify_len: int) -> list[int]:
     """Every slot verifies, and a whole chunk comes on top."""
-    counts, chunk = [], limits.chunk_size
+    counts, chunk = [], limits.most_prompt_tokens
     for _ in range(limits.max_running):
         counts.append(min(limits.max_context, verify_len + chunk))
         chunk -= max(0, counts[-1] - verify_len)

@@ -1,6 +1,7 @@
 """Runs steps on one rank. Nothing here waits for the device, but that a grammar needs the step before."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,7 +19,7 @@ from transom.engine.step.batch import Batch, Shape, pack
 from transom.engine.step.drafter import Drafter
 from transom.engine.step.graph_plan import GraphPlan
 from transom.engine.step.graphs import Graphs
-from transom.engine.step.slots import Slots
+from transom.engine.step.slots import FULL, WINDOW, Slots
 from transom.kernels.device import choose_kv_dtype, download, mark, upload
 from transom.kernels.paged import layer_views
 from transom.kernels.reference import Kernels
@@ -62,6 +63,9 @@ class ModelRunner:
         window_layers = layer_views(self.pools["window"], spec.windowed, config.page_size)
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if slot.windowed else full_layers)[slot.place] for slot in spec.kv_slots]
+        self._sees_images = [
+            shape.sees_whole_images and limits.embedding_pages > 0 for shape in (spec.full, spec.windowed)
+        ]
         self.host = HostMemory(self.pools, spec, config.page_size, limits.host_sizes, kernels)
         self._slots = Slots(
             limits.max_running, limits.max_context, config.page_size, spec.draft_layers, device
@@ -148,7 +152,13 @@ class ModelRunner:
             media = batch.media_rows >= 0, self.embeddings.flatten(0, 2)[batch.media_rows.clamp(min=0)]
         # Draft layers read the output, and other domains need this rank's experts in every layer.
         wants_output = wants_output or self._drafter is not None or self._domains > 1
-        views = (batch.tokens, batch.positions, *self._slots.resolve(batch))
+        full, window = self._slots.resolve(batch)
+        # Prompts without an image take the same path, so the warm-up has compiled the one kernel for both.
+        if batch.shape.prompt_rows and any(self._sees_images):
+            ahead = batch.rest_of_image.int()
+            full = replace(full, lookahead=ahead) if self._sees_images[FULL] else full
+            window = replace(window, lookahead=ahead) if self._sees_images[WINDOW] else window
+        views = (batch.tokens, batch.positions, full, window)
         return self.model(StepInputs(*views, live, wants_output, depth, media), self._kv)
 
     def _logits(self, states: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from transom.kv.appraisal import Appraiser
 from transom.kv.arena import Arena
 from transom.kv.eviction import HELD, SHARED, Worth
 from transom.kv.frames import ArenaSize
+from transom.kv.images import NO_IMAGES, WholeImages
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match, match_pages
 from transom.kv.retention import Reason, Window, fixed_boundaries
@@ -35,6 +36,7 @@ class PageTable:
     handed_over: int = 0  # leading pages that their prefiller writes to the lower tiers
     finished: int = 0  # leading pages whose KV is whole and published
     next_change: int = 0  # until this position is committed, no page is finished or slides out
+    images: WholeImages = NO_IMAGES
 
     @property
     def window_end(self) -> int:
@@ -52,9 +54,9 @@ class PageTable:
 class KVCache:
     """Full pages for all of a request's known tokens are taken at admission, so a prompt never stalls.
 
-    Window pages are taken step by step, against a claim big enough to advance one token. Claims never
-    exceed the arena, so every admitted request can go on once copies under way have ended. Larger chunks
-    borrow what is unclaimed.
+    Window pages are taken step by step, against a claim big enough to advance one token or one whole image.
+    Claims never exceed the arena, so every admitted request can go on once copies under way have ended.
+    Larger chunks borrow what is unclaimed.
     """
 
     def __init__(self, layout: KVLayout, size: ArenaSize, returns: Returns | None = None) -> None:
@@ -74,6 +76,10 @@ class KVCache:
     def is_overloaded(self) -> bool:
         return self.returns.outlook(self.size.frames).is_overloaded
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.full.busy or self.window.busy or self.arena.claimed)
+
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
         full, window = self.full.page_of, self.window.page_of
         candidates = keys[: self.layout.reusable_pages(tokens)]
@@ -91,6 +97,7 @@ class KVCache:
         headroom: int = 0,
         kept_as: Reason | None = None,
         handover: bool = False,
+        images: WholeImages = NO_IMAGES,
     ) -> PageTable | None:
         """Admit a request of `tokens` that may grow to `limit`, leaving `headroom` full pages for others.
 
@@ -108,6 +115,7 @@ class KVCache:
         whole = enumerate(keys[behind.start : min(behind.stop, position // layout.page_size)], behind.start)
         found = {index: self.window.page_of[key] for index, key in whole if key in self.window.page_of}
         claim = min(layout.window_pages + 1, layout.pages_for(limit)) if layout.window else 0
+        claim = max(claim, images.window_claim(position, layout))
         new_full, new_window = layout.pages_for(tokens) - len(hits), len(behind) - len(found)
         if not arena.has_room(
             new_full + headroom, new_window, claim=claim, full_hits=hits, window_hits=found.values()
@@ -120,6 +128,7 @@ class KVCache:
         visit = self.returns.recognise(keys, match.full)
         worth = self._appraiser.conversation(visit, match.full, layout.pages_for(tokens))
         table = PageTable(keys, [], len(cached), [], behind.start, claim, {}, visit, worth, match.usable)
+        table.images = images
         table.handed_over = position // layout.page_size if handover else 0
         self._note_reuse(table, match, kept_as, rebuilds=rebuilds)
         arena.claimed += claim
@@ -148,6 +157,10 @@ class KVCache:
             self.full.touch(keys, HELD)
             self.retention.touch(keys[-1])
 
+    def forget(self, keys: Sequence[bytes]) -> None:
+        """Evict the full pages of a prefix, none of which may be pinned."""
+        self.full.evict([self.full.page_of[key] for key in keys if key in self.full.page_of])
+
     def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
         """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
         end = self.layout.reusable_pages(prompt_tokens)
@@ -172,7 +185,7 @@ class KVCache:
             count, share = max(0, min(missing, arena.claimable())), table.window_share
             table.window += arena.allocate("window", count, after=table.window[-1] if table.window else None)
             self._lend(table.window_share - share)
-        return min(end, table.window_end * self.layout.page_size)
+        return table.images.before(min(end, table.window_end * self.layout.page_size))
 
     def advance(self, table: PageTable, committed: int, provisional: int = 0) -> None:
         """KV before `committed` is final: publish its pages, and release window pages that slid out.
@@ -190,8 +203,8 @@ class KVCache:
             first, table.finished = max(table.finished, table.handed_over), finished
             self.on_finish(table.keys[first:finished], first)
             for boundary in sorted(table.boundaries):
-                if boundary <= finished:
-                    self._retain(table, boundary, table.boundaries.pop(boundary))
+                if (resumable := table.images.hit_pages(boundary)) <= finished:
+                    self._retain(table, resumable, table.boundaries.pop(boundary))
         expired = self.layout.window_behind(committed).start - table.window_start
         if expired > 0:
             share = table.window_share
@@ -199,6 +212,8 @@ class KVCache:
             del table.window[:expired]
             table.window_start += expired
             self._lend(table.window_share - share)
+        if table.window_claim > self.layout.window_pages + 1:
+            self._shrink_claim(table, committed)
         table.next_change = (table.finished + 1) * self.layout.page_size
         if window := self.layout.window:
             table.next_change = min(
@@ -207,7 +222,7 @@ class KVCache:
 
     def close(self, table: PageTable) -> None:
         """Release a request's pages, retaining the window where it stopped."""
-        self._retain(table, table.finished, Reason.END)
+        self._retain(table, table.images.hit_pages(table.finished), Reason.END)
         self._lend(table.window_claim - table.window_share)
         self.arena.claimed -= table.window_claim
         self.window.unpin_all(reversed(table.window))
@@ -217,6 +232,14 @@ class KVCache:
         self.full.unpin_all(table.full)
         if any(self.full.page_of[table.keys[index]] != table.full[index] for index in own):
             self.full.touch(table.keys[: table.finished])  # a twin must outlive the pages that follow it
+
+    def _shrink_claim(self, table: PageTable, committed: int) -> None:
+        """Give up what was promised for the images that it has passed."""
+        claim, share = table.window_claim, table.window_share
+        ahead = table.images.window_claim(committed, self.layout)
+        table.window_claim = max(self.layout.window_pages + 1, ahead)
+        self.arena.claimed -= claim - table.window_claim
+        self._lend((table.window_share - table.window_claim) - (share - claim))
 
     def _lend(self, pages: int) -> None:
         self.lent += pages

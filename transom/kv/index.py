@@ -1,6 +1,6 @@
 """Which cache domains of a fleet hold which pages in which tier, as their workers report it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain, count, product, repeat
 
@@ -48,7 +48,9 @@ class FleetIndex:
                 if others := holders.pop(key) ^ mask:
                     holders[key] = others
 
-    def match(self, keys: Sequence[bytes], window_pages: int, given: int = 0) -> list[list[Match]]:
+    def match(
+        self, keys: Sequence[bytes], window_pages: int, given: int = 0, allows: Callable[[int], bool] = bool
+    ) -> list[list[Match]]:
         """For each domain, its match with the device alone, with host memory too, and with the store too.
 
         The full KV of the first `given` pages counts as present everywhere.
@@ -60,6 +62,7 @@ class FleetIndex:
             lambda page: reach(window.get(keys[page], 0)),
             window_pages,
             domains,
+            allows,
         )
         return [matches[first : first + tiers] for first in range(0, len(matches), tiers)]
 

@@ -27,6 +27,7 @@ class KVLayout:
     window_page_bytes: int
     window_layers: int = 0  # with none given, windows are never rebuilt
     draft_layers: int = 0
+    whole_images: bool = False  # in some layers, the tokens of one image see each other
 
     @classmethod
     def of(cls, spec: ModelSpec, page_size: int, value_bytes: int) -> "KVLayout":
@@ -39,6 +40,7 @@ class KVLayout:
             windowed.values_per_token * scale,
             windowed.layers - max(0, spec.draft_layers - 1),  # draft layers lie side by side, not in a stack
             spec.draft_layers,
+            full.sees_whole_images or windowed.sees_whole_images,
         )
 
     @property

@@ -13,7 +13,11 @@ class Match(NamedTuple):
 
 
 def match_pages(
-    full: Iterable[int], window: Callable[[int], int], window_pages: int, domains: int = 1
+    full: Iterable[int],
+    window: Callable[[int], int],
+    window_pages: int,
+    domains: int = 1,
+    allows: Callable[[int], bool] = bool,
 ) -> list[Match]:
     """Find each cache domain's longest match, in one scan.
 
@@ -24,6 +28,8 @@ def match_pages(
     full     x x x x x x .
     window   x x . x x . x
     usable   1 2 . . 5 . .
+
+    A prompt's images make further holes, at the lengths that it never `allows`.
     """
     unbroken = list(takewhile(bool, accumulate(full, and_)))
     usable = [0] * domains
@@ -33,6 +39,8 @@ def match_pages(
             for page in range(max(0, pages - window_pages), pages):
                 if not (found := found & window(page)):
                     break
+            if not (found and allows(pages)):
+                continue
             pending ^= found
             while found:
                 domain = found.bit_length() - 1

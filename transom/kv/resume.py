@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from transom.kv.images import NO_IMAGES, WholeImages
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
 from transom.kv.rates import Rates
@@ -22,12 +23,13 @@ class Resume(NamedTuple):
         return self.pages - self.replayed
 
 
-def choose_resume(matches: Sequence[Match], length: int, layout: KVLayout, rates: Rates) -> Resume:
+def choose_resume(
+    matches: Sequence[Match], length: int, layout: KVLayout, rates: Rates, images: WholeImages = NO_IMAGES
+) -> Resume:
     """The quickest way to the prompt's end. `matches[t]` counts the tiers from the device down to tier t."""
     # Until a worker knows how fast it computes, it has no ground to refuse a hit.
     byte_prices = (0.0, rates.host_byte, rates.host_byte + rates.store_byte) if rates.measured else (0.0,) * 3
     options = [Resume(matches[0].usable, 0, 0.0)]
-    replay = layout.replay_pages
 
     def loading(pages: int, tier: int) -> float:
         spans = ((t, min(pages, matches[t].full) - matches[t - 1].full) for t in range(1, tier + 1))
@@ -37,8 +39,10 @@ def choose_resume(matches: Sequence[Match], length: int, layout: KVLayout, rates
         if tier and usable > matches[tier - 1].usable:
             window = layout.window_pages * layout.window_page_bytes * byte_prices[tier]
             options.append(Resume(usable, 0, loading(usable, tier) + window))
-        if replay and full - replay > usable:
-            options.append(Resume(full, replay, loading(full, tier)))
+        if layout.replay_pages and full > usable:
+            start, end = images.replay(full, layout)
+            if start > usable:
+                options.append(Resume(end, end - start, loading(end, tier)))
 
     def seconds(option: Resume) -> float:
         computing = rates.prompt_seconds(option.start * layout.page_size, length)

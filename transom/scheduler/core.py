@@ -63,7 +63,7 @@ class Scheduler(ABC):
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
         self._read_ids = count()
         self.embeddings = Embeddings(config, self._read_ids, clock, self._send, self._report_failure)
-        self._intake = Intake(config, cache.layout, self.embeddings)
+        self._intake = Intake(config, cache.layout, cache.size, self.embeddings)
         self.requests = self._intake.requests
         self.borrower = Borrower(
             config, self.tiers, self._queue, self._meter, self._read_ids, clock, self._send
@@ -184,7 +184,7 @@ class Scheduler(ABC):
         if not planned:
             return None
         if [row for _, row in planned if len(row.tokens) > 1]:
-            planned.sort(key=lambda entry: len(entry[1].tokens))
+            planned.sort(key=lambda entry: (bool(entry[1].images), len(entry[1].tokens)))
         if not self._in_flight:
             self._step_began = self.clock()
         rows = [row for _, row in planned]
@@ -293,12 +293,10 @@ class Scheduler(ABC):
         conditions = (request, headroom, cache.arena.occupancy)
         if not self._free_slots or conditions == self._last_refusal:
             return None
-        if request.pulls_kv:
-            admission = self.tiers.open_for_handover(request, "device", headroom)
-        else:
-            admission = self.tiers.open(request, headroom)
-        if admission is None:
+        if (admission := self.tiers.open(request, headroom)) is None:
             self._last_refusal = conditions  # matching a long prompt again at every step would be slow
+            if request.was_preempted and cache.is_idle and (problem := self._intake.image_problem(request)):
+                self._fail(request, "invalid", problem)  # it has grown since it was accepted
             return None
         pages, position, hit, loads = admission
         pages.boundaries |= request.branches
@@ -328,8 +326,12 @@ class Scheduler(ABC):
         return "KV memory" if self._last_refusal else "earlier prompts to be computed"
 
     def _fits_empty_pool(self, request: Request) -> bool:
-        full, lost = self.cache.full, self.cache.arena.frame_use().quarantined
-        return self.cache.layout.pages_for(request.length) <= full.total - lost * full.per_frame
+        size, layout, lost = self.cache.size, self.cache.layout, self.cache.arena.frame_use().quarantined
+        full, window = layout.pages_for(request.length), request.images.window_claim(0, layout)
+        return (
+            full <= size.full - lost * size.full_per_frame
+            and size.frames_for(full, window) <= size.frames - lost
+        )
 
     def _run(self, request: Request, seat: Seat) -> None:
         """Its KV is whole up to its position, or will be loaded first, so it may take part in steps."""
@@ -348,7 +350,8 @@ class Scheduler(ABC):
         tokens = max(1, deficit) + seat.drafts if decodes else min(deficit, budget)
         if seat.loads:
             return 0 if decodes else tokens  # it keeps its turn, and the decoding rows go on
-        end = self.embeddings.reach(request, min(request.goal, seat.scheduled + tokens))
+        end = request.images.chunk_end(seat.scheduled, min(request.goal, seat.scheduled + tokens))
+        end = self.embeddings.reach(request, end)
         if end <= seat.scheduled or request.is_compiling:
             return 0
         while (reach := self._grow(request, seat, end)) is None:

@@ -5,22 +5,25 @@ from collections import OrderedDict
 
 import numpy as np
 
+from transom.kv.frames import ArenaSize
 from transom.kv.keys import root_key
 from transom.kv.layout import KVLayout
-from transom.scheduler.embeddings import Embeddings
+from transom.scheduler.embeddings import Embeddings, cut_into_pieces
 from transom.scheduler.request import Request
 from transom.settings.limits import SchedulerConfig
-from transom.wire.media import media_marks
+from transom.wire.media import media_marks, whole_images
 from transom.wire.messages import FailureKind, Generate, Prefill, Ticket
 
 _REMEMBERED_TICKETS = 16384
 
 
 class Intake:
-    def __init__(self, config: SchedulerConfig, layout: KVLayout, embeddings: Embeddings) -> None:
+    def __init__(
+        self, config: SchedulerConfig, layout: KVLayout, size: ArenaSize, embeddings: Embeddings
+    ) -> None:
         self.requests: dict[Ticket, Request] = {}
         self._ended: OrderedDict[Ticket, None] = OrderedDict()
-        self._config, self._layout, self._embeddings = config, layout, embeddings
+        self._config, self._layout, self._size, self._embeddings = config, layout, size, embeddings
 
     def register(self, client: str, command: Generate | Prefill, now: float) -> Request | None:
         """None for a repeat, and for a submission that was aborted before it came."""
@@ -31,8 +34,9 @@ class Intake:
             (command.sampling, command.generated) if isinstance(command, Generate) else (None, 0)
         )
         layout, prompt_length = self._layout, len(tokens) - generated
-        request = Request(command.ticket, client, tokens, root, layout, sampling, prompt_length, now)
-        request.media, request.marks = command.media, media_marks(command.media, layout.page_size)
+        media = command.media, whole_images(command.media, layout)
+        request = Request(command.ticket, client, tokens, root, layout, sampling, prompt_length, now, *media)
+        request.marks = media_marks(command.media, layout.page_size)
         self.requests[request.ticket] = request
         return request
 
@@ -46,8 +50,27 @@ class Intake:
             return "invalid", f"the request needs {needed} tokens of context, over {config.max_context}"
         if not all(map(self._embeddings.can_hold, request.media)):
             return "invalid", "the worker has no room for such embeddings"
+        if problem := self.image_problem(request):
+            return "invalid", problem
         if len(self.requests) > config.max_running + config.max_waiting:
             return "overloaded", f"{config.max_waiting} requests are already waiting"
+        return None
+
+    def image_problem(self, request: Request) -> str | None:
+        """Why some image could not be computed in one step, even with the worker to itself."""
+        images, layout, most = request.images, self._layout, self._config.most_prompt_tokens
+        if not images.spans:
+            return None
+        if (longest := max(end - start for start, end in images.spans)) > most:
+            return f"an image of {longest} tokens must fit in a step of {most}; raise --chunk-size"
+        full, window = layout.pages_for(min(request.length, request.goal)), images.window_claim(0, layout)
+        if self._size.share(full, window) > 1:
+            is_split = self._size.window_frames < self._size.frames
+            flag = "--window-memory" if is_split and window > self._size.window else "--kv-memory"
+            return f"{request.length} tokens and an image of {longest} do not fit in KV memory; raise {flag}"
+        cuts = [sum(runs[-1]) for item in request.media for runs in cut_into_pieces(item)]
+        if any(images.before(cut) < cut for cut in [*cuts, request.prompt_length]):
+            return "an image must lie whole in the prompt, and in one piece of its embeddings"
         return None
 
     def remember_ended(self, ticket: Ticket) -> None:

@@ -6,6 +6,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Protocol, TypeVar
 
+from transom.kv.images import NO_IMAGES, WholeImages
 from transom.kv.layout import KVLayout
 from transom.kv.retention import Reason
 from transom.scheduler.meter import Meter
@@ -30,7 +31,11 @@ Leader = TypeVar("Leader", bound=Prompt)
 
 
 def find_leader(
-    keys: Sequence[bytes], usable: int, others: Iterable[Leader], layout: KVLayout
+    keys: Sequence[bytes],
+    usable: int,
+    others: Iterable[Leader],
+    layout: KVLayout,
+    images: WholeImages = NO_IMAGES,
 ) -> tuple[Leader | None, int]:
     """The prompt that will compute the most of `keys` beyond their `usable` pages, and how far that goes."""
     leader = None
@@ -38,7 +43,9 @@ def find_leader(
         first = max(usable, other.position // layout.page_size)
         end = min(len(keys), len(other.keys), layout.reusable_pages(other.length))
         if first < end and keys[first] == other.keys[first]:
-            leader, usable = other, _first_difference(keys, other.keys, first, end)
+            shared = images.hit_pages(_first_difference(keys, other.keys, first, end))
+            if shared > first:
+                leader, usable = other, shared
     return leader, usable
 
 
@@ -91,7 +98,8 @@ class PromptQueue:
         self._passage.follow(request)
         request.position = position
         self.changed[request] = None
-        if position >= request.prefilled:
+        # A decoder still has a chunk to compute if the prompt ends in an image, which no prefiller takes.
+        if position >= min(request.goal, request.layout.prefilled(request.length)):
             self.remove(request)
 
     def backlog_seconds(self) -> float:
@@ -129,7 +137,9 @@ class PromptQueue:
         self.start(request, resume.start * page_size)
         if request.was_preempted:
             return
-        leader, shared = find_leader(request.reusable_keys, resume.pages, earlier, request.layout)
+        leader, shared = find_leader(
+            request.reusable_keys, resume.pages, earlier, request.layout, request.images
+        )
         if leader:
             request.leader, request.position = leader, shared * page_size
             (leader.seat.pages.boundaries if leader.seat else leader.branches)[shared] = Reason.BRANCH

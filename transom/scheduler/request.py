@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from transom.kv.cache import PageTable
+from transom.kv.images import NO_IMAGES, WholeImages
 from transom.kv.keys import page_keys
 from transom.kv.layout import KVLayout, PoolName
 from transom.kv.match import Match
@@ -45,6 +46,7 @@ class Request:
     prompt_length: int
     arrived_at: float
     media: Sequence[Media] = ()
+    images: WholeImages = NO_IMAGES
     marks: Mapping[int, bytes] = field(default_factory=dict)  # of its media, for its keys
     keys: list[bytes] = field(default_factory=list)
     seat: Seat | None = None
@@ -81,7 +83,7 @@ class Request:
 
     @property
     def prefilled(self) -> int:
-        return self.layout.prefilled(len(self.tokens))
+        return self.images.before(self.layout.prefilled(len(self.tokens)))
 
     @property
     def is_scoring(self) -> bool:
@@ -90,7 +92,8 @@ class Request:
     @property
     def reusable_pages(self) -> int:
         pages = self.layout.reusable_pages(len(self.tokens))
-        return min(pages, self.scored // self.layout.page_size) if self.is_scoring else pages
+        pages = min(pages, self.scored // self.layout.page_size) if self.is_scoring else pages
+        return self.images.hit_pages(pages)
 
     @property
     def reusable_keys(self) -> list[bytes]:
@@ -140,6 +143,7 @@ class Request:
             sampling=self.sampling if samples else None,
             prompt_length=self.prompt_length,
             history=self.tokens[:] if samples and not seat.has_sampled else None,
+            images=self.images.within(seat.scheduled, end),
         )
         if row.history is not None:
             row.grammar = self.grammar

@@ -25,3 +25,9 @@ class SchedulerConfig:
     domain: int = 0
     drafting: Drafting = "auto"
     embedding_pages: int = 0
+    longest_image: int = 0  # that a step must hold whole, even if it is over `chunk_size`
+
+    @property
+    def most_prompt_tokens(self) -> int:
+        """In one step."""
+        return max(self.chunk_size, self.longest_image)

@@ -9,6 +9,7 @@ from transom.settings.limits import SchedulerConfig
 from transom.settings.role import WorkerRole
 
 _SHORT_CONTEXT = 2048
+_LONGEST_WHOLE_IMAGE = 1120  # tokens, in Gemma 4 at its finest
 _KV_OVER_SLOT_STATE = 16
 
 
@@ -18,6 +19,11 @@ def wanted_context(spec: ModelSpec, config: SchedulingConfig) -> int:
             f"--max-context {config.max_context} is over the model's {spec.max_positions} positions"
         )
     return config.max_context or spec.max_positions
+
+
+def longest_image(spec: ModelSpec) -> int:
+    is_whole = spec.full.sees_whole_images or spec.windowed.sees_whole_images
+    return _LONGEST_WHOLE_IMAGE if is_whole and spec.media_kinds else 0
 
 
 def slot_bytes(spec: ModelSpec, config: SchedulingConfig) -> int:
@@ -59,6 +65,7 @@ def size_scheduler(
         max_context=min(context, sizes.full * layout.page_size),
         max_running=choose_max_running(spec, layout, role, config, memory // ranks),
         chunk_size=chunk_size,
+        longest_image=longest_image(spec),
         local_prefill_tokens=config.local_prefill_tokens,
         queue_patience=config.queue_patience,
         host_sizes=_size_host(layout, default_host_memory if host_memory is None else host_memory, ranks),

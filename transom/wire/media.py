@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from transom.checkpoint.spec import MediaKind
+from transom.kv.images import WholeImages
+from transom.kv.layout import KVLayout
 
 # Embeddings travel in pages of float32 rows, so an encoder and a worker need not agree on a dtype.
 PAGE_ROWS = 16
@@ -84,6 +86,12 @@ class Media:
         lengths = [length for _, length in self.runs]
         if min([*lengths, *self.pieces], default=0) < 1 or sum(lengths) != sum(self.pieces):
             raise ValueError("an item's runs and pieces must hold the same rows")
+
+
+def whole_images(media: Iterable[Media], layout: KVLayout) -> WholeImages:
+    """Each run of an image or a video, if the model sees them whole. Sound is always causal."""
+    seen = [item for item in media if item.use.kind != "audio"] if layout.whole_images else []
+    return WholeImages((run for item in seen for run in item.runs), layout.page_size)
 
 
 def media_marks(media: Iterable[Media], page_size: int) -> dict[int, bytes]:

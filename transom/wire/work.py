@@ -45,6 +45,7 @@ class Row:
     media_rows: Sequence[int] = ()  # where the embedding pool has them
     grammar: str = ""  # sent with `history`
     scoring: Scoring | None = None
+    images: Sequence[tuple[int, int]] = ()  # from and to which positions its tokens see each other
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -65,7 +66,7 @@ class CopyEnded:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    rows: list[Row]  # shortest first
+    rows: list[Row]  # shortest first, but that those with `images` come last
     drafting: bool = False  # each row that samples also guesses the tokens after its new one
 
     @property
@@ -76,7 +77,9 @@ class Step:
         rows = self.rows
         counts = [len(row.tokens) + row.drafts for row in rows]
         has_media = bool([row for row in rows if row.media_rows])
-        return Outline(sum(counts), len(rows), sorted([count for count in counts if count > 1]), has_media)
+        causal = counts[: len(rows) - len([row for row in rows if row.images])] if has_media else counts
+        longer = sorted([count for count in causal if count > 1])
+        return Outline(sum(counts), len(rows), longer, has_media, len(rows) - len(causal))
 
 
 class Outline(NamedTuple):
@@ -84,8 +87,9 @@ class Outline(NamedTuple):
 
     tokens: int
     rows: int
-    longer_rows: list[int]  # the tokens of each row that has several, in rising order
+    longer_rows: list[int]  # the tokens of each causal row that has several, in rising order
     has_media: bool
+    image_rows: int = 0  # however short, they need the kernel for prompts
 
 
 @dataclass(frozen=True, slots=True)

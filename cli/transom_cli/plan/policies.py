@@ -6,6 +6,7 @@ Decoders are chosen as usual, but a prompt never borrows from one.
 import random
 from itertools import count
 
+from transom.kv.images import WholeImages
 from transom.kv.match import Match
 from transom.kv.resume import Resume
 from transom_cli.plan.settings import PolicyName
@@ -44,8 +45,12 @@ class LeastLoaded(_Baseline):
 class FullKVAffinity(_Baseline):
     """Transom's own score, but it credits full KV whether or not the window survives."""
 
-    def expect_of_prefiller(self, prefiller: Domain, matches: list[Match], length: int) -> Resume:
-        return super().expect_of_prefiller(prefiller, [Match(m.full, m.full) for m in matches], length)
+    def expect_of_prefiller(
+        self, prefiller: Domain, matches: list[Match], length: int, images: WholeImages
+    ) -> Resume:
+        return super().expect_of_prefiller(
+            prefiller, [Match(m.full, m.full) for m in matches], length, images
+        )
 
 
 POLICIES: dict[PolicyName, type[Placer]] = {

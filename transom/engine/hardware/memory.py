@@ -10,7 +10,7 @@ import torch
 from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
 from transom.settings.engine import DEFAULT_CHUNK_SIZES, USUAL_ROWS, EngineConfig
-from transom.settings.sizing import slot_bytes
+from transom.settings.sizing import longest_image, slot_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ def driver_bytes(gpu_bytes: int) -> int:
 def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int, max_running: int) -> int:
     """What a decoder's rank will find for its weights and KV together, or a little less."""
     verify_len = 1 + spec.draft_layers
-    tokens = (config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"]) + max_running * verify_len
+    chunk = max(config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"], longest_image(spec))
+    tokens = chunk + max_running * verify_len
     work = tokens * spec.hidden_size * (_BYTES_PER_STATE_VALUE + (config.dp - 1) * _BYTES_PER_GATHERED_VALUE)
     work += min(max_running, USUAL_ROWS) * verify_len * spec.vocab_size * _BYTES_PER_LOGIT
     work += max(0, max_running - USUAL_ROWS) * slot_bytes(spec, config)  # the fit has the first ones

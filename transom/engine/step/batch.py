@@ -13,7 +13,7 @@ from torch import Tensor
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.wire.work import FED_BACK, Outline, Row
 
-_TOKEN_FIELDS, _ROW_FIELDS = 5, 9
+_TOKEN_FIELDS, _ROW_FIELDS = 6, 9
 
 
 class Shape(NamedTuple):
@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
     tokens: int
     rows: int
-    decode_rows: int  # places for the rows of at most `decode_query_len` tokens
+    decode_rows: int  # places for the causal rows of at most `decode_query_len` tokens
     decode_query_len: int
     prompt_rows: int  # places for the others
     takes_media: bool
@@ -31,13 +31,14 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, outline: Outline, domain_tokens: Sequence[int]) -> "Shape":
         """With no padding."""
-        tokens, rows, longer_rows, has_media = outline
+        tokens, rows, longer_rows, has_media, image_rows = outline
         short = longer_rows[: bisect_right(longer_rows, MAX_DECODE_TOKENS)]
-        prompts, domains = len(longer_rows) - len(short), (len(domain_tokens), max(domain_tokens))
+        prompts = len(longer_rows) - len(short) + image_rows
+        domains = len(domain_tokens), max(domain_tokens)
         return cls(tokens, rows, rows - prompts, max(short, default=1), prompts, has_media, *domains)
 
     def holds(self, outline: Outline) -> bool:
-        short = outline.rows - len(outline.longer_rows)
+        short = outline.rows - outline.image_rows - len(outline.longer_rows)
         short += bisect_right(outline.longer_rows, self.decode_query_len)
         return (
             outline.tokens <= self.tokens
@@ -54,12 +55,17 @@ def pack(
     per_row = np.zeros((shape.rows, _ROW_FIELDS), np.int64)
     per_row[:, 0] = spare_slot
     per_token = np.zeros((_TOKEN_FIELDS, shape.tokens), np.int64)
-    per_token[2:] = -1
+    per_token[2:5] = -1
     tokens: list[int] = []
     fields: list[int] = []
+    causal_rows = len(rows)
     for row, count in zip(rows, counts, strict=True):
         if row.media_rows:
             per_token[4, np.add(row.media_tokens, len(tokens))] = row.media_rows
+            causal_rows -= bool(row.images)
+            for start, end in row.images:
+                first = len(tokens) + start - row.start
+                per_token[5, first : first + end - start] = np.arange(end - start)[::-1]
         tokens += row.tokens
         if row.drafts:
             tokens += [FED_BACK] * row.drafts
@@ -80,17 +86,19 @@ def pack(
     offsets, owners = np.append(0, per_row[:, 2].cumsum()), np.arange(shape.rows).repeat(per_row[:, 2])
     per_token[0, : len(tokens)] = array("q", tokens)
     per_token[1:3, : len(tokens)] = owners, np.arange(len(tokens)) - offsets[owners]
-    attended = _place_for_attention(per_row[: len(rows), 2], shape)
+    attended = _place_for_attention(per_row[: len(rows), 2], causal_rows, shape)
     return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, *attended, domain_tokens])
 
 
-def _place_for_attention(counts: NDArray[np.int64], shape: Shape) -> tuple[NDArray[np.int64], ...]:
+def _place_for_attention(
+    counts: NDArray[np.int64], causal_rows: int, shape: Shape
+) -> tuple[NDArray[np.int64], ...]:
     """Each attention kernel has a fixed run of places. Return the row in each, and where its queries start.
 
     rows      d d p p . .
     places    d d . . | p p .
     """
-    short = min(int((counts <= shape.decode_query_len).sum()), shape.decode_rows)
+    short = min(int((counts[:causal_rows] <= shape.decode_query_len).sum()), shape.decode_rows)
     rows = np.arange(len(counts))
     places = rows + (rows >= short) * (shape.decode_rows - short)
     attended, queries = np.zeros((2, shape.decode_rows + shape.prompt_rows), np.int64)
@@ -110,7 +118,7 @@ class Batch:
         )
         # Fed-back tokens and starts, and all positions, are filled in by `Slots.resolve`.
         fields = per_token.view(_TOKEN_FIELDS, shape.tokens).unbind()
-        self.tokens, self.owners, self.places, self.positions, self.media_rows = fields
+        self.tokens, self.owners, self.places, self.positions, self.media_rows, self.rest_of_image = fields
         fields = per_row.view(_ROW_FIELDS, shape.rows).unbind()
         self.slots, self.starts, self.counts = fields[:3]
         self.first_window_positions, self.first_full_writes, self.first_provisional = fields[3:6]

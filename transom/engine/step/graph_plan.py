@@ -77,7 +77,7 @@ def _mixed_shapes(
     limits: SchedulerConfig, slots: int, verify_len: int, domains: int, decodes: bool
 ) -> list[Shape]:
     """The largest holds any step of `slots` rows. Without `decodes`, short rows count as prompts."""
-    most, shapes, tokens = limits.chunk_size + slots * verify_len, [], 0
+    most, shapes, tokens = limits.most_prompt_tokens + slots * verify_len, [], 0
     while tokens < most:
         # Small steps wait on the weights, so their padding is free. Large ones grow by a quarter at most.
         tokens = min(most, max(8, 2 * tokens) if tokens < 128 else tokens + (1 << tokens.bit_length() - 3))

@@ -1,6 +1,7 @@
 """Finds a prefix in the device, host memory and the store, and moves pages between the first two."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, repeat, takewhile
 from typing import NamedTuple, Protocol
 
@@ -64,10 +65,12 @@ class Tiers:
         keys, window = request.reusable_keys, presence("window")
         on_device = len([*takewhile(self.device.full.page_of.__contains__, keys)])  # the quick, common case
         full = chain(repeat(0b111, on_device), map(presence("full"), keys[on_device:]))
-        return match_pages(full, lambda page: window(keys[page]), self._layout.window_pages, domains=3)
+        pages, allows = self._layout.window_pages, request.images.allows_hit
+        return match_pages(full, lambda page: window(keys[page]), pages, domains=3, allows=allows)
 
     def choose(self, request: Request, matches: Sequence[Match] | None = None) -> Resume:
-        return choose_resume(matches or self.match(request), request.length, self._layout, self._meter.rates)
+        matches = matches or self.match(request)
+        return choose_resume(matches, request.length, self._layout, self._meter.rates, request.images)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         for cache in self.caches.values():
@@ -84,7 +87,16 @@ class Tiers:
             self.touch(request.keys[:pages])
 
     def open(self, request: Request, headroom: int) -> Admission | None:
-        """Take device pages for a request that computes its own prompt."""
+        """Take device pages for a request."""
+        take = partial(self.open_for_handover, tier="device") if request.pulls_kv else self._open_to_compute
+        admission = take(request, headroom=headroom)
+        if admission is None and request.images.spans and self.device.is_idle:
+            # Its hit lies in so many frames that too few are left for an image's window pages.
+            self.device.forget(request.keys)
+            admission = take(request, headroom=headroom)
+        return admission
+
+    def _open_to_compute(self, request: Request, headroom: int) -> Admission | None:
         keys, size, matches = request.keys, self._layout.page_size, self.match(request)
         resume = self.choose(request, matches)
         widest = max(matches[-1], request.store_match or matches[-1])
@@ -100,10 +112,12 @@ class Tiers:
             limit=request.goal,
             headroom=headroom,
             kept_as=reason,
+            images=request.images,
         )
         if pages is None:
             return None
-        unusable = max(0, pages.visit.known - request.reusable_pages)  # no cache would have spared those
+        known, hit_pages = pages.visit.known, request.images.hit_pages
+        unusable = known - hit_pages(min(known, request.reusable_pages))  # no cache would have spared those
         self.device.returns.arrive(pages.visit, resume.pages + unusable)
         host_full, host_window = self.host.full.page_of, self.host.window.page_of
         loads = self._loads(
@@ -119,7 +133,7 @@ class Tiers:
         from_host = loaded.intersection(keys[: resume.start]) - from_store
         hit = Hit(
             device_tokens=(resume.start - len(from_host) - len(from_store)) * size,
-            window_lost_tokens=(match.full - max(resume.pages, widest.usable)) * size,
+            window_lost_tokens=(hit_pages(match.full) - max(resume.pages, widest.usable)) * size,
             host_tokens=len(from_host) * size,
             store_tokens=len(from_store) * size,
             rebuilt_tokens=resume.replayed * size,
@@ -131,7 +145,7 @@ class Tiers:
     def open_for_handover(self, request: Request, tier: Tier, headroom: int = 0) -> Admission | None:
         """Take pages for KV that a prefiller computes. What waits for it in host memory is loaded."""
         cache, position = self.caches[tier], request.prefilled
-        match = cache.match(request.keys, request.length)
+        match = cache.match(request.keys[: position // self._layout.page_size], request.length)
         tokens = min(request.length, request.goal)
         pages = cache.open(
             request.keys,
@@ -141,6 +155,7 @@ class Tiers:
             limit=request.goal,
             headroom=headroom,
             handover=True,
+            images=request.images,
         )
         if pages is None:
             return None

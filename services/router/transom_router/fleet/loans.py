@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from transom.kv.images import WholeImages
 from transom.kv.index import FleetIndex
 from transom.kv.layout import KVLayout
 from transom.kv.match import Match
@@ -27,10 +28,16 @@ class Loans:
     """What decoders could lend for one prompt. A lender needs only the pages that the borrower lacks."""
 
     def __init__(
-        self, index: FleetIndex, lenders: Sequence[Domain], keys: list[bytes], length: int, layout: KVLayout
+        self,
+        index: FleetIndex,
+        lenders: Sequence[Domain],
+        keys: list[bytes],
+        length: int,
+        layout: KVLayout,
+        images: WholeImages,
     ) -> None:
         self._index, self._lenders, self._keys = index, lenders, keys
-        self._length, self._layout = length, layout
+        self._length, self._layout, self._images = length, layout, images
         self._offers: dict[tuple[int, int], list[_Offer]] = {}
 
     def choose(
@@ -60,15 +67,18 @@ class Loans:
         """For a borrower that has `first` full pages. The best comes first."""
         if not self._lenders or least_start > len(self._keys):
             return []
-        window, replay = self._layout.window_pages, self._layout.replay_pages
+        window, images = self._layout.window_pages, self._images
         skipped = max(0, min(first, least_start - window))
-        matches = self._index.match(self._keys[skipped:], window, given=first - skipped)
+        matches = self._index.match(
+            self._keys[skipped:], window, first - skipped, lambda pages: images.allows_hit(skipped + pages)
+        )
         offers = []
         for lender in self._lenders:
             device, host, _ = matches[lender.member]
             pages = start = skipped + host.usable
-            if replay and (full := skipped + host.full) > first and full - replay > start:
-                pages, start = full, full - replay
+            replay_start, full = images.replay(skipped + host.full, self._layout)
+            if self._layout.replay_pages and full > first and replay_start > start:
+                pages, start = full, replay_start
             if start >= least_start:
                 offers.append(_Offer(lender, pages, start, skipped + device.full))
         return sorted(offers, key=_rank)

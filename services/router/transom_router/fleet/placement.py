@@ -1,16 +1,18 @@
 """Chooses a request's workers: filter, score in predicted seconds, pick."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from transom.kv.images import WholeImages
 from transom.kv.keys import page_keys, root_key
 from transom.kv.match import Match
 from transom.kv.rates import Rates
 from transom.kv.resume import Resume, choose_resume
 from transom.scheduler.queue import backlog_allowance, find_leader
 from transom.scheduler.roles.handover import prefills_locally
-from transom.wire.media import media_marks
+from transom.wire.media import media_marks, whole_images
 from transom.wire.messages import Holder
 from transom_router.fleet.flight import Flight
 from transom_router.fleet.loans import LEAST_GAIN_PAGES, Loans
@@ -68,52 +70,54 @@ class Placer:
     def pick_prefiller(self, quotes: list[Quote]) -> Quote:
         return min(quotes, key=attrgetter("score"))
 
-    def expect_of_prefiller(self, prefiller: Domain, matches: list[Match], length: int) -> Resume:
-        return _expect(prefiller, matches, length)
+    def expect_of_prefiller(
+        self, prefiller: Domain, matches: list[Match], length: int, images: WholeImages
+    ) -> Resume:
+        return _expect(prefiller, matches, length, images)
 
     def _options(self, flight: Flight, decoders: list[Domain], prefillers: list[Domain]) -> list[Placement]:
         """One or two for each decoder. The workers given can all pair."""
         engine, length, now = decoders[0].engine, flight.length, self._fleet.clock()
         layout, root = engine.layout, root_key(engine.kv_format, flight.salt)
-        marks = media_marks(flight.media, layout.page_size)
-        reusable = 0 if flight.scores_prompt else layout.reusable_pages(length)
+        marks, images = media_marks(flight.media, layout.page_size), whole_images(flight.media, layout)
+        reusable = 0 if flight.scores_prompt else images.hit_pages(layout.reusable_pages(length))
         keys = page_keys(root, flight.packed(), layout.page_size, marks)[:reusable]
-        matches = self._fleet.index.match(keys, layout.window_pages)
+        matches = self._fleet.index.match(keys, layout.window_pages, allows=images.allows_hit)
         rates = _rates_of(prefillers, decoders, now) | _rates_of(decoders, prefillers, now)
         lenders = self._fleet.lenders(engine.pairing, flight.avoid) if self.borrows else []
-        loans = Loans(self._fleet.index, lenders, keys, length, layout)
+        loans = Loans(self._fleet.index, lenders, keys, length, layout, images)
+        quote_for = partial(self._quote, keys=keys, length=length, images=images)
 
         def with_loan(domain: Domain, resume: Resume) -> Quote:
             holder, resume = loans.choose(domain, matches[domain.member], resume, rates[domain])
-            return self._quote(domain, rates[domain], keys, length, resume, holder)
+            return quote_for(domain, rates[domain], resume, holder)
 
         remote, remote_start = None, 0
         if prefillers:
             # Loans play no part in this choice, or each conversation would end up in every prefiller's cache.
             prefillers = _best_by(prefillers, lambda p: (p.worker_id in flight.avoid, _off_bucket(p, length)))
-            resumes = {p: self.expect_of_prefiller(p, matches[p.member], length) for p in prefillers}
-            remote = self.pick_prefiller(
-                [self._quote(p, rates[p], keys, length, resumes[p]) for p in resumes]
-            )
+            resumes = {p: self.expect_of_prefiller(p, matches[p.member], length, images) for p in prefillers}
+            remote = self.pick_prefiller([quote_for(p, rates[p], resumes[p]) for p in resumes])
             remote_start = remote.job.position // layout.page_size
             remote = with_loan(remote.domain, resumes[remote.domain])
 
-        options = []
+        options, prefilled = [], images.before(layout.prefilled(length))
         for decoder in _best_by(
             decoders, lambda d: (d.worker_id in flight.avoid, d.is_failing(now), d.is_full(length))
         ):
             own, limit = matches[decoder.member], decoder.engine.local_prefill_tokens
-            at_hand = choose_resume(own[:-1], length, layout, decoder.load.rates).start  # without the store
+            without_store = own[:-1]
+            at_hand = choose_resume(without_store, length, layout, decoder.load.rates, images).start
             decoding = _decoding_seconds(decoder, rates[decoder], flight)
-            is_short = prefills_locally(layout.prefilled(length), at_hand * layout.page_size, limit)
+            is_short = prefills_locally(prefilled, at_hand * layout.page_size, limit)
             if remote is None or is_short:
-                quote = with_loan(decoder, _expect(decoder, own, length))
+                quote = with_loan(decoder, _expect(decoder, own, length, images))
                 options.append(Placement(decoder, remote and remote.domain, quote, quote.score + decoding))
                 continue
             reading = (len(keys) + 1 - own[0].full) * layout.full_page_bytes * rates[decoder].read_byte
             options.append(Placement(decoder, remote.domain, remote, remote.score + reading + decoding))
             if limit and self.borrows and at_hand >= remote_start + LEAST_GAIN_PAGES:
-                quote = self._quote(decoder, rates[decoder], keys, length, _expect(decoder, own, length))
+                quote = quote_for(decoder, rates[decoder], _expect(decoder, own, length, images))
                 stalling = _stalling_seconds(decoder, rates[decoder], quote.job)
                 options.append(Placement(decoder, None, quote, quote.score + stalling + decoding))
         return options
@@ -122,10 +126,12 @@ class Placer:
         self,
         domain: Domain,
         rates: Rates,
-        keys: list[bytes],
-        length: int,
         resume: Resume,
         holder: Holder | None = None,
+        *,
+        keys: list[bytes],
+        length: int,
+        images: WholeImages,
     ) -> Quote:
         """Mirrors the worker's queue: the prompt waits for those due earlier, and delays the others."""
         page_size, jobs = domain.engine.layout.page_size, domain.jobs.values()
@@ -134,7 +140,7 @@ class Placer:
         due = self._fleet.clock()
         if patience := domain.engine.queue_patience:
             due += patience * alone + backlog_allowance(alone, queued)
-        leader, pages = find_leader(keys, resume.pages, jobs, domain.engine.layout)
+        leader, pages = find_leader(keys, resume.pages, jobs, domain.engine.layout, images)
         pages = pages if leader else resume.start
         computing = rates.prompt_seconds(pages * page_size, length)
         wait, delayed = 0.0, 0
@@ -150,11 +156,11 @@ class Placer:
         return Quote(domain, Job(length, pages * page_size, due, keys), wait, score, holder)
 
 
-def _expect(domain: Domain, matches: list[Match], length: int) -> Resume:
+def _expect(domain: Domain, matches: list[Match], length: int, images: WholeImages) -> Resume:
     """What the worker will choose, by its own rates."""
     load = domain.load
     tiers = matches if load.store and not load.store.read_problem else matches[:-1]
-    return choose_resume(tiers, length, domain.engine.layout, load.rates)
+    return choose_resume(tiers, length, domain.engine.layout, load.rates, images)
 
 
 def _best_by(domains: list[Domain], drawbacks: Callable[[Domain], tuple[object, ...]]) -> list[Domain]:
