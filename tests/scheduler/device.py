@@ -67,14 +67,9 @@ class Worker:
 
     def plan(self):
         if len(self.planned) + len(self.executed) < 2 and (step := self.scheduler.plan()):
-            prompts = sum(
-                len(row.tokens) for row in step.rows if len(row.tokens) > 1 + self.cache.layout.draft_layers
-            )
-            largest = max((stop - start for row in step.rows for start, stop in row.images), default=0)
-            assert prompts <= max(self.scheduler.config.chunk_size, largest), "a step is too large"
-            assert step.rows == sorted(step.rows, key=lambda row: bool(row.images))
             seated = {request.seat.slot: request for request in self.seated()}
             self.planned.append((step, [(row, seated[row.slot]) for row in step.rows]))
+            self._check_step(self.planned[-1][1])
 
     def execute(self):
         if self.planned:
@@ -155,6 +150,17 @@ class Worker:
             in_flight += sum(images)  # it gathers pages for the one that comes next
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
 
+    def _check_step(self, rows):
+        layout, prompt_tokens, largest = self.cache.layout, 0, self.scheduler.config.chunk_size
+        for row, request in rows:
+            spans, end = image_spans(layout, request.media), row.start + len(row.tokens)
+            assert_whole(spans, row.start, end)
+            assert list(row.images) == [span for span in spans if row.start <= span[0] < end]
+            prompt_tokens += len(row.tokens) if len(row.tokens) > 1 + layout.draft_layers else 0
+            largest = max([largest, *(stop - start for start, stop in row.images)])
+        assert prompt_tokens <= largest, "a step is too large"
+        assert rows == sorted(rows, key=lambda entry: bool(entry[0].images))
+
     def _pinned_by_transfers(self, tier, pool):
         if tier == "device":
             for loan in self.scheduler.borrower.loans.values():
@@ -188,10 +194,7 @@ class Worker:
         digests = [*accumulate([*history, *tokens], extend, initial=0)][1:]
         start, end = len(history), len(digests)
         assert end - start == len(row.tokens) + row.drafts and 0 <= row.start - start <= draft_layers
-        spans = image_spans(self.cache.layout, request.media)
-        assert_whole(spans, start, end)
-        assert list(row.images) == [span for span in spans if start <= span[0] < end]
-        contents = digests.copy()
+        spans, contents = image_spans(self.cache.layout, request.media), digests.copy()
         for first, stop in (span for span in spans if span[0] < end):
             contents[first:stop] = [(digest, digests[stop - 1]) for digest in digests[first:stop]]
         for pool, (first, pages) in (("full", row.new_full_pages), ("window", row.new_window_pages)):

@@ -41,7 +41,7 @@ def simulate(seed, *, whole_images=False):
     layout = KVLayout(rng.choice([2, 4]), window, 1000, 1, rng.choice([0, 1, 2, 3]), drafts, whole_images)
 
     def sizes():
-        window = layout.window_pages + rng.choice([1, 2, 8, 30]) if layout.window else 0
+        window = layout.window_pages + rng.choice([1, 2, 8, 30]) + 2 * whole_images if layout.window else 0
         full = rng.choice([48, 60, 200]) // layout.page_size
         if not window or rng.random() < 0.25:
             return ArenaSize.split(full, window)
@@ -67,6 +67,8 @@ def simulate(seed, *, whole_images=False):
         earlier = rng.choice([None, *world.submitted])
         prefix = world.prompts[earlier] + world.outputs[earlier] if earlier else []
         prompt = prefix[: rng.choice([len(prefix), rng.randint(0, len(prefix))])]
+        if whole_images and earlier and (asked := world.submitted[earlier].media) and rng.random() < 0.5:
+            prompt = prefix[: sum(rng.choice(asked).runs[-1])]  # another question about the image
         prompt = (prompt + rng.choices(range(VOCAB), k=rng.randint(0 if prompt else 1, 12)))[:32]
         sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
         media = (

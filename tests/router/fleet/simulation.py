@@ -57,12 +57,12 @@ class World(Cluster):
         self.router = self.add_router(placer, router or RouterSettings(), queue_seconds)
         self.wait(0.1)
 
-    def start(self, role, cost=None, full=2048, window=128, **settings):
+    def start(self, role, cost=None, full=2048, window=128, layout=LAYOUT, **settings):
         defaults = {"max_context": full * 64, "max_running": 32, "chunk_size": 512, "queue_patience": 10}
         config = SchedulerConfig("test", 256, **defaults | self._settings | settings)
-        return self.add_worker(role, KVCache(LAYOUT, ArenaSize.split(full, window)), config, cost or Cost())
+        return self.add_worker(role, KVCache(layout, ArenaSize.split(full, window)), config, cost or Cost())
 
-    def send(self, prompt, max_tokens=1, router=None):
+    def send(self, prompt, max_tokens=1, router=None, media=()):
         call, router = Call(self.clock.now), router or self.router
 
         def listen(update):
@@ -76,7 +76,14 @@ class World(Cluster):
         router.check_room()
         name = str(next(self._names))
         router.submit(
-            Flight(array("I", prompt), Sampling(max_tokens), name=name, report=call.report, listen=listen)
+            Flight(
+                array("I", prompt),
+                Sampling(max_tokens),
+                media=media,
+                name=name,
+                report=call.report,
+                listen=listen,
+            )
         )
         return call
 

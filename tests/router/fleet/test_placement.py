@@ -1,10 +1,14 @@
 import random
+from dataclasses import replace
 
 import pytest
 
-from tests.router.fleet.simulation import Cost, World
+from tests.router.fleet.simulation import LAYOUT, Cost, World
+from tests.scheduler.device import assert_whole, image_spans
+from tests.scheduler.encoder import media
 from tests.seeded.oracle import random_tokens
 from transom.kv.frames import ArenaSize
+from transom.scheduler.embeddings import Embeddings
 from transom.settings.flags import deal_buckets, parse_bucket
 from transom.wire.messages import Changes
 from transom_cli.plan.policies import FullKVAffinity
@@ -63,6 +67,34 @@ def test_every_router_predicts_every_hit_under_eviction_and_lost_changes(seed):
         reports.append(world.complete(prompts[-1], router=rng.choice(list(world.routers.values()))))
     assert [report.predicted_tokens for report in reports] == [report.cached_tokens for report in reports]
     assert sum(r.cached_tokens > 0 for r in reports) > 50 and any(r.window_lost_tokens for r in reports)
+
+
+@pytest.mark.parametrize("window_layers", [0, 2])
+def test_predicted_hits_and_loans_stop_outside_images(monkeypatch, window_layers):
+    monkeypatch.setattr(Embeddings, "open", lambda *_: None)  # this world has no encoder
+    rng, world = random.Random(0), World(0, 0, embedding_pages=99, longest_image=600)
+    layout = replace(LAYOUT, window_layers=window_layers, whole_images=True)
+    for role in ("prefill", "decode") * 2:
+        world.start(role, full=200, window=30, layout=layout)
+    chats, reports = [([], [])], []
+    for _ in range(80):
+        world.wait(0.1)
+        prompt, images = rng.choice([chat for chat in chats[-8:] if len(chat[0]) < 3000] or chats[:1])
+        if images and rng.random() < 0.5:
+            images = images[: rng.randint(1, len(images))]
+            prompt = prompt[: sum(images[-1].runs[0])]
+        prompt = prompt + random_tokens(rng.randint(1, 400), rng.random())
+        if rng.random() < 0.5:
+            rows = rng.choice([70, 256, 600])
+            images = [*images, media(rng.randrange(256), [(len(prompt), rows)], [rows])]
+            prompt += [0] * (rows + rng.choice([0, 9]))
+        chats.append((prompt, images))
+        reports.append(world.complete(prompt, media=images))
+        assert_whole(image_spans(layout, images), reports[-1].cached_tokens)
+    assert [report.predicted_tokens for report in reports] == [report.cached_tokens for report in reports]
+    assert any(r.borrowed_tokens for r in reports) and any(r.rebuilt_tokens for r in reports) == bool(
+        window_layers
+    )
 
 
 def lose_next_changes(worker, router):
