@@ -17,8 +17,8 @@ from tests.models.towers import small_smolvlm
 from tests.models.towers.seeded import Sound, Video, batch, frames
 from transom.errors import MediaError
 from transom.families import read_spec
-from transom.models.towers.lanczos import resize
 from transom.models.towers.load import load_towers
+from transom.models.towers.resize import FILTERS, resize
 from transom.models.towers.settings import TowerSettings
 from transom.models.towers.smolvlm import spell
 from transom.wire.media import MediaOptions
@@ -57,10 +57,13 @@ def text(plan):
         ((300, 40), (20, 39)),
     ],
 )
-def test_resizing_equals_pillows_bit_for_bit(old, new):
+@pytest.mark.parametrize("resample", FILTERS)
+def test_resizing_equals_pillows_bit_for_bit(old, new, resample):
     [picture] = frames(1, *old)
-    expected = Image.fromarray(picture).resize(new[::-1], Image.Resampling.LANCZOS)
-    assert np.array_equal(resize(torch.from_numpy(picture).permute(2, 0, 1), *new).permute(1, 2, 0), expected)
+    expected = Image.fromarray(picture).resize(new[::-1], resample)
+    assert np.array_equal(
+        resize(torch.from_numpy(picture).permute(2, 0, 1), *new, resample).permute(1, 2, 0), expected
+    )
 
 
 @pytest.mark.parametrize("low_detail", [False, True])

@@ -38,7 +38,15 @@ def _fused(
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)[..., :size]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: bool = False) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Sequence[int],
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
     """Each sequence sees all of itself. Neighbours of one length share a call."""
     if (group := q.shape[1] // k.shape[1]) > 1:  # not every fused kernel takes grouped queries
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
@@ -47,7 +55,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: b
     outputs = []
     for run, *parts in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
         queries, keys, values = (part.unflatten(0, run).transpose(1, 2) for part in parts)
-        output = _fused(queries, keys, values, q.shape[2] ** -0.5, causal=causal)
+        output = _fused(queries, keys, values, scale or q.shape[2] ** -0.5, causal=causal)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return torch.cat(outputs)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,10 @@ class Reader:
             return torch.zeros(()).expand(shape)
         return self._checkpoint.read(name).to(self.device, self.dtype, copy=True)
 
+    def stem(self, stems: Sequence[str], tensor: str) -> str:
+        """Of the prefixes that a part has had, the one under which the files hold `tensor`, or the first."""
+        return next((stem for stem in stems if self._checkpoint.has(f"{stem}.{tensor}")), stems[0])
+
     def linear(self, name: str, outputs: int, *inputs: int, bias: bool = True) -> Layer:
         """Several `inputs` read a convolution, for flattened windows."""
         weight = self.tensor(f"{name}.weight", outputs, *inputs).flatten(1)
@@ -54,8 +58,9 @@ class Reader:
         return lambda x: down(F.silu(gate(x)) * up(x))
 
 
-def survey(build: Callable[[Reader], object]) -> dict[str, Expected]:
-    checkpoint = Checkpoint(None)
+def survey(build: Callable[[Reader], object], checkpoint: Checkpoint | None = None) -> dict[str, Expected]:
+    """Without a checkpoint, the names are those of the published layout."""
+    checkpoint = checkpoint or Checkpoint(None)
     build(Reader(checkpoint, torch.float32, torch.device("meta")))
     return checkpoint.expected
 
@@ -70,7 +75,7 @@ class Loader:
     def load(self, paths: Iterable[Path], build: Callable[[Reader], Built], *, ignore: str) -> Built:
         checkpoint = Checkpoint(paths)
         checkpoint.ignore(ignore)
-        checkpoint.expected = survey(build)
+        survey(build, checkpoint)
         checkpoint.verify()
 
         def digest(name: str) -> bytes:

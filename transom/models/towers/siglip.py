@@ -1,4 +1,4 @@
-"""SmolVLM's SigLIP tower, and the connector that folds squares of its patches into rows."""
+"""The SigLIP vision tower, which SmolVLM and Gemma 3 share."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,12 +13,12 @@ from transom.models.towers.reader import Layer, Reader
 
 # Published configs leave out whatever equals transformers' default.
 _DEFAULTS: dict[str, Any] = {
-    "hidden_size": 1152,
+    "hidden_size": 768,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
-    "num_attention_heads": 16,
+    "num_attention_heads": 12,
     "image_size": 224,
-    "patch_size": 32,
+    "patch_size": 16,
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }
@@ -33,15 +33,16 @@ class _Block(NamedTuple):
 
 
 class Siglip:
-    def __init__(self, config: Mapping[str, Any], fold: int, hidden: int, read: Reader) -> None:
-        config, stem = {**_DEFAULTS, **config}, "model.vision_model"
+    def __init__(self, config: Mapping[str, Any], stem: str, read: Reader) -> None:
+        config = {**_DEFAULTS, **config}
         if (activation := config["hidden_act"]) != _DEFAULTS["hidden_act"]:
             raise SetupError(f"config.json: vision_config's hidden_act {activation!r} is not supported")
         size, eps, patch = config["hidden_size"], config["layer_norm_eps"], config["patch_size"]
         self.tile: int = config["image_size"]
-        self._side: int = self.tile // patch
-        self._heads, self._fold = config["num_attention_heads"], fold
-        self.rows = (self._side // fold) ** 2  # of a tile
+        self.side: int = self.tile // patch  # in patches
+        self.size: int = size
+        self.eps: float = eps
+        self._heads: int = config["num_attention_heads"]
 
         def block(name: str) -> _Block:
             return _Block(
@@ -56,24 +57,20 @@ class Siglip:
 
         self._patch: int = patch
         self._embed = read.linear(f"{stem}.embeddings.patch_embedding", size, 3, patch, patch)
-        self._positions = read.tensor(f"{stem}.embeddings.position_embedding.weight", self._side**2, size)
+        self._positions = read.tensor(f"{stem}.embeddings.position_embedding.weight", self.side**2, size)
         self._blocks = [
             block(f"{stem}.encoder.layers.{layer}") for layer in range(config["num_hidden_layers"])
         ]
         self._norm = read.layer_norm(f"{stem}.post_layernorm", size, eps)
-        self._project = read.linear(
-            "model.connector.modality_projection.proj", hidden, size * fold**2, bias=False
-        )
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """Normalised [tiles, 3, height, width] to the rows of each in turn."""
+        """Normalised [tiles, 3, height, width] to [patches, size], tile by tile and line by line."""
         patches = tiles.unfold(2, self._patch, self._patch).unfold(3, self._patch, self._patch)
-        x = self._embed(patches.permute(0, 2, 3, 1, 4, 5).reshape(len(tiles), self._side**2, -1))
-        x, lengths = (x + self._positions).flatten(0, 1), [self._side**2] * len(tiles)
+        x = self._embed(patches.permute(0, 2, 3, 1, 4, 5).reshape(len(tiles), self.side**2, -1))
+        x, lengths = (x + self._positions).flatten(0, 1), [self.side**2] * len(tiles)
         for block in self._blocks:
             normed = block.attention_norm(x)
             q, k, v = (linear(normed).unflatten(1, (self._heads, -1)) for linear in block.qkv)
             x = x + block.out(attend(q, k, v, lengths))
             x = x + block.mlp(block.mlp_norm(x))
-        squares = self._norm(x).view(-1, self._fold, self._side // self._fold, self._fold * x.shape[1])
-        return self._project(squares.transpose(1, 2).reshape(len(tiles) * self.rows, -1))
+        return self._norm(x)

@@ -22,7 +22,7 @@ from transom.models.towers.inputs import (
     to_device,
     whole,
 )
-from transom.models.towers.lanczos import LONGEST_SIDE, resize
+from transom.models.towers.pixels import PixelValues
 from transom.models.towers.plan import (
     MOST_UNIT_ROWS,
     Batch,
@@ -34,12 +34,14 @@ from transom.models.towers.plan import (
     VideoFacts,
 )
 from transom.models.towers.reader import Loader, Reader
+from transom.models.towers.resize import LANCZOS, check_sides, resize
 from transom.models.towers.settings import TowerSettings
 from transom.models.towers.siglip import Siglip
 from transom.wire.media import MediaOptions
 
 _FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"
-_LANCZOS = 1
+# Published configs leave out whatever equals transformers' default.
+_VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 _SKIPPED_SECONDS = 1  # at each end of a long video
 _SMALL_NUMBERS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -54,8 +56,26 @@ class TileUnit(Unit):
     is_split: bool = False  # into tiles at the last size, ahead of the tile that shows it whole
 
 
-def networks(spec: ModelSpec, settings: TowerSettings, read: Reader) -> Siglip:
-    return Siglip(spec.config["vision_config"], spec.config.get("scale_factor", 2), spec.hidden_size, read)
+class _Tower:
+    """SigLIP, and the connector that folds squares of its patches into rows."""
+
+    def __init__(self, spec: ModelSpec, read: Reader) -> None:
+        self._siglip = Siglip(_VISION_DEFAULTS | spec.config["vision_config"], "model.vision_model", read)
+        self._fold: int = spec.config.get("scale_factor", 2)
+        self.tile, self.rows = self._siglip.tile, (self._siglip.side // self._fold) ** 2  # of a tile
+        folded = self._siglip.size * self._fold**2
+        self._project = read.linear(
+            "model.connector.modality_projection.proj", spec.hidden_size, folded, bias=False
+        )
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        fold, siglip = self._fold, self._siglip
+        squares = siglip(tiles).view(-1, fold, siglip.side // fold, fold * siglip.size)
+        return self._project(squares.transpose(1, 2).reshape(len(tiles) * self.rows, -1))
+
+
+def networks(spec: ModelSpec, settings: TowerSettings, read: Reader) -> _Tower:
+    return _Tower(spec, read)
 
 
 def load(folder: Path, spec: ModelSpec, settings: TowerSettings, loader: Loader) -> Towers:
@@ -72,7 +92,7 @@ class SmolVlmTowers:
         )
         self._tile, self._rows = self._tower.tile, self._tower.rows
         if (
-            config.get("resample", _LANCZOS) != _LANCZOS
+            config.get("resample", LANCZOS) != LANCZOS
             or config["max_image_size"]["longest_edge"] != self._tile
         ):
             raise SetupError(
@@ -83,16 +103,13 @@ class SmolVlmTowers:
         sampling = {"fps": 1, "max_frames": 64} | config.get("video_sampling", {})
         self._fps, self._most_frames = sampling["fps"], sampling["max_frames"]
         self._token: int = spec.config["image_token_id"]
-        # Every byte's value in each channel, rounded at the same steps as in transformers.
-        scaled = (np.arange(256) * config.get("rescale_factor", 1 / 255)).astype(np.float32)
-        mean, deviation = (np.array(config[key], np.float32)[:, None] for key in ("image_mean", "image_std"))
-        self._values = torch.from_numpy((scaled - mean) / deviation).to(loader.device, loader.dtype)
+        self.normalise, self._device = PixelValues(config, loader.dtype, loader.device), loader.device
         self._most_tiles = 4 if loader.device.type == "cpu" else 64  # in a forward pass
         self.kinds, self.batch_rows = spec.media_kinds, self._most_tiles * self._rows
         self.identity = loader.identity(spec.config["vision_config"], config)
 
     def plan_image(self, height: int, width: int, options: MediaOptions) -> Plan:
-        _check_sides(height, width)
+        check_sides(height, width)
         sizes, tiles = [_scaled(height, width, self._longest)], 0
         layout: list[str | int | Slice] = []
         if self._splits and not options.low_detail:
@@ -110,7 +127,7 @@ class SmolVlmTowers:
         return Plan(_joined(layout), [TileUnit(rows, sizes=tuple(sizes), is_split=tiles > 0)], "<image>")
 
     def plan_video(self, video: VideoFacts, sound: SoundFacts | None, options: MediaOptions) -> Plan:
-        _check_sides(video.height, video.width)
+        check_sides(video.height, video.width)
         frames = self._sample(video, options.fps or self._fps)
         runs = frame_runs(video, frames, 1, self._rows)
         length = timedelta(seconds=whole(video.duration))
@@ -129,7 +146,7 @@ class SmolVlmTowers:
 
     @torch.inference_mode()
     def embed(self, batch: Batch) -> list[Tensor]:
-        tiles = torch.cat([self.tiles(unit, to_device(data, self._values.device)) for unit, data in batch])
+        tiles = torch.cat([self.tiles(unit, to_device(data, self._device)) for unit, data in batch])
         rows = torch.cat([self._tower(self.normalise(some)) for some in tiles.split(self._most_tiles)])
         return list(rows.split([unit.rows for unit, _ in batch]))
 
@@ -149,17 +166,12 @@ class SmolVlmTowers:
         assert isinstance(unit, TileUnit)
         pixels, tile = frames.permute(0, 3, 1, 2), self._tile
         for size in unit.sizes:
-            pixels = resize(pixels, *size)
-        overview = resize(pixels, tile, tile)
+            pixels = resize(pixels, *size, LANCZOS)
+        overview = resize(pixels, tile, tile, LANCZOS)
         if not unit.is_split:
             return overview
         parts = pixels[0].unfold(1, tile, tile).unfold(2, tile, tile).permute(1, 2, 0, 3, 4)
         return torch.cat([parts.flatten(0, 1), overview])
-
-    def normalise(self, tiles: Tensor) -> Tensor:
-        return torch.stack(
-            [values[tiles[:, channel].int()] for channel, values in enumerate(self._values)], 1
-        )
 
     def _slice(self, unit: int, tile: int) -> Slice:
         return Slice(self._token, unit, tile * self._rows, (tile + 1) * self._rows)
@@ -183,11 +195,6 @@ def spell(number: int) -> str:
     if number < 1000:
         return f"{spell(number // 100)} hundred" + (f" and {spell(number % 100)}" if number % 100 else "")
     return str(number)
-
-
-def _check_sides(height: int, width: int) -> None:
-    if max(height, width) > LONGEST_SIDE:
-        raise MediaError(f"at {width} x {height} pixels, a side is over the limit of {LONGEST_SIDE:,}")
 
 
 def _scaled(height: int, width: int, longest: int) -> tuple[int, int]:

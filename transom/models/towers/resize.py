@@ -1,33 +1,55 @@
-"""Pillow's Lanczos resize of 8-bit pictures, bit for bit, on any device."""
+"""Pillow's resize of 8-bit pictures, bit for bit, on any device."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-_LOBES = 3
+from transom.errors import MediaError
+
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers, which processors' configs use
 _ONE = 1 << 22  # Pillow's fixed point. Sums of such weights times bytes are exact in float64.
-LONGEST_SIDE = 65_535  # as in JPEG. The weights take some 300 bytes for each pixel of a side.
+_LONGEST_SIDE = 65_535  # as in JPEG. The weights take some 300 bytes for each pixel of a side.
 _BLOCK = 32  # outputs per product
 
 
-def resize(pixels: Tensor, height: int, width: int) -> Tensor:
+def _cubic(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    x = np.abs(x)
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+
+
+# How far each filter reaches, and its weight at a distance within that.
+FILTERS: dict[int, tuple[int, Callable[[NDArray[np.float64]], NDArray[np.float64]]]] = {
+    LANCZOS: (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
+    BILINEAR: (1, lambda x: 1 - np.abs(x)),
+    BICUBIC: (2, _cubic),
+}
+
+
+def check_sides(height: int, width: int) -> None:
+    if max(height, width) > _LONGEST_SIDE:
+        raise MediaError(f"at {width} x {height} pixels, a side is over the limit of {_LONGEST_SIDE:,}")
+
+
+def resize(pixels: Tensor, height: int, width: int, resample: int) -> Tensor:
     """uint8 [..., height, width]. Each pass rounds to bytes, so their order shows."""
     old_height, old_width = pixels.shape[-2:]
     if old_height - height > max(2 * (old_width - width), 0):  # as Pillow 13 decides
-        return _pass(_pass(pixels, -2, height), -1, width)
-    return _pass(_pass(pixels, -1, width), -2, height)
+        return _pass(_pass(pixels, -2, height, resample), -1, width, resample)
+    return _pass(_pass(pixels, -1, width, resample), -2, height, resample)
 
 
-def _pass(pixels: Tensor, axis: int, size: int) -> Tensor:
+def _pass(pixels: Tensor, axis: int, size: int, resample: int) -> Tensor:
     if pixels.shape[axis] == size:
         return pixels
     shape = list(pixels.shape)
     shape[axis] = size
     result = pixels.new_empty(shape)
-    starts, sizes, joined = _blocks(pixels.shape[axis], size)
+    starts, sizes, joined = _blocks(pixels.shape[axis], size, resample)
     bands = joined.to(pixels.device).split(sizes)
     for start, band, target in zip(starts, bands, result.split(_BLOCK, axis), strict=True):
         weights = band.view(target.shape[axis], -1)
@@ -39,17 +61,17 @@ def _pass(pixels: Tensor, axis: int, size: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _blocks(old: int, new: int) -> tuple[list[int], list[int], Tensor]:
+def _blocks(old: int, new: int, resample: int) -> tuple[list[int], list[int], Tensor]:
     """Each block of outputs' first input and number of weights, and all the weights: the matrix's band."""
-    scale = old / new
+    (reach, weigh), scale = FILTERS[resample], old / new
     stretch = max(scale, 1.0)
-    support = _LOBES * stretch
+    support = reach * stretch
     centres = (np.arange(new)[:, None] + 0.5) * scale
     starts = np.maximum((centres - support + 0.5).astype(np.int64), 0)
     stops = np.minimum((centres + support + 0.5).astype(np.int64), old)
     inputs = starts + np.arange(2 * math.ceil(support) + 1)
     x = (inputs - centres + 0.5) * (1 / stretch)
-    taps = np.sinc(x) * np.sinc(x / _LOBES) * ((inputs < stops) & (x >= -_LOBES) & (x < _LOBES))
+    taps = weigh(x) * ((inputs < stops) & (x >= -reach) & (x < reach))
     taps /= taps.cumsum(axis=1)[:, -1:]  # summed in Pillow's order
     taps = np.trunc(taps * _ONE + np.copysign(0.5, taps)) / _ONE
     firsts, bands = [], []
