@@ -59,7 +59,7 @@ def fetch_towers(model: str, revision: str | None = None) -> Path:
     folder = _download_config(model, revision).parent
     spec = read_supported_spec(folder / "config.json")
     if spec.media_kinds:
-        _refuse_pickle(model, listed := _list_files(model, folder, _TOWER_FILES))
+        _refuse_pickle(model, listed := _list_files(model, folder, (WEIGHT_INDEX, SINGLE_WEIGHT_FILE)))
         _download(model, folder, _matching(folder, listed, [WEIGHT_INDEX, *_TOWER_FILES]))
         _download(model, folder, tower_files(folder, spec))
     return folder

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from transom.checkpoint.spec import Config, ModelSpec, read_json
+from transom.checkpoint.towers import without_absent_towers
 from transom.errors import SetupError
 from transom.families.usual import usual_spec
 from transom.quantisations import check_quantisation, declared_quantisations
@@ -41,7 +42,7 @@ def load_family(name: str) -> Family:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    return parse_spec(read_json(folder / "config.json"))
+    return without_absent_towers(folder, parse_spec(read_json(folder / "config.json")))
 
 
 def parse_spec(config: Config) -> ModelSpec:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
+from transom.families.gemma_images import gemma3_media
 from transom.families.usual import (
     attention_shape,
     usual_spec,
@@ -37,7 +38,7 @@ def describe(config: Config) -> ModelSpec:
     sees = bool(config.get("vision_config"))
     shape = replace(attention_shape(config), sees_whole_images=sees)
     spec = usual_spec(config, full=shape, windowed=shape, tied=True)
-    return replace(spec, tower_tensors=_TOWERS)
+    return replace(spec, media_kinds=gemma3_media(config), tower_tensors=_TOWERS)
 
 
 def build(spec: ModelSpec, parts: Parts) -> Decoder:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import AttentionShape, Config, KVSlot, ModelSpec, WeightCounts
 from transom.errors import SetupError
+from transom.families.gemma_images import gemma4_media
 from transom.families.usual import (
     attention_shape,
     layer_kinds,
@@ -62,7 +63,7 @@ def describe(config: Config) -> ModelSpec:
         sharing_layers=sharing,
         tied=True,
     )
-    return replace(spec, counts=_counts(spec), tower_tensors=_TOWERS)
+    return replace(spec, counts=_counts(spec), media_kinds=gemma4_media(config), tower_tensors=_TOWERS)
 
 
 def _shape(config: Config, kinds: list[bool], *, windowed: bool) -> AttentionShape:

@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from tests.engine.fake_gpu.fake_cuda import CONTEXT_BYTES, GIB, GPU, FakeCuda, WrongDevice
 from tests.models.towers import small_towers
 from tests.models.towers.seeded import Sound, Video
+from tests.seeded import seeing_gemma
 from transom.errors import MediaError, SetupError
 from transom.families import read_spec
 from transom.hub import fetch_model
+from transom.models.checkpoint import Checkpoint
 from transom.models.towers import attention
 from transom.models.towers.load import load_towers
 from transom.models.towers.mel import Mel
@@ -36,6 +38,19 @@ REAL_TOKENIZER = small_towers.TOKENIZER | {
     "encoder_ffn_dim": 4096,
     "encoder_layers": 24,
     "codebook_size": [1024, 1024, 256, *[128] * 17],
+}
+_GEMMA_TOWER = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+}
+# The vision config and the hidden size of Gemma 3's 27B, and of Gemma 4's 31B, E4B and 12B.
+REAL_GEMMAS = {
+    "gemma3": (_GEMMA_TOWER | {"image_size": 896, "patch_size": 14}, 5376),
+    "gemma4": (_GEMMA_TOWER | {"num_key_value_heads": 16, "head_dim": 72, "standardize": True}, 5376),
+    "gemma4-e": ({"use_clipped_linears": True}, 2560),
+    "gemma4-unified": ({"patch_size": 16}, 3840),
 }
 
 
@@ -105,7 +120,9 @@ def folders(tmp_path_factory):
 
 
 def unread():
-    return patch.object(Loader, "load", lambda it, _, build, ignore: build(Unread(None, it.dtype, it.device)))
+    return patch.object(
+        Loader, "load", lambda it, _, build, ignore: build(Unread(Checkpoint(None), it.dtype, it.device))
+    )
 
 
 def load_shapes(folder):
@@ -199,6 +216,39 @@ def test_no_admitted_batch_needs_more_than_the_worst(folders, cuda, libraries, m
         with cuda.counting() as counts:
             towers.embed(batch)
         assert 0 < counts["bytes"] <= worst["bytes"]
+    counted = [size / GIB for size in (cuda.live, worst["bytes"], cuda.reserved)]
+    assert counted == pytest.approx([weights, peak, held], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "budget", "weights", "peak", "held"),
+    [
+        ("gemma3", 256, 0.8, 1.1, 2.4),
+        ("gemma4", 280, 1.1, 0.7, 2.1),
+        ("gemma4-e", 1120, 0.3, 0.6, 1.3),
+        ("gemma4-unified", 280, 0.1, 0.2, 0.4),
+    ],
+)
+def test_no_batch_of_gemmas_needs_more_than_the_worst(
+    tmp_path, cuda, libraries, kind, budget, weights, peak, held
+):
+    """The figures are those of docs/reference/media.md, in GiB."""
+    config = seeing_gemma.config(kind).to_dict() | {"mm_tokens_per_image": budget}
+    config["vision_config"], config["text_config"]["hidden_size"] = REAL_GEMMAS[kind]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"max_soft_tokens": budget}))
+    towers = load_shapes(tmp_path)
+    reserve_peak(towers, GPU, *LIMITS)
+    with cuda.counting() as worst:
+        towers.embed(towers.worst_batch(*LIMITS))
+    for size in [(16_000, 8000), (65_535, 1953), (1953, 65_535)]:
+        batch = filled(towers, picture(towers, 480, 640), picture(towers, *size))
+        with cuda.counting() as counts:
+            assert [(len(rows), rows.device) for rows in towers.embed(batch)] == [
+                (u.rows, GPU) for u, _ in batch
+            ]
+        assert 0 < counts["bytes"] <= worst["bytes"]
+    assert not libraries.builds
     counted = [size / GIB for size in (cuda.live, worst["bytes"], cuda.reserved)]
     assert counted == pytest.approx([weights, peak, held], abs=0.05)
 
