@@ -15,7 +15,7 @@ from tests.kernels.test_triton_compile import (
     run_audit,
     run_audits,
 )
-from transom.kernels.triton.audit import LAYERS, POINTWISE, PRODUCTS, RANK_LAYERS
+from transom.kernels.triton.shapes import LAYERS, POINTWISE, PRODUCTS, RANK_LAYERS
 from transom.kernels.triton.tables import Tiling, load_tables
 
 DTYPES = ["bfloat16", "float32"]

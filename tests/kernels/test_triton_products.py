@@ -130,17 +130,34 @@ def test_tiles_cover_more_tokens_than_one_band(device):
 
 
 @both_dtypes
-@pytest.mark.parametrize(("tokens", "count", "choices", "hidden"), [(3, 390, 8, 72), (18, 5, 5, 600)])
-def test_routing_matches_and_ignores_padding(device, dtype, tokens, count, choices, hidden):
+@pytest.mark.parametrize(
+    ("tokens", "count", "choices", "hidden", "scoring"),
+    [
+        (3, 390, 8, 72, "sigmoid"),
+        (18, 5, 5, 600, "sigmoid"),
+        (3, 32, 4, 72, "softmax"),
+        (4, 11, 8, 40, "softmax"),
+    ],
+)
+def test_routing_matches_and_ignores_padding(device, dtype, tokens, count, choices, hidden, scoring):
     make = Operands(dtype, device)
-    routing, x = make.routing(count, hidden, choices), make.activations(tokens, hidden)
+    routing, x = make.routing(count, hidden, choices, scoring), make.activations(tokens, hidden)
     assert_routes_alike(TritonKernels(), replace(routing, normalise=False), x[:2], None)
     live = torch.arange(tokens, device=device) % 3 != 1
     assert_routes_alike(TritonKernels(), routing, x.where(live[:, None], torch.nan), live)
 
 
-def test_a_live_token_of_nans_chooses_experts_that_exist(device):
-    routing = Operands(F32, device).routing(5, 16, 3)
+@pytest.mark.parametrize("offset", [-300, 300])
+def test_a_softmax_router_takes_logits_far_from_zero(device, offset):
+    make = Operands(F32, device)
+    routing = make.routing(5, 16, 2, "softmax")
+    routing.logit_bias.add_(offset)
+    assert_routes_alike(TritonKernels(), routing, make.activations(2, 16), None)
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_a_live_token_of_nans_chooses_experts_that_exist(device, scoring):
+    routing = Operands(F32, device).routing(5, 16, 3, scoring)
     chosen, _ = TritonKernels().router(routing)(torch.full((1, 16), torch.nan, device=device), None)
     assert len(set(chosen[0].tolist()) & set(range(5))) == 3
 

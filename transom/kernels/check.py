@@ -1,7 +1,7 @@
 """Judges a back end against the reference, on scattered pages that hold NaN wherever nothing may be read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transom.checkpoint.spec import AttentionShape
-from transom.kernels.operands import FP8
+from transom.kernels.operands import FP8, HeadNorms
 from transom.kernels.paged import MAX_DECODE_TOKENS, LayerKV, PagedBatch, allocate_pool
 from transom.kernels.reference import Kernels
 
@@ -22,6 +22,7 @@ class Span(NamedTuple):
     queries: int
     length: int
     first_position: int = 0
+    images: tuple[range, ...] = ()  # runs of its queries that see each other
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Case:
     qkv: Tensor
     rotation: Tensor | None
     sinks: Tensor | None
+    norms: HeadNorms | None = None
 
 
 def make_case(
@@ -76,7 +78,7 @@ def make_case(
         write_slots.append(slots[start - first :])
 
     counts = [span.queries for span in spans]
-    decoding = list(takewhile(lambda count: count <= MAX_DECODE_TOKENS, counts))
+    decoding = [span.queries for span in takewhile(_decodes, spans)]
     batch = PagedBatch(
         query_starts=integers([0, *accumulate(counts)]),
         lengths=integers([span.length for span in spans]),
@@ -86,6 +88,7 @@ def make_case(
         write_slots=torch.cat(write_slots),
         decode_requests=len(decoding),
         decode_query_len=max([1, *decoding]),
+        lookahead=integers(_lookahead(spans)) if any(span.images for span in spans) else None,
     )
     width = (shape.query_heads + shape.kv_heads) * shape.key_dim + shape.kv_heads * shape.value_dim
     angles = normal(sum(counts), rotary_dim // 2)
@@ -100,14 +103,49 @@ def make_case(
     )
 
 
+def _decodes(span: Span) -> bool:
+    return span.queries <= MAX_DECODE_TOKENS and not span.images
+
+
+def _lookahead(spans: Sequence[Span]) -> list[int]:
+    return [
+        next((image[-1] - query for image in span.images if query in image), 0)
+        for span in spans
+        for query in range(span.queries)
+    ]
+
+
+def with_norms(case: Case, *, of_values: bool) -> Case:
+    """Heads differ in size, and epsilon is large, so that a mistake in either shows."""
+    noise = torch.randn(2, case.shape.key_dim, generator=torch.Generator().manual_seed(0))
+    queries, keys = ((1 + row / 4).to(case.qkv.device) for row in noise)
+    sizes = torch.linspace(0.5, 2, case.qkv.shape[1], device=case.qkv.device)
+    return replace(
+        case, qkv=(case.qkv * sizes).to(case.qkv.dtype), norms=HeadNorms(queries, keys, 0.1, of_values)
+    )
+
+
+def assert_queries_alone_match(kernels: Kernels, case: Case) -> None:
+    """As in a layer that reads another's KV."""
+    queries = case.qkv[:, : case.shape.query_heads * case.shape.key_dim].contiguous()
+    arguments = (case.rotation, LayerKV(case.kv.keys[:, :0], case.kv.values[:, :0]), case.batch, case.norms)
+    before, tolerance = case.pool.view(torch.uint8).clone(), TOLERANCES[queries.dtype]
+    actual, expected = (
+        {"queries alone": each.rope_and_write(queries.clone(), *arguments)} for each in (kernels, Kernels())
+    )
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+    assert torch.equal(case.pool.view(torch.uint8), before), "queries alone: the pool was written"
+
+
 def assert_matches_reference(kernels: Kernels, case: Case) -> None:
     """Compare the rotated queries, every value in the pool and the attention output."""
     reference, tolerance = Kernels(), TOLERANCES[case.qkv.dtype]
     before = case.pool.clone()
-    expected_queries = reference.rope_and_write(case.qkv.clone(), case.rotation, case.kv, case.batch)
+    writing = (case.rotation, case.kv, case.batch, case.norms)
+    expected_queries = reference.rope_and_write(case.qkv.clone(), *writing)
     expected_pool = case.pool.clone()
     case.pool.copy_(before)
-    queries = kernels.rope_and_write(case.qkv.clone(), case.rotation, case.kv, case.batch)
+    queries = kernels.rope_and_write(case.qkv.clone(), *writing)
     # Both attend to the same pool, since a key that rounds the other way in FP8 moves the output visibly.
     arguments = (case.kv, case.batch, case.shape.key_dim**-0.5, case.shape.window, case.sinks)
     actual = {"queries": queries, "output": kernels.attention(queries, *arguments)}

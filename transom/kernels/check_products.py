@@ -1,13 +1,25 @@
 """Judges a back end's products, router, experts, norm, gates and sampler against the reference."""
 
+import math
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from transom.kernels.check import TOLERANCES
 from transom.kernels.check_sampler import check_sampler
-from transom.kernels.operands import FP8, FP8_MAX, SCALE_BLOCK, Fp8Weight, Routing, Weight
+from transom.kernels.operands import (
+    FP8,
+    FP8_MAX,
+    NIBBLE_GROUP,
+    SCALE_BLOCK,
+    ExpertForm,
+    Fp8Weight,
+    NibbleWeight,
+    Routing,
+    Weight,
+)
 from transom.kernels.reference import Kernels
 
 # Rounding activations to FP8 moves a product by about 3% of its size. An expert has three products.
@@ -37,10 +49,41 @@ class Operands:
         exponents = self.normal(*experts, -(-outputs // scale_rows), -(-inputs // SCALE_BLOCK))
         return Fp8Weight(values, exponents.tanh().exp2() * inputs**-0.5 / 64, scale_rows)
 
-    def routing(self, experts: int, hidden: int, choices: int) -> Routing:
+    def nibbles(self, *size: int, coding: Literal["fp4", "int4"]) -> NibbleWeight:
+        *rows, inputs = size
+        codes = (self.normal(*rows, inputs // 2) * 4096).int().to(torch.uint8)
+        exponents = 1.5 * self.normal(*rows, inputs // NIBBLE_GROUP).tanh() - math.log2(25 * inputs) / 2
+        scales = (127 + exponents).round().to(torch.uint8) if coding == "fp4" else exponents.exp2().bfloat16()
+        return NibbleWeight(codes, scales, coding)
+
+    def coded(self, coding: str, *size: int, scale_rows: int = SCALE_BLOCK) -> Weight:
+        if coding in ("fp4", "int4"):
+            return self.nibbles(*size, coding="fp4" if coding == "fp4" else "int4")
+        return self.weight(*size, scale_rows={"plain": None, "fp8": scale_rows}[coding])
+
+    def form(
+        self, gate: Literal["silu", "gelu", "capped"], experts: int, hidden: int, width: int
+    ) -> ExpertForm:
+        """With both biases, and a limit that many values reach."""
+        return ExpertForm(
+            gate, 1.0, 1.702, self.normal(experts, 2 * width) / 2, self.normal(experts, hidden) / 2
+        )
+
+    def routing(
+        self, experts: int, hidden: int, choices: int, scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+    ) -> Routing:
+        """A softmax router also gets a bias and a scale for each expert."""
         tally = torch.zeros(experts, dtype=torch.int64, device=self.device)
         weight = self.normal(experts, hidden) * hidden**-0.5
-        return Routing(weight, 0.1 * self.normal(experts), choices, True, 1.5, tally)
+        routing = Routing(weight, 0.1 * self.normal(experts), choices, True, 1.5, tally, scoring)
+        if scoring == "sigmoid":
+            return routing
+        return replace(
+            routing,
+            choice_bias=routing.choice_bias / experts,
+            logit_bias=self.normal(experts),
+            expert_scales=0.5 + self.normal(experts).sigmoid(),
+        )
 
     def choices(self, tokens: int, experts: int, choices: int) -> tuple[Tensor, Tensor]:
         shares, chosen = self.normal(tokens, experts).sigmoid().topk(choices)
@@ -67,10 +110,15 @@ def assert_routes_alike(kernels: Kernels, routing: Routing, x: Tensor, live: Ten
     real = expected[:, 0] >= 0
     chosen, expected = chosen[real].long(), expected[real].long()
     assert chosen.sort().values.diff().all(), "router: an expert is chosen twice"
-    affinity = (x[real].double() @ routing.weight.double().T).sigmoid()
+    logits = x[real].double() @ routing.weight.double().T
+    if routing.logit_bias is not None:
+        logits += routing.logit_bias
+    affinity = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(dim=-1)
     scores, picked = affinity + routing.choice_bias, affinity.gather(1, chosen)
     if routing.normalise:
         picked /= picked.sum(dim=-1, keepdim=True)
+    if routing.expert_scales is not None:
+        picked *= routing.expert_scales[chosen]
     torch.testing.assert_close(
         {"scores": scores.gather(1, chosen), "shares": shares[real].double()},
         {"scores": scores.gather(1, expected), "shares": picked * routing.scale},

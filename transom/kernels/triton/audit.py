@@ -22,77 +22,50 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from transom.checkpoint.spec import AttentionShape
-from transom.kernels.check import Span, make_case
-from transom.kernels.operands import FP8, Fp8Weight, Routing, Weight
-from transom.kernels.paged import MAX_DECODE_TOKENS
+from transom.kernels.check import Span, make_case, with_norms
+from transom.kernels.operands import (
+    FP8,
+    NIBBLE_GROUP,
+    SCALE_BLOCK,
+    ExpertForm,
+    Fp8Weight,
+    NibbleWeight,
+    Routing,
+    Weight,
+)
+from transom.kernels.paged import MAX_DECODE_TOKENS, LayerKV
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.backend import TritonKernels
 from transom.kernels.triton.geometry import Geometry
 from transom.kernels.triton.product import Product
+from transom.kernels.triton.shapes import (
+    FAMILY_LAYERS,
+    LAYERS,
+    LINEARS,
+    MIXTURES,
+    POINTWISE,
+    PRODUCTS,
+    RANK_LAYERS,
+    LayerKind,
+    Mixture,
+    ProductShapes,
+)
 from transom.kernels.triton.tuning import MERGE, WARM_UP_TOKENS, Card
 
-
-class LayerKind(NamedTuple):
-    shape: AttentionShape
-    rotary_dim: int
-    sinks: bool = False
-
-
-# A pool's number of layers changes only its strides, which are not compiled in.
-LAYERS = {
-    "mimo-full": LayerKind(AttentionShape(2, 64, 4, 192, 128), 64),
-    "mimo-window": LayerKind(AttentionShape(2, 64, 8, 192, 128, 129), 64, sinks=True),
-    "pro-full": LayerKind(AttentionShape(2, 128, 8, 192, 128), 64),
-    "pro-window": LayerKind(AttentionShape(2, 128, 8, 192, 128, 129), 64, sinks=True),
-    "smollm2": LayerKind(AttentionShape(2, 9, 3, 64, 64), 64),
-    "llama-64-by-4": LayerKind(AttentionShape(2, 32, 8, 64, 64), 64),
-    "llama-128-by-1": LayerKind(AttentionShape(2, 32, 32, 128, 128), 128),
-    "llama-128-by-4": LayerKind(AttentionShape(2, 32, 8, 128, 128), 128),
-    "llama-128-by-8": LayerKind(AttentionShape(2, 64, 8, 128, 128), 128),
-    "gemma-full": LayerKind(AttentionShape(2, 8, 4, 256, 256), 256),
-    "gemma-window": LayerKind(AttentionShape(2, 4, 1, 256, 256, 512), 256),
-    "gemma-1024": LayerKind(AttentionShape(2, 8, 4, 256, 256, 1024), 256),
-    "neo-full": LayerKind(AttentionShape(2, 12, 12, 64, 64), 0),
-    "neo-window": LayerKind(AttentionShape(2, 12, 12, 64, 64, 256), 0),
-}
-# One rank's share, as deployed. Pro's full layers at tp 8 are V2.5's at tp 4.
-RANK_LAYERS = {
-    "mimo-tp4-full": LayerKind(AttentionShape(2, 16, 1, 192, 128), 64),
-    "mimo-tp4-window": LayerKind(AttentionShape(2, 16, 2, 192, 128, 129), 64, sinks=True),
-    "mimo-tp8-full": LayerKind(AttentionShape(2, 8, 1, 192, 128), 64),
-    "mimo-tp8-window": LayerKind(AttentionShape(2, 8, 1, 192, 128, 129), 64, sinks=True),
-    "pro-tp8-window": LayerKind(AttentionShape(2, 16, 1, 192, 128, 129), 64, sinks=True),
-}
-
-
-class ProductShapes(NamedTuple):
-    """One rank's share of a model. Experts are spread over the ranks whole."""
-
-    hidden: int
-    qkv_rows: int
-    dense_width: int
-    experts: int
-    expert_width: int
-
-
-PRODUCTS = {
-    "mimo-tp1": ProductShapes(4096, 14848, 16384, 256, 2048),
-    "mimo-tp4": ProductShapes(4096, 3712, 4096, 256, 2048),
-    "mimo-tp8": ProductShapes(4096, 1856, 2048, 256, 2048),
-    "pro-tp1": ProductShapes(6144, 27136, 16384, 384, 2048),
-    "pro-tp8": ProductShapes(6144, 3392, 2048, 384, 2048),
-}
-# Gemma's hidden size and MLP width. Its products are cuBLAS's, which leaves the norms and the gate.
-POINTWISE = {"gemma-1b": (1152, 6912), "gemma-4b": (2560, 10240), "gemma-27b": (5376, 21504)}
 LATER_TOKENS = (2, 16, 64, 129, 256, 500, 1024, 1025, 2048, 4096, 8193)
 # The activations, and what weights or KV are stored in.
-DTYPES = {
+DTYPES: dict[str, tuple[torch.dtype, torch.dtype]] = {
     "bfloat16": (torch.bfloat16, torch.bfloat16),
     "float32": (torch.float32, torch.float32),
     "fp8": (torch.bfloat16, FP8),
     "fp8-float32": (torch.float32, FP8),
+    "fp4": (torch.bfloat16, torch.uint8),
+    "int4": (torch.bfloat16, torch.uint8),
+    "fp4-float32": (torch.float32, torch.uint8),
+    "int4-float32": (torch.float32, torch.uint8),
 }
+# Meta tensors take no memory, and reading one on the host raises.
+empty = partial(torch.empty, device="meta")
 
 
 class Report(NamedTuple):
@@ -131,29 +104,41 @@ class CompilingKernels(TritonKernels):
 
 
 def run_attention(kernels: Kernels, layer: LayerKind, dtype: str, page_size: int) -> None:
-    shape, rotary_dim, sinks = layer
+    shape, rotary_dim, sinks, normed = layer
     (element, stored), cpu = DTYPES[dtype], torch.device("cpu")
     steps = [[Span(queries, 8)] * queries for queries in range(1, MAX_DECODE_TOKENS + 1)]
     steps += [[Span(5, 5)], [Span(1, 1)] * 16 + [Span(16, 16), Span(224, 224)]]
+    steps.append([Span(9, 9, images=(range(2, 8),))])
     for spans in steps:
         case = make_case(
             shape, spans, page_size, element, cpu, rotary_dim=rotary_dim, sinks=sinks, kv_dtype=stored
         )
-        queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch)
+        case = with_norms(case, of_values=normed == "values") if normed else case
+        queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch, case.norms)
         kernels.attention(queries, case.kv, case.batch, 1.0, shape.window, case.sinks)
+    if normed == "values":  # Gemma 4, some of whose layers read another's KV
+        no_heads = LayerKV(case.kv.keys[:, :0], case.kv.values[:, :0])
+        kernels.rope_and_write(queries.flatten(1), case.rotation, no_heads, case.batch, case.norms)
     pages = torch.zeros(1, dtype=torch.int64)
     kernels.copy_pages(case.kv.keys.flatten(2), pages, case.kv.keys.flatten(2), pages)
 
 
-def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_counts: Iterable[int]) -> None:
-    """Tensors are on the meta device: they take no memory, and reading one on the host raises."""
-    (element, stored), hidden = DTYPES[dtype], shapes.hidden
-    empty = partial(torch.empty, device="meta")
-
-    def weight(*size: int, scale_rows: int = 128) -> Weight:
+def blank_weight(dtype: str, *size: int, scale_rows: int = 128) -> Weight:
+    stored, (*rows, inputs) = DTYPES[dtype][1], size
+    if stored != torch.uint8:
         elements = empty(size, dtype=stored)
-        return Fp8Weight(elements, empty(1), scale_rows) if stored == FP8 else elements
+        scales = empty(*rows[:-1], -(-rows[-1] // scale_rows), -(-inputs // SCALE_BLOCK))
+        return Fp8Weight(elements, scales, scale_rows) if stored == FP8 else elements
+    codes, scales = (empty(*rows, inputs // count, dtype=stored) for count in (2, NIBBLE_GROUP))
+    return (
+        NibbleWeight(codes, scales, "fp4")
+        if "fp4" in dtype
+        else NibbleWeight(codes, scales.bfloat16(), "int4")
+    )
 
+
+def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_counts: Iterable[int]) -> None:
+    element, hidden, weight = DTYPES[dtype][0], shapes.hidden, partial(blank_weight, dtype)
     tally = empty(shapes.experts, dtype=torch.int64)
     gate = torch.randn(shapes.experts, hidden, generator=torch.Generator().manual_seed(0))
     route = kernels.router(Routing(gate, empty(shapes.experts), 8, True, 1.0, tally))
@@ -168,13 +153,48 @@ def run_products(kernels: Kernels, shapes: ProductShapes, dtype: str, token_coun
         experts(x, *route(x, None), x)
 
 
+def run_mixture(kernels: Kernels, mixture: Mixture, dtype: str, token_counts: Iterable[int]) -> None:
+    (hidden, width, count, choices, gate, scoring), element = mixture, DTYPES[dtype][0]
+    biases = (empty(count, 2 * width), empty(count, hidden)) if gate == "capped" else (None, None)
+    logit_bias, scales = (empty(count) if gate == kind else None for kind in ("capped", "gelu"))
+    tally = empty(count, dtype=torch.int64)
+    route = kernels.router(
+        Routing(
+            torch.ones(count, hidden), empty(count), choices, True, 1.0, tally, scoring, logit_bias, scales
+        )
+    )
+    weights = blank_weight(dtype, count, 2 * width, hidden), blank_weight(dtype, count, hidden, width)
+    experts = kernels.experts(*weights, 0, element, ExpertForm(gate, 7.0, 1.702, *biases))
+    for tokens in token_counts:
+        x = empty(tokens, hidden, dtype=element)
+        experts(x, *route(x, None), x)
+
+
+def run_linears(
+    kernels: Kernels, sizes: list[tuple[int, int]], dtype: str, token_counts: Iterable[int]
+) -> None:
+    element = DTYPES[dtype][0]
+    for (outputs, inputs), tokens in product(sizes, token_counts):
+        kernels.linear(blank_weight(dtype, outputs, inputs), None, element)(
+            empty(tokens, inputs, dtype=element)
+        )
+
+
+def run_weights(kernels: Kernels, layer: str, dtype: str, token_counts: Iterable[int]) -> None:
+    if layer in MIXTURES:
+        run_mixture(kernels, MIXTURES[layer], dtype, token_counts)
+    elif layer in LINEARS:
+        run_linears(kernels, LINEARS[layer], dtype, token_counts)
+    else:
+        run_products(kernels, PRODUCTS[layer], dtype, token_counts)
+
+
 def run_pointwise(kernels: Kernels, hidden: int, width: int, dtype: str) -> None:
-    empty = partial(torch.empty, device="meta", dtype=DTYPES[dtype][0])
-    gains = empty(hidden, dtype=torch.float32)
+    element, gains = DTYPES[dtype][0], empty(hidden)
     for tokens in (*WARM_UP_TOKENS, *LATER_TOKENS):
-        x = kernels.rms_norm(empty(tokens, hidden), gains, 1e-6)
+        x = kernels.rms_norm(empty(tokens, hidden, dtype=element), gains, 1e-6)
         kernels.rms_norm(x, gains, 1e-6, residual=x)
-        kernels.gelu_gate(empty(tokens, 2 * width))
+        kernels.gelu_gate(empty(tokens, 2 * width, dtype=element))
 
 
 def audit(
@@ -182,16 +202,16 @@ def audit(
 ) -> Iterator[Report]:
     """Run steps of every kind through the launch code, and describe each variant that they compile."""
     kernels = CompilingKernels(capability)
-    if kind := LAYERS.get(layer) or RANK_LAYERS.get(layer):
+    if kind := (LAYERS | RANK_LAYERS | FAMILY_LAYERS).get(layer):
         run_attention(kernels, kind, dtype, page_size)
     elif layer in POINTWISE:
         run_pointwise(kernels, *POINTWISE[layer], dtype)
     elif tokens:
-        run_products(kernels, PRODUCTS[layer], dtype, tokens)
+        run_weights(kernels, layer, dtype, tokens)
     else:
-        run_products(kernels, PRODUCTS[layer], dtype, WARM_UP_TOKENS)
+        run_weights(kernels, layer, dtype, WARM_UP_TOKENS)
         warmed = len(kernels.compiled)
-        run_products(kernels, PRODUCTS[layer], dtype, LATER_TOKENS)
+        run_weights(kernels, layer, dtype, LATER_TOKENS)
         assert len(kernels.compiled) == warmed, "WARM_UP_TOKENS does not reach every variant"
     for binary, geometry in kernels.compiled.values():
         ptx, usage = binary.asm["ptx"], resource_usage(binary.asm["cubin"])
@@ -240,7 +260,7 @@ def resource_usage(cubin: bytes) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, default=[90])
-    layers = [*LAYERS, *RANK_LAYERS, *PRODUCTS, *POINTWISE]
+    layers = [*LAYERS, *RANK_LAYERS, *FAMILY_LAYERS, *PRODUCTS, *MIXTURES, *LINEARS, *POINTWISE]
     parser.add_argument("--layers", nargs="+", choices=layers, default=["mimo-full", "mimo-window"])
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument("--page-sizes", nargs="+", type=int, default=[64])

@@ -6,7 +6,17 @@ import torch
 import triton
 from torch import Tensor
 
-from transom.kernels.operands import FP8, Adjustments, Draws, Fp8Weight, Routing, Weight
+from transom.kernels.operands import (
+    FP8,
+    SILU_EXPERTS,
+    Adjustments,
+    Draws,
+    ExpertForm,
+    Fp8Weight,
+    HeadNorms,
+    Routing,
+    Weight,
+)
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
 from transom.kernels.triton import copy, pointwise, rope
@@ -21,7 +31,7 @@ from transom.kernels.triton.linear import TiledLinear
 from transom.kernels.triton.merge import merge_kernel
 from transom.kernels.triton.prefill import prefill_kernel
 from transom.kernels.triton.product import Matrix
-from transom.kernels.triton.router import SigmoidRouter
+from transom.kernels.triton.router import TopRouter
 from transom.kernels.triton.sample import sample
 from transom.kernels.triton.tuning import MERGE, Card
 
@@ -43,15 +53,22 @@ class TritonKernels(Kernels):
         kernel.run(*arguments, grid=grid, warmup=False, **options)
 
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        if not isinstance(weight, Fp8Weight):
+        if isinstance(weight, Tensor):
             return super().linear(weight, bias, dtype)  # cuBLAS
         return TiledLinear(self, self._matrix(weight, dtype), None if bias is None else bias.to(dtype))
 
     def router(self, routing: Routing) -> Router:
-        return SigmoidRouter(self, routing)
+        return TopRouter(self, routing)
 
-    def experts(self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype) -> Experts:
-        return GroupedExperts(self, self._matrix(gate_and_up, dtype), self._matrix(down, dtype), first)
+    def experts(
+        self,
+        gate_and_up: Weight,
+        down: Weight,
+        first: int,
+        dtype: torch.dtype,
+        form: ExpertForm = SILU_EXPERTS,
+    ) -> Experts:
+        return GroupedExperts(self, self._matrix(gate_and_up, dtype), self._matrix(down, dtype), first, form)
 
     def _matrix(self, weight: Weight, dtype: torch.dtype) -> Matrix:
         if isinstance(weight, Fp8Weight):
@@ -66,10 +83,10 @@ class TritonKernels(Kernels):
         return pointwise.rms_norm(self, x, weight, eps, residual)
 
     def silu_gate(self, gate_and_up: Tensor) -> Tensor:
-        return pointwise.gate(self, gate_and_up, gelu=False)
+        return pointwise.gate(self, gate_and_up, "silu")
 
     def gelu_gate(self, gate_and_up: Tensor) -> Tensor:
-        return pointwise.gate(self, gate_and_up, gelu=True)
+        return pointwise.gate(self, gate_and_up, "gelu")
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
         adjust(self, logits, adjustments)
@@ -84,7 +101,14 @@ class TritonKernels(Kernels):
         tensors = (target, target_pages, source, source_pages)
         self.launch(copy.copy_kernel, (copy.PROGRAMS,), *tensors, *sizes, num_warps=copy.WARPS)
 
-    def rope_and_write(self, qkv: Tensor, rotation: Tensor | None, kv: LayerKV, batch: PagedBatch) -> Tensor:
+    def rope_and_write(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        kv: LayerKV,
+        batch: PagedBatch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         self._check_pool(kv.keys)
         tokens, width = qkv.shape
         pairs = 0 if rotation is None else rotation.shape[1] // 2
@@ -92,7 +116,9 @@ class TritonKernels(Kernels):
         queries = qkv.new_empty((tokens, g.query_heads, g.key_dim))
         grid = (tokens, g.query_programs + g.kv_programs)
         tensors = (qkv, rotation, batch.write_slots, queries, kv.keys, kv.values)
-        self.launch(rope.rope_kernel, grid, *tensors, *kv.keys.stride()[:2], g, num_warps=rope.WARPS)
+        gains = (norms.queries, norms.keys, float(norms.eps)) if norms else (None, None, 0.0)
+        arguments = (*tensors, *kv.keys.stride()[:2], *gains, bool(norms and norms.of_values), g)
+        self.launch(rope.rope_kernel, grid, *arguments, num_warps=rope.WARPS)
         return queries
 
     def attention(
@@ -141,7 +167,8 @@ class TritonKernels(Kernels):
         # A short turn after a long cached prefix has too few blocks to fill the card.
         splits = max(1, self.card.multiprocessors * g.tiling.resident // programs) if g.long_range else 1
         partials = self._partials(layer, blocks if splits > 1 else 0, blocks * splits, g)
-        arguments = (layer, sinks, partials, *_batch_arguments(batch), first, stop, tokens, g)
+        ahead = (batch.lengths, 0) if batch.lookahead is None else (batch.lookahead, 1)  # 0: it is never read
+        arguments = (layer, sinks, partials, *_batch_arguments(batch), *ahead, first, stop, tokens, g)
         self.launch(prefill_kernel, (programs, splits), *arguments, **launch_options(g.tiling))
         if splits > 1:
             self._merge(partials, layer.out, g)

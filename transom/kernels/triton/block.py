@@ -44,6 +44,11 @@ class Batch(NamedTuple):
     table_stride: tl.tensor
 
 
+class Lookahead(NamedTuple):
+    counts: tl.tensor  # int32 [tokens]
+    present: tl.tensor  # decided at run time, so that a step with an image needs no variant of its own
+
+
 class Work(NamedTuple):
     request: tl.tensor
     kv_head: tl.tensor
@@ -78,13 +83,22 @@ def _first_key(position: tl.tensor, first_position: tl.tensor, g: tl.constexpr) 
 
 
 @triton.jit
+def _last_key(past: tl.tensor, query: tl.tensor, first_token: tl.tensor, ahead: Lookahead) -> tl.tensor:
+    """`query` counts within its request. The result never falls from one query to the next."""
+    position = past + query
+    if ahead is not None:
+        position += tl.load(ahead.counts + first_token + query, ahead.present != 0, other=0)
+    return position
+
+
+@triton.jit
 def _to_float16(x: tl.tensor) -> tl.tensor:
     return tl.clamp(x.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
 
 
 @triton.jit
 def _load_queries(
-    layer: Layer, heads: tl.tensor, positions: tl.tensor, first_position: tl.tensor, g: tl.constexpr
+    layer: Layer, heads: tl.tensor, first_keys: tl.tensor, last_keys: tl.tensor, g: tl.constexpr
 ) -> Queries:
     pointers = layer.queries + heads * g.key_dim
     every_row = tl.full([g.rows], True, tl.int1)
@@ -95,9 +109,7 @@ def _load_queries(
     if layer.key_pool.dtype.element_ty.is_fp8() and not g.exact:
         # FP8 widens to float16 in one instruction a pair, and to bfloat16 in several.
         front, back = _to_float16(front), _to_float16(back)
-    return Queries(
-        pointers, front, back, _first_key(positions, first_position, g), positions, layer.scale * LOG2_E
-    )
+    return Queries(pointers, front, back, first_keys, last_keys, layer.scale * LOG2_E)
 
 
 @triton.jit
@@ -105,21 +117,21 @@ def _attend_split(
     softmax: Softmax,
     queries: Queries,
     history: History,
-    first_query: tl.tensor,
+    first_common: tl.tensor,
+    last_common: tl.tensor,
     work: Work,
     unmask_interior: tl.constexpr,
     g: tl.constexpr,
 ) -> Softmax:
+    """Every row sees every key from `first_common` to `last_common`."""
     first_tile = history.first // g.tile
     tiles = history.last // g.tile + 1 - first_tile
     start = first_tile + tiles * work.split // work.splits
     stop = first_tile + tiles * (work.split + 1) // work.splits
     interior_start, interior = -1, 0
     if unmask_interior:
-        # Every row sees every key from the last row's first to the first row's own.
-        first_common = _first_key(history.last, history.first, g)
         interior_start = tl.maximum(start, (first_common + g.tile - 1) // g.tile)
-        interior = tl.maximum(tl.minimum(stop, (first_query + 1) // g.tile) - interior_start, 0)
+        interior = tl.maximum(tl.minimum(stop, (last_common + 1) // g.tile) - interior_start, 0)
         softmax = attend_tiles(
             softmax, queries, history, interior_start, interior_start + interior, -1, 0, False, g
         )
@@ -155,6 +167,7 @@ def attend_block(
     sinks: tl.tensor,
     partials: Partials,
     batch: Batch,
+    ahead: Lookahead,
     work: Work,
     unmask_interior: tl.constexpr,
     g: tl.constexpr,
@@ -178,16 +191,23 @@ def attend_block(
         # Spare rows repeat the last real one, so they need no mask until the store.
         rows = work.first_row + tl.minimum(tl.arange(0, g.rows), row_count - 1)
         heads = head_indices(first_token * g.group + rows, work.kv_head, g)
-        queries = _load_queries(layer, heads, past + rows // g.group, first_position, g)
-        first_query = past + work.first_row // g.group
-        last_query = past + (work.first_row + row_count - 1) // g.group
-        first_key = _first_key(first_query, first_position, g)
+        first_keys = _first_key(past + rows // g.group, first_position, g)
+        queries = _load_queries(
+            layer, heads, first_keys, _last_key(past, rows // g.group, first_token, ahead), g
+        )
+        first_query, last_query = work.first_row // g.group, (work.first_row + row_count - 1) // g.group
+        first_key = _first_key(past + first_query, first_position, g)
+        last_key = _last_key(past, last_query, first_token, ahead)
+        first_common = _first_key(past + last_query, first_key, g)
+        last_common = _last_key(past, first_query, first_token, ahead)
         head = work.kv_head.to(tl.int64) * layer.head_stride
         history = History(
-            layer.key_pool + head, layer.value_pool + head, layer.page_stride, pages, first_key, last_query
+            layer.key_pool + head, layer.value_pool + head, layer.page_stride, pages, first_key, last_key
         )
         softmax = _start_softmax(sinks, rows, work, g)
-        softmax = _attend_split(softmax, queries, history, first_query, work, unmask_interior, g)
+        softmax = _attend_split(
+            softmax, queries, history, first_common, last_common, work, unmask_interior, g
+        )
         _store(softmax, layer.out, partials, step_row, row_count, work, g)
 
 

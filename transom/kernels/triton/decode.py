@@ -67,5 +67,5 @@ def decode_kernel(
         first_slot = first_slot * row_blocks + row_block * splits
         work = Work(request, kv_head, row_block * g.rows, split, splits, described, first_slot)
         # Decoding waits on memory, so masks are free, and one loop fills the load pipeline only once.
-        attend_block(layer, sinks, partials, batch, work, False, g)
+        attend_block(layer, sinks, partials, batch, None, work, False, g)
     zero_spare_tokens(layer.out, owned_tokens, tokens, g)

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, no-any-return"
 """A layer's experts: two grouped products over sorted choices, then each token's weighted sum.
 
 Intermediate results have a row for each choice. Rows of experts that are held elsewhere are never touched.
@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from transom.kernels.operands import ExpertForm
 from transom.kernels.triton.fp8 import allocate_quantised, quantise, quantise_rows
 from transom.kernels.triton.launcher import Launcher, contiguous, launch_options
-from transom.kernels.triton.pointwise import tile_shape
+from transom.kernels.triton.pointwise import gated, tile_shape
 from transom.kernels.triton.product import Matrix, Product, first_rows, multiply, store_tile
 from transom.kernels.triton.sort import Blocks, sort_choices
 from transom.kernels.triton.tuning import MAX_EXPERT_TOKENS, choose_expert_tilings
@@ -19,17 +20,21 @@ Activations = tuple[Tensor, Tensor | None]  # with their scales, if they are FP8
 
 
 @triton.jit
-def _store_gated(
+def _biased(tile: tl.tensor, bias: tl.tensor, first_row: tl.tensor, g: tl.constexpr) -> tl.tensor:
+    rows = first_row + tl.arange(0, g.tile_outputs)
+    return tile + tl.load(bias + rows, rows < g.outputs, other=0.0)[None, :]
+
+
+@triton.jit
+def _store_hidden(
     out: tl.tensor,
     out_scales: tl.tensor,
-    gate: tl.tensor,
-    up: tl.tensor,
+    hidden: tl.tensor,
     rows: tl.tensor,
     column: tl.tensor,
     g: tl.constexpr,
 ) -> None:
     width: tl.constexpr = g.outputs // 2
-    hidden = gate * tl.sigmoid(gate) * up
     if out_scales is not None:  # the tile is exactly one block of the next product's inputs
         if width % g.tile_outputs != 0:
             hidden = tl.where(column * g.tile_outputs + tl.arange(0, g.tile_outputs) < width, hidden, 0.0)
@@ -44,10 +49,15 @@ def grouped_kernel(
     x_scales: tl.tensor,
     weights: tl.tensor,
     weight_scales: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
     blocks: Blocks,
+    scales_per_expert: tl.constexpr,
     choices_per_row: tl.constexpr,
+    gate: tl.constexpr,
+    limit: tl.constexpr,
+    slope: tl.constexpr,
     g: tl.constexpr,
 ) -> None:
     """One wave of programs shares out the tiles in use, so the worst case costs nothing unless it occurs."""
@@ -55,15 +65,18 @@ def grouped_kernel(
         block, column = tile // g.columns, tile % g.columns
         choices = tl.load(blocks.choices + block * g.tile_tokens + tl.arange(0, g.tile_tokens))
         expert = tl.load(blocks.experts + block).to(tl.int64)
-        weight = weights + expert * g.outputs * g.inputs
+        weight = weights + expert * g.outputs * g.row_size
         scales = weight_scales
         if weight_scales is not None:
-            scales += expert * ((g.outputs + g.scale_rows - 1) // g.scale_rows * g.scale_blocks)
+            scales += expert * scales_per_expert
         left, right = first_rows(column, g)
         rows, real = choices // choices_per_row, choices >= 0
         first, second = multiply(x, x_scales, rows, real, weight, scales, left, right, 0, g.steps, g)
+        if biases is not None:
+            first = _biased(first, biases + expert * g.outputs, left, g)
+            second = _biased(second, biases + expert * g.outputs, right, g)
         if g.gated:
-            _store_gated(out, out_scales, first, second, choices, column, g)
+            _store_hidden(out, out_scales, gated(first, second, gate, limit, slope), choices, column, g)
         else:
             store_tile(out, first, choices, real, left, g.outputs)
             store_tile(out, second, choices, real, right, g.outputs)
@@ -102,9 +115,12 @@ def combine_kernel(
 
 
 class GroupedExperts:
-    def __init__(self, launcher: Launcher, gate_and_up: Matrix, down: Matrix, first: int) -> None:
+    def __init__(
+        self, launcher: Launcher, gate_and_up: Matrix, down: Matrix, first: int, form: ExpertForm
+    ) -> None:
         self._launcher, self._gate_and_up, self._down, self._first = launcher, gate_and_up, down, first
-        self._held, self._hidden, self._width = down.elements.shape
+        self._held, self._hidden, self._width = len(down.elements), down.outputs, down.inputs
+        self._form = form
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape)
@@ -137,7 +153,12 @@ class GroupedExperts:
     ) -> None:
         wave = self._launcher.card.multiprocessors * g.tiling.resident
         grid = (min(wave, len(blocks.experts) * g.columns),)
-        arguments = (*x, matrix.elements, matrix.scales, *out, blocks, per_row, g)
+        form = self._form
+        biases = form.gate_and_up_bias if g.gated else form.down_bias
+        gate = (form.gate, float(form.limit), float(form.slope)) if g.gated else (None, None, None)
+        scales_per_expert = 0 if matrix.scales is None else matrix.scales.shape[1:].numel()
+        tensors = (*x, matrix.elements, matrix.scales, contiguous(biases), *out, blocks)
+        arguments = (*tensors, scales_per_expert, per_row, *gate, g)
         self._launcher.launch(grouped_kernel, grid, *arguments, **launch_options(g.tiling))
 
     def _combine(

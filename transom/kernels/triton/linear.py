@@ -58,7 +58,7 @@ def linear_kernel(
     left, right = first_rows(in_band // band_size, g)
     split, splits = tl.program_id(1), tl.num_programs(1)
     start, stop = g.steps * split // splits, g.steps * (split + 1) // splits
-    if scales is None:  # with scales, each product is awaited anyway, and the promise costs registers
+    if g.coding != "fp8":  # with FP8, each product is awaited anyway, and the promise costs registers
         tl.assume(start < stop)  # under Triton 3.6, ptxas serialises the `wgmma` of a loop that might not run
     first, second = multiply(x, x_scales, rows, real, weight, scales, left, right, start, stop, g)
     if out is None or splits > 1:
@@ -100,7 +100,7 @@ def sum_splits_kernel(
 class TiledLinear:
     def __init__(self, launcher: Launcher, matrix: Matrix, bias: Tensor | None = None) -> None:
         self._launcher, self._matrix, self._bias = launcher, matrix, bias
-        self._outputs = matrix.elements.shape[0]
+        self._outputs = matrix.outputs
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out, residual = x.new_empty((len(x), self._outputs)), contiguous(residual)

@@ -18,7 +18,7 @@ def merge_kernel(partials: Partials, out: tl.tensor, g: tl.constexpr) -> None:
     first_slot, splits = tl.load(description + 2), tl.load(description + 3)
     columns = tl.arange(0, g.value_width)
     # Wider values would spill registers.
-    at_once: tl.constexpr = SPLITS_AT_ONCE // 2 if g.value_width > 128 else SPLITS_AT_ONCE
+    at_once: tl.constexpr = max(1, SPLITS_AT_ONCE * 128 // max(g.value_width, 128))
     for row in range(tl.program_id(2), row_count, tl.num_programs(2)):
         peak = tl.full([], NO_PEAK, tl.float32)
         total = tl.full([], 0.0, tl.float32)

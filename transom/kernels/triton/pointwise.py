@@ -1,5 +1,7 @@
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, no-any-return"
 """RMS norm and the gated activations. Each reads its input once and works in float32."""
+
+from typing import Literal
 
 import triton
 import triton.language as tl
@@ -43,12 +45,27 @@ def norm_kernel(
     tl.store(out + offsets, result.to(out.dtype.element_ty), real)
 
 
+@triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, kind: tl.constexpr, limit: tl.constexpr, slope: tl.constexpr
+) -> tl.tensor:
+    """As `ExpertForm` describes it."""
+    if kind == "capped":
+        gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit) + 1
+        opening = tl.sigmoid(slope * gate)
+    elif kind == "gelu":
+        opening = tl.sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate))
+    else:
+        opening = tl.sigmoid(gate)
+    return gate * opening * up
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def gate_kernel(
     gate_and_up: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    gelu: tl.constexpr,
+    kind: tl.constexpr,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
@@ -58,8 +75,7 @@ def gate_kernel(
     gates, real = gate_and_up + rows * (2 * width) + columns, (rows < tokens) & (columns < width)
     gate = tl.load(gates, real).to(tl.float32)
     up = tl.load(gates + width, real).to(tl.float32)
-    opening = tl.sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate) if gelu else gate)
-    tl.store(out + rows * width + columns, (gate * opening * up).to(out.dtype.element_ty), real)
+    tl.store(out + rows * width + columns, gated(gate, up, kind, 0.0, 1.0).to(out.dtype.element_ty), real)
 
 
 def rms_norm(launcher: Launcher, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
@@ -73,11 +89,11 @@ def rms_norm(launcher: Launcher, x: Tensor, weight: Tensor, eps: float, residual
     return out
 
 
-def gate(launcher: Launcher, gate_and_up: Tensor, gelu: bool) -> Tensor:
+def gate(launcher: Launcher, gate_and_up: Tensor, kind: Literal["silu", "gelu"]) -> Tensor:
     width = gate_and_up.shape[-1] // 2
     out = gate_and_up.new_empty((*gate_and_up.shape[:-1], width))
     tokens, (rows, columns) = out.numel() // width, tile_shape(width)
     if tokens:
         grid = (-(-tokens // rows), -(-width // columns))
-        launcher.launch(gate_kernel, grid, gate_and_up.contiguous(), out, tokens, gelu, width, rows, columns)
+        launcher.launch(gate_kernel, grid, gate_and_up.contiguous(), out, tokens, kind, width, rows, columns)
     return out

@@ -4,7 +4,15 @@
 import triton
 import triton.language as tl
 
-from transom.kernels.triton.block import Batch, Layer, Partials, Work, attend_block, zero_spare_tokens
+from transom.kernels.triton.block import (
+    Batch,
+    Layer,
+    Lookahead,
+    Partials,
+    Work,
+    attend_block,
+    zero_spare_tokens,
+)
 
 
 @triton.jit
@@ -29,8 +37,15 @@ def _find_block(
 
 # Whatever changes from step to step is unspecialised, so that no step can cause a compilation.
 @triton.jit(
-    do_not_specialize=["table_stride", "first_request", "stop_request", "tokens"],
-    do_not_specialize_on_alignment=["query_starts", "lengths", "first_positions", "table_rows", "page_table"],
+    do_not_specialize=["table_stride", "has_lookahead", "first_request", "stop_request", "tokens"],
+    do_not_specialize_on_alignment=[
+        "query_starts",
+        "lengths",
+        "first_positions",
+        "table_rows",
+        "page_table",
+        "lookahead",
+    ],
 )
 def prefill_kernel(
     layer: Layer,
@@ -42,6 +57,8 @@ def prefill_kernel(
     table_rows: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    lookahead: tl.tensor,
+    has_lookahead: tl.tensor,
     first_request: tl.tensor,
     stop_request: tl.tensor,
     tokens: tl.tensor,
@@ -63,5 +80,7 @@ def prefill_kernel(
     described = tl.where(most_splits > 1, block, -1)
     work = Work(request, index % g.kv_heads, first_row, split, splits, described, block * most_splits)
     batch = Batch(query_starts, lengths, first_positions, table_rows, page_table, table_stride)
-    attend_block(layer, sinks, partials, batch, work, g.long_range, g)
+    attend_block(
+        layer, sinks, partials, batch, Lookahead(lookahead, has_lookahead), work, g.unmask_interior, g
+    )
     zero_spare_tokens(layer.out, owned_tokens, tokens, g)

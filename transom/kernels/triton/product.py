@@ -14,10 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from transom.kernels.operands import SCALE_BLOCK, Fp8Weight, Weight
+from transom.kernels.operands import SCALE_BLOCK, Fp8Weight, NibbleWeight, Weight
 from transom.kernels.triton.fp8 import BLOCK, quantise_rows
+from transom.kernels.triton.nibbles import load_nibbles, scales_in_words
 from transom.kernels.triton.tables import MIN_TILE, ProductTiling
 from transom.kernels.triton.tiles import load_columns
+
+PACKED = ("fp4", "int4")
 
 
 class Matrix(NamedTuple):
@@ -25,22 +28,42 @@ class Matrix(NamedTuple):
 
     elements: Tensor
     scales: Tensor | None
-    scale_rows: int  # 0 without scales
+    scale_rows: int  # 0 but for FP8
+    coding: str  # "plain", "fp8", "fp4" or "int4"
 
     @classmethod
     def prepare(cls, weight: Weight, dtype: torch.dtype) -> "Matrix":
         if isinstance(weight, Fp8Weight):
-            return cls(weight.values, weight.scales, weight.scale_rows)
-        return cls(weight.to(dtype).contiguous(), None, 0)
+            return cls(weight.values, weight.scales, weight.scale_rows, "fp8")
+        if isinstance(weight, NibbleWeight):
+            return cls(weight.codes, scales_in_words(weight.scales), 0, weight.coding)
+        return cls(weight.to(dtype).contiguous(), None, 0, "plain")
+
+    @property
+    def packed(self) -> bool:
+        return self.coding in PACKED
+
+    @property
+    def outputs(self) -> int:
+        return self.elements.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.elements.shape[-1] * (2 if self.packed else 1)
 
     def configure(self, dtype: torch.dtype, tiling: ProductTiling, gated: bool = False) -> "Product":
-        return _configure(*self.elements.shape[-2:], self.scale_rows, dtype == torch.float32, gated, tiling)
+        return _configure(
+            self.outputs, self.inputs, self.coding, self.scale_rows, dtype == torch.float32, gated, tiling
+        )
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, because Triton hashes it at every launch
 class Product:
     outputs: int
     inputs: int
+    coding: str
+    packed: bool  # two inputs to a byte
+    row_size: int  # in stored elements
     scale_rows: int
     gated: bool
     tiling: ProductTiling
@@ -53,6 +76,7 @@ class Product:
     scale_blocks: int
     tile_scales: int  # scales that cover a tile of the weight, or 0 if each row looks up its own
     # Tensor cores want 64 rows but only 16 columns, so with few tokens the weight supplies the rows.
+    # So does a packed weight, since only the rows can come from registers.
     transposed: bool
     # With few tokens, each program quantises them for itself in less time than a launch takes.
     quantises: bool
@@ -61,10 +85,11 @@ class Product:
 
 @cache
 def _configure(
-    outputs: int, inputs: int, scale_rows: int, exact: bool, gated: bool, tiling: ProductTiling
+    outputs: int, inputs: int, coding: str, scale_rows: int, exact: bool, gated: bool, tiling: ProductTiling
 ) -> Product:
     fp8_cores, few = bool(scale_rows) and not exact, tiling.tokens <= MIN_TILE
-    tile_inputs = 32 if exact else SCALE_BLOCK if fp8_cores else 64
+    packed, scale_blocks = coding in PACKED, -(-inputs // SCALE_BLOCK)
+    tile_inputs = 32 if exact else SCALE_BLOCK if fp8_cores or (packed and few) else 64
     tile_scales = -(-tiling.outputs // scale_rows) if scale_rows else 0
     if tile_scales > 2 or (tile_scales and gated and outputs // 2 % min(scale_rows, tiling.outputs)):
         tile_scales = 0
@@ -75,6 +100,9 @@ def _configure(
     return Product(
         outputs=outputs,
         inputs=inputs,
+        coding=coding,
+        packed=packed,
+        row_size=inputs // 2 if packed else inputs,
         scale_rows=scale_rows,
         gated=gated,
         tiling=tiling,
@@ -84,9 +112,9 @@ def _configure(
         columns=-(-outputs // span),
         overlap=-outputs % span if may_overlap else 0,
         steps=-(-inputs // tile_inputs),
-        scale_blocks=-(-inputs // SCALE_BLOCK),
+        scale_blocks=scale_blocks,
         tile_scales=tile_scales,
-        transposed=few and not exact,
+        transposed=(few or packed) and not exact,
         quantises=fp8_cores and few,
         takes_fp8=fp8_cores and not few,
     )
@@ -120,6 +148,19 @@ def _weight_scales(scales: tl.tensor, first_row: tl.tensor, g: tl.constexpr) -> 
 
 
 @triton.jit
+def _load_elements(
+    weight: tl.tensor, real: tl.tensor, first_row: tl.tensor, first_input: tl.tensor, g: tl.constexpr
+) -> tl.tensor:
+    # A scalar origin plus fixed offsets takes fewer registers than a pointer for every load.
+    origin = weight + (tl.cast(first_row, tl.int64) * g.inputs + first_input)
+    rows, columns = tl.arange(0, g.tile_outputs), tl.arange(0, g.tile_inputs)[None, :]
+    mask = real[:, None]
+    if g.inputs % g.tile_inputs != 0:
+        mask &= first_input + columns < g.inputs
+    return tl.load(origin + (rows.to(tl.int64)[:, None] * g.inputs + columns), mask, other=0.0)
+
+
+@triton.jit
 def _add_product(
     total: tl.tensor,
     x: tl.tensor,
@@ -134,18 +175,15 @@ def _add_product(
     real = tl.full([g.tile_outputs], True, tl.int1)
     if (g.outputs + g.overlap) % (2 * g.tile_outputs) != 0:
         real = first_row + rows < g.outputs
-    # A scalar origin plus fixed offsets takes fewer registers than a pointer for every load.
-    origin = weight + (tl.cast(first_row, tl.int64) * g.inputs + first_input)
-    columns = tl.arange(0, g.tile_inputs)[None, :]
-    mask = real[:, None]
-    if g.inputs % g.tile_inputs != 0:
-        mask &= first_input + columns < g.inputs
-    tile = tl.load(origin + (rows.to(tl.int64)[:, None] * g.inputs + columns), mask, other=0.0).to(x.dtype)
+    if g.packed:
+        tile = load_nibbles(weight, scales, real, first_row, first_input, g).to(x.dtype)
+    else:
+        tile = _load_elements(weight, real, first_row, first_input, g).to(x.dtype)
     if g.transposed:
         left, right = tile, tl.trans(x)
     else:
         left, right = x, tl.trans(tile)
-    if scales is None:
+    if g.coding != "fp8":
         total = tl.dot(left, right, total, input_precision="ieee")
     else:
         row_scales = _weight_scales(scales + first_input // BLOCK, first_row, g)

@@ -18,7 +18,9 @@ WARPS = 2
 @triton.jit(do_not_specialize=["terms", "has_live"], do_not_specialize_on_alignment=["live", "tally"])
 def choose_kernel(
     partials: tl.tensor,
+    logit_bias: tl.tensor,
     choice_bias: tl.tensor,
+    expert_scales: tl.tensor,
     live: tl.tensor,
     tally: tl.tensor,
     chosen: tl.tensor,
@@ -26,6 +28,7 @@ def choose_kernel(
     terms: tl.tensor,
     has_live: tl.tensor,
     scale: tl.tensor,
+    softmax: tl.constexpr,
     normalise: tl.constexpr,
     experts: tl.constexpr,
     expert_width: tl.constexpr,
@@ -35,7 +38,15 @@ def choose_kernel(
     token, each = tl.program_id(0).to(tl.int64), tl.arange(0, expert_width)
     is_live = tl.load(live + token, has_live != 0, other=1) != 0
     bias = tl.load(choice_bias + each, each < experts, other=0.0)
-    affinity = tl.sigmoid(sum_rows(partials + token * terms * experts, terms, each, experts))
+    logits = sum_rows(partials + token * terms * experts, terms, each, experts)
+    if logit_bias is not None:
+        logits += tl.load(logit_bias + each, each < experts, other=0.0)
+    if softmax:
+        logits = tl.where(each < experts, logits, -float("inf"))
+        affinity = tl.exp(logits - tl.max(logits))
+        affinity /= tl.sum(affinity)
+    else:
+        affinity = tl.sigmoid(logits)
     # Even a token of NaNs chooses experts that exist.
     scores = tl.where(affinity + bias > -1e30, affinity + bias, -1e30)
     scores = tl.where(each < experts, scores, -float("inf"))
@@ -47,6 +58,8 @@ def choose_kernel(
     picked = places < choices
     if normalise:
         affinity /= tl.sum(tl.where(picked, affinity, 0.0)) + 1e-20
+    if expert_scales is not None:
+        affinity *= tl.load(expert_scales + each, each < experts, other=0.0)
     tl.store(chosen + token * choices + places, tl.where(is_live, each, -1), picked)
     tl.store(shares + token * choices + places, affinity * scale, picked)
     tl.atomic_add(tally + each, 1, picked & is_live, sem="relaxed")
@@ -63,7 +76,7 @@ def bfloat16_terms(weight: Tensor) -> Tensor:
     return torch.cat(terms)
 
 
-class SigmoidRouter:
+class TopRouter:
     def __init__(self, launcher: Launcher, routing: Routing) -> None:
         self._launcher, self._routing = launcher, routing
         self._float32 = TiledLinear(launcher, Matrix.prepare(routing.weight, torch.float32))
@@ -82,8 +95,9 @@ class SigmoidRouter:
         else:
             partials = self._float32.partial_sums(x.float())
         mask = self._never_read if live is None else live.contiguous()
-        tensors = (partials, routing.choice_bias, mask, routing.tally, chosen, shares)
+        by_expert = (routing.logit_bias, routing.choice_bias, routing.expert_scales)
+        tensors = (partials, *by_expert, mask, routing.tally, chosen, shares)
         numbers = (partials.shape[1:].numel() // experts, int(live is not None), float(routing.scale))
-        constants = (routing.normalise, experts, padded(experts), choices)
+        constants = (routing.scoring == "softmax", routing.normalise, experts, padded(experts), choices)
         self._launcher.launch(choose_kernel, (tokens,), *tensors, *numbers, *constants, num_warps=WARPS)
         return chosen, shares

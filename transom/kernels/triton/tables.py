@@ -60,6 +60,8 @@ _KINDS: dict[str, tuple[Any, Any]] = {
     "attention": _ATTENTION,
     "fp8_kv": _ATTENTION,
     "wide_heads": _ATTENTION,
+    "widest_heads": _ATTENTION,
+    "widest_fp8_kv": _ATTENTION,
     "products": (ProductTable, ProductTiling),
 }
 _EXTENTS = (MIN_TILE, 32, 64, 128, 256)
@@ -81,6 +83,8 @@ class Tables:
     attention: AttentionTable  # for heads up to MiMo's size
     fp8_kv: AttentionTable
     wide_heads: AttentionTable  # for Gemma's
+    widest_heads: AttentionTable  # for Gemma 4's full layers
+    widest_fp8_kv: AttentionTable
     products: ProductTable
     timed_on: Mapping[str, str]  # by name; the entries that are missing were never timed
 

@@ -20,7 +20,7 @@ class Queries(NamedTuple):
     front: tl.tensor  # [rows, key front]
     back: tl.tensor  # [rows, key back]
     first_keys: tl.tensor  # [rows], the first position that each sees
-    positions: tl.tensor  # [rows], the last
+    last_keys: tl.tensor  # [rows], and the last
     scale: tl.tensor  # from a product to a base-2 logit
 
 
@@ -116,7 +116,7 @@ def attend_tiles(
             written = _between(positions, history.first, history.last)
         products = _products(queries, history.key_pool + page_start + in_page * g.key_dim, written, g)
         if masked:
-            visible = _between(positions[None, :], queries.first_keys[:, None], queries.positions[:, None])
+            visible = _between(positions[None, :], queries.first_keys[:, None], queries.last_keys[:, None])
             products = tl.where(visible, products, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(products, 1) * queries.scale)

@@ -7,6 +7,7 @@ import torch
 from transom.errors import SetupError
 from transom.kernels.triton.tables import (
     MIN_FP8_CAPABILITY,
+    MIN_TILE,
     AttentionTable,
     ProductTable,
     ProductTiling,
@@ -16,7 +17,7 @@ from transom.kernels.triton.tables import (
 )
 
 # The attention tables are sized for MiMo's heads, and the wide ones for Gemma's.
-MAX_TUNED_KEY_DIM, MAX_TUNED_VALUE_DIM, MAX_WIDE_DIM = 192, 128, 256
+MAX_TUNED_KEY_DIM, MAX_TUNED_VALUE_DIM, MAX_WIDE_DIM, MAX_WIDEST_DIM = 192, 128, 256, 512
 # A multiprocessor's shared memory, on the cards that have more than 100 KiB.
 _SHARED_KIB = {80: 164, 90: 228, 100: 228, 103: 228}
 
@@ -69,8 +70,12 @@ MERGE = Tiling(rows=1, keys=32, warps=4, stages=1, resident=8)
 def choose_table(
     card: Card, dtype: torch.dtype, key_dim: int, value_dim: int, fp8_pool: bool
 ) -> AttentionTable:
-    if dtype == torch.float32 or max(key_dim, value_dim) > MAX_WIDE_DIM:
-        return AttentionTable(_MODEST, _MODEST, _MODEST, _MODEST)
+    widest = max(key_dim, value_dim)
+    if dtype == torch.float32 or widest > MAX_WIDEST_DIM:
+        modest = _MODEST if widest <= MAX_WIDE_DIM else _MODEST._replace(rows=MIN_TILE, keys=MIN_TILE)
+        return AttentionTable(modest, modest, modest, modest)
+    if widest > MAX_WIDE_DIM:
+        return card.tables.widest_fp8_kv if fp8_pool else card.tables.widest_heads
     if key_dim > MAX_TUNED_KEY_DIM or value_dim > MAX_TUNED_VALUE_DIM:
         return card.tables.wide_heads
     return card.tables.fp8_kv if fp8_pool else card.tables.attention
