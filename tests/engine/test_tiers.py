@@ -5,7 +5,7 @@ import torch
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from tests.engine.local import LocalEngine
-from tests.seeded import small_mimo
+from tests.seeded import hybrids, small_mimo
 from tests.seeded.oracle import assert_greedy, random_tokens
 from transom.kv.layout import KVLayout
 from transom.wire.messages import Hit, Sampling
@@ -29,13 +29,23 @@ def test_output_is_exact_from_host_memory_and_from_a_mix(mimo, mimo_folder, leng
         assert found == expected if expected else found.device_tokens == hit - found.host_tokens < hit
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-dense", "gemma4-small", "muse-glimmer"])
+def test_each_hybrid_is_exact_from_host_memory_and_after_a_rebuild(name, tmp_path):
+    folder, model = hybrids.publish(name, tmp_path)
+    assert_exact_from_host_memory_and_after_a_rebuild(folder, model, most_rebuilt=56)
+
+
 def test_gpt_neo_is_exact_from_host_memory_and_after_a_rebuild(tmp_path):
     """Its positions are learned, and its last layer has a window."""
     layers = {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 12}
     torch.manual_seed(0)
     config = GPTNeoConfig(**layers, vocab_size=256, hidden_size=64, num_heads=4, initializer_range=0.2)
     (model := GPTNeoForCausalLM(config).eval()).save_pretrained(tmp_path)
-    engine, prompt = LocalEngine(tmp_path, host_kv_memory="16MiB"), random_tokens(201, seed=0)
+    assert_exact_from_host_memory_and_after_a_rebuild(tmp_path, model, most_rebuilt=48)
+
+
+def assert_exact_from_host_memory_and_after_a_rebuild(folder, model, most_rebuilt):
+    engine, prompt = LocalEngine(folder, host_kv_memory="16MiB"), random_tokens(201, seed=0)
     [cold] = engine.generate([prompt])
     assert_greedy(model, prompt, cold)
     for pool in ("full", "window"):
@@ -43,7 +53,7 @@ def test_gpt_neo_is_exact_from_host_memory_and_after_a_rebuild(tmp_path):
     assert engine.generate([prompt]) == [cold] and engine.hits[-1].host_tokens == 200
     for tier in ("device", "host"):
         engine.evict(tier, "window")
-    assert engine.generate([prompt]) == [cold] and 0 < engine.hits[-1].rebuilt_tokens < 50
+    assert engine.generate([prompt]) == [cold] and 0 < engine.hits[-1].rebuilt_tokens <= most_rebuilt
 
 
 @pytest.mark.parametrize(("pages_short", "exact"), [(0, True), (1, False)])
