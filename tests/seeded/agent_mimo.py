@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM, PreTrainedTokenizerFast
 
 from tests.seeded import small_mimo
-from transom.checkpoint.tokenizer import MARKERS
 
+MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 TEMPLATE = """
 {%- set has_system = messages[0].role == "system" %}
 {{- "<|im_start|>system\\n" + (messages[0].content if has_system else "Be brief.") }}

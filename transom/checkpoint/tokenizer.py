@@ -1,5 +1,6 @@
 """Reads a checkpoint's tokenizer."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -7,9 +8,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transom.checkpoint.files import BPE_FILES
 from transom.checkpoint.spec import read_optional_json
 from transom.errors import SetupError
-
-# Tokenizers list these as ordinary added tokens, yet they steer a model just as special ones do.
-MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 def read_named_tokens(folder: Path) -> dict[str, str]:
@@ -23,8 +21,8 @@ def read_named_tokens(folder: Path) -> dict[str, str]:
     }
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """The markers that it has a token for are made special."""
+def load_tokenizer(folder: Path, markers: Collection[str] = ()) -> Tokenizer:
+    """Markers steer a model as special tokens do. Those that are only added tokens are made special."""
     path, (vocab, merges) = folder / "tokenizer.json", (folder / name for name in BPE_FILES)
     named = read_named_tokens(folder)
     try:
@@ -38,7 +36,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     except Exception as error:  # the library raises nothing narrower
         raise SetupError(f"cannot read {path}: {error}") from error
     added = tokenizer.get_added_tokens_decoder().values()
-    tokenizer.add_special_tokens([token for token in added if token.content in MARKERS])
+    tokenizer.add_special_tokens([token for token in added if token.content in markers])
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

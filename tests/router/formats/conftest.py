@@ -8,6 +8,7 @@ import pytest
 from transom.checkpoint.grammar import GrammarCompiler
 from transom.families import read_spec
 from transom.wire.messages import Ticket, Tokens
+from transom_router.formats.outputs.mimo import Mimo
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.prepare import Preparer
 from transom_router.prompt.vocabulary import Vocabulary
@@ -18,8 +19,8 @@ from transom_router.request.chat import ChatBody
 class Model:
     def __init__(self, folder):
         self.vocabulary = Vocabulary(folder, read_spec(folder))
-        self.preparer = Preparer(self.vocabulary, chats := ChatEncoder(folder, self.vocabulary))
-        self.writes_xml = chats.writes_xml_calls
+        self.preparer = Preparer(self.vocabulary, ChatEncoder(folder, self.vocabulary))
+        self.writes_xml = isinstance(self.vocabulary.format, Mimo)
         self.compiler = GrammarCompiler(folder, self.vocabulary.size)
         self.closers = self.vocabulary.encode_literally(["</parameter>", '"', "]", "}", "@", ":", "."], 99)
 

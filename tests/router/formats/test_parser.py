@@ -11,8 +11,8 @@ from transom.families import read_spec
 from transom.wire.messages import Sampling, Ticket, Tokens
 from transom_router.formats.calls import Syntax
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser
 from transom_router.formats.pieces import Markers, merged
+from transom_router.formats.tag_parser import TagParser
 from transom_router.generation.choice import Choice
 from transom_router.generation.text import Detokenizer, StopScanner
 from transom_router.prompt.vocabulary import Vocabulary
@@ -72,7 +72,7 @@ ARGUMENTS = st.fixed_dictionaries(
 
 
 def parse(text, cuts=(), opening="undecided", is_cut=False, **syntax):
-    parser = Parser(Syntax(Markers({}), opening, **{"tools": TOOLS} | syntax))
+    parser = TagParser(Syntax(Markers({}), opening, **{"tools": TOOLS} | syntax))
     ends = sorted({0, len(text), *(cut for cut in cuts if cut < len(text))})
     pieces = [piece for start, stop in pairwise(ends) for piece in parser.push(text[start:stop])]
     return merged(pieces + parser.push("", last=True, is_cut=is_cut)), parser.in_call
@@ -124,7 +124,7 @@ def vocabulary(request):
 
 
 def generate(vocabulary, tokens, cuts=(), stops=(), opening="undecided"):
-    parser = Parser(Syntax(vocabulary.markers, opening, TOOLS))
+    parser = TagParser(Syntax(vocabulary.markers, opening, TOOLS))
     choice = Choice(
         [0],
         Sampling(999),
@@ -184,7 +184,7 @@ def test_types_come_from_the_schema(key, text, value):
 
 def test_a_long_string_is_streamed_before_it_ends():
     for beginning in ("<function=f><parameter=maybe>a line", '{"name": "f", "arguments": {"maybe": "a line'):
-        pieces = Parser(Syntax(Markers({}), "answer", TOOLS)).push(f"<tool_call>{beginning}")
+        pieces = TagParser(Syntax(Markers({}), "answer", TOOLS)).push(f"<tool_call>{beginning}")
         assert merged(pieces) == [("call", "f"), ("arguments", '{"maybe": "a line')]
 
 

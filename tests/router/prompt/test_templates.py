@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.seeded import agent_mimo, small_mimo
 from transom.families import read_spec
 from transom_router.errors import ApiError
+from transom_router.formats.outputs.mimo import Mimo
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.chat import ChatPrompt
@@ -68,7 +69,7 @@ def test_the_template_for_tools_is_found_wherever_transformers_finds_it(folder, 
     model = Model(folder, template, files)
     assert model.tokens(HI) == model.reference(HI)
     assert model.tokens(HI, tools=agent_mimo.TOOLS) == model.reference(HI, tools=agent_mimo.TOOLS)
-    assert model.encoder.writes_xml_calls
+    assert isinstance(model.vocabulary.format, Mimo)
 
 
 @pytest.mark.parametrize(

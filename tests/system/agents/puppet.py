@@ -10,7 +10,6 @@ from tokenizers import Tokenizer
 from transformers import MiMoV2FlashConfig, MiMoV2FlashForCausalLM
 
 from tests.seeded import agent_mimo, small_mimo
-from transom.checkpoint.tokenizer import MARKERS
 from transom.hub import fetch_model
 
 CONTEXT = 65_536
@@ -30,7 +29,7 @@ class Puppet:
     def __init__(self, folder, calls):
         source = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
         self.folder, self._tokenizer = folder, Tokenizer.from_file(str(source / "tokenizer.json"))
-        self._tokenizer.add_tokens([*MARKERS, THOUGHT, ANSWER, *calls])
+        self._tokenizer.add_tokens([*agent_mimo.MARKERS, THOUGHT, ANSWER, *calls])
         self._build().save_pretrained(folder)
         self._tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(

@@ -83,7 +83,8 @@ class Intake:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def prepare(self, order: Order) -> Shape:
-        """If a grammar cannot be used, tools that are not strict go without their schemas."""
+        """If a grammar cannot be used, tools that are not strict go without their schemas, and the
+        model is not steered."""
         for is_loose in (False, True):
             plan = await self._work(order, partial(self._plan, is_loose=is_loose))
             grammar = plan.shape.answer.choices[0].grammar
@@ -130,7 +131,7 @@ class Intake:
             choices = self._preparer.completion(body, salt, order.context)
         shape = self._shape(_without_prompt(asked), Answer(order.id, self._name, choices, inspected.values()))
         param = body.format_param if body.answer_format else "tools"
-        return _Plan(shape, param, isinstance(body, ChatBody) and bool(body.callable))
+        return _Plan(shape, param, isinstance(body, ChatBody))
 
     def unread_shape(self, kind: type[Body], request_id: str) -> Shape:
         """It speaks for a request until its own shape is known."""

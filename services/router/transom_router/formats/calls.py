@@ -1,8 +1,4 @@
-"""What the readers of the two forms of call share.
-
-<function=NAME><parameter=KEY>VALUE</parameter>...</function>
-{"name": NAME, "arguments": {...}}
-"""
+"""What the readers of calls share."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,9 +9,8 @@ from transom_router.formats.json_schema import Signature
 from transom_router.formats.mended_json import Mender
 from transom_router.formats.pieces import Kind, Markers
 
-FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
-# Where the prompt leaves the model.
-Opening = Literal["answer", "reasoning", "undecided"]
+# Where the prompt leaves the model. It is "outside" if the template has not opened the model's turn.
+Opening = Literal["answer", "reasoning", "undecided", "outside"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +21,7 @@ class Syntax:
     calls_once: bool = False
     is_forced: bool = False  # a grammar allows only calls, or an answer in some format
     held: Collection[str] = ()  # the tools in whose calls a grammar allows no slip
+    is_verbatim: bool = False  # the text goes on from the prompt's, or has a format in which spaces count
 
 
 class CallReader:

@@ -1,8 +1,9 @@
-"""Writes the grammar that holds an output to its format or to its tools."""
+"""The parts of which an output format writes its grammars: an answer's format, and the calls of tools."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
@@ -22,56 +23,56 @@ from transom_router.request.tools import Function, InputGrammar
 _GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
+class Demand(NamedTuple):
+    """What a request asks of an output."""
+
+    chat: ChatPrompt
+    answer: AnswerFormat | None
+    opening: Opening
+    may_steer: bool  # a grammar may keep the model to switches that its template lacks
+    has_budget: bool
+
+    @property
+    def must_call(self) -> bool:
+        return self.chat.tool_choice.mode == "required"
+
+    @property
+    def is_forced(self) -> bool:
+        return self.must_call or self.answer is not None
+
+    @property
+    def is_verbatim(self) -> bool:
+        return self.chat.continue_final_message or (self.answer is not None and self.answer.kind != "json")
+
+
 class Grammar:
-    def __init__(self, markers: Markers, *, xml_calls: bool = False, is_loose: bool = False) -> None:
+    def __init__(self, markers: Markers, *, is_loose: bool = False) -> None:
         """In a loose one, tools that are not strict may have any arguments."""
         self.held = set[str]()  # the tools in whose calls it allows no slip
-        self._marker_ids, self._xml_calls, self._is_loose = markers.ids, xml_calls, is_loose
-        self._rules, self._reader = Rules(markers), SchemaReader()
+        self.rules, self._reader, self._is_loose = Rules(markers), SchemaReader(), is_loose
 
     def for_text(self, answer: AnswerFormat | None) -> str:
-        return self._rules.finish(self._answer(answer)) if answer else ""
+        return self.rules.finish(self.answer(answer)) if answer else ""
 
-    def for_chat(self, chat: ChatPrompt, answer: AnswerFormat | None, opening: Opening) -> str:
-        rules, functions, (mode, names, _) = self._rules, chat.callable, chat.tool_choice
-        if answer or mode == "required":
-            ways = [f"{rules.marker('<tool_call>')} {self._calls(chat, is_forced=True)}"] if functions else []
-            ways += [self._answer(answer)] if answer and mode != "required" else []
-            # As each form's templates have it. It would be part of the answer, which only JSON can bear.
-            is_spaced = not self._xml_calls and (not answer or answer.kind == "json")
-            gap = r"/\n\n?/?" if is_spaced else ""
-            return rules.finish(f"{self._reasoning(opening, gap)} ({' | '.join(ways)})")
-        if not (names or any(function.strict or self._input_grammar(function) for function in functions)):
-            return ""
-        calls = self._calls(chat, is_forced=False)
-        if "<tool_call>" not in self._marker_ids:
-            thinking = "".join(
-                f" | <[{id_}]>" for marker, id_ in self._marker_ids.items() if "think" in marker
-            )
-            return rules.finish(f"(/(?s:.+)/{thinking})* ({rules.through('<tool_call>')} {calls})?")
-        # No call begins within reasoning, where a thinking budget may end it at any point.
-        thought = self._reasoning(opening, "") if "</think>" in self._marker_ids else ""
-        return rules.finish(f"{thought} /(?s:.+)/? ({rules.marker('<tool_call>')} {calls})?")
+    def binds_calls(self, demand: Demand, form: type[CallGrammar]) -> bool:
+        """Whether the calls that a model chooses to make need a grammar."""
+        functions = demand.chat.callable
+        is_bound = any(function.strict or self._input_grammar(function, form) for function in functions)
+        return is_bound or bool(demand.chat.tool_choice.names)
 
-    def _input_grammar(self, function: Function) -> InputGrammar | None:
-        """A custom tool's, if it can be enforced. In JSON, its text is escaped, which Lark cannot follow."""
+    def _input_grammar(self, function: Function, form: type[CallGrammar]) -> InputGrammar | None:
+        """A custom tool's, if it can be enforced."""
         if self._is_loose or not (grammar := function.input_grammar):
             return None
         if grammar.syntax == "lark":
-            return grammar if self._xml_calls else None
+            return grammar if form.takes_lark else None
         with suppress(PatternError):
             terminal(f"^(?:{grammar.definition})$")
             return grammar
         return None
 
-    def _reasoning(self, opening: Opening, gap: str) -> str:
-        if opening == "answer":
-            return ""
-        thought = f"{self._rules.through('</think>')} {gap}"
-        return thought if opening == "reasoning" else f"({self._rules.marker('<think>')} {thought})?"
-
-    def _answer(self, answer: AnswerFormat) -> str:
-        rules = self._rules
+    def answer(self, answer: AnswerFormat) -> str:
+        rules = self.rules
         with _blaming(answer.param):
             if answer.kind == "choice":
                 return rules.terminal(" | ".join(map(literal, answer.value)))
@@ -90,20 +91,19 @@ class Grammar:
                 raise ApiError(400, "nothing meets the schema")
             return rule
 
-    def _calls(self, chat: ChatPrompt, *, is_forced: bool) -> str:
-        """From just after the first opening marker."""
-        rules, ways = self._rules, list[str]()
-        holds_all = not self._is_loose and (is_forced or any(function.strict for function in chat.callable))
+    def calls(self, demand: Demand, form: type[CallGrammar], separator: str) -> str:
+        rules, chat, ways = self.rules, demand.chat, list[str]()
+        holds_all = not self._is_loose and (demand.is_forced or any(each.strict for each in chat.callable))
         for function in chat.callable:
-            custom = self._input_grammar(function)
+            custom = self._input_grammar(function, form)
             is_bound = function.strict or custom or holds_all
             with _blaming("tools"):
-                call = CallGrammar(rules, self._reader, function, is_free=not is_bound)
-                ways.append(call.as_xml(custom) if self._xml_calls else call.as_json(custom))
+                call = form(rules, self._reader, function, is_free=not is_bound)
+                ways.append(call.rule(custom))
             if call.is_exact:
                 self.held.add(function.name)
         either = rules.rule(" | ".join(ways))
-        return either if chat.calls_once else rf'{either} ("\n"? {rules.marker("<tool_call>")} {either})*'
+        return either if chat.calls_once else f"{either} ({separator} {either})*"
 
 
 @contextmanager

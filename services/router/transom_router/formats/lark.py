@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transom_router.errors import ApiError
 from transom_router.formats.pieces import Markers
 
-ANY = "/(?s:.*)/"
+ANY, TEXT = "/(?s:.*)/", "/(?s:.+)/"  # neither takes a token that is special
 _MOST_CHARACTERS = 4 << 20
 _BITS = 64  # of a parametric rule's argument
 
@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 class Rules:
     def __init__(self, markers: Markers) -> None:
-        self._ids, self._numbers = markers.ids, count()
+        self.markers, self._ids, self._numbers = markers, markers.ids, count()
         self._names, self._lines, self._size = dict[object, str](), list[str](), 0
 
     def finish(self, start: str) -> str:
@@ -62,7 +62,7 @@ class Rules:
     def through(self, tag: str) -> str:
         """Any text, up to and with the tag."""
         if tag in self._ids:
-            return f"/(?s:.+)/? {self.marker(tag)}"
+            return f"{TEXT}? {self.marker(tag)}"
         return self.rule(f"{ANY} {literal(tag)}", "[lazy]")
 
     def in_order(self, members: Sequence[Member], separator: str, other: str = "") -> str:

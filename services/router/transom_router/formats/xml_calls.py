@@ -1,18 +1,54 @@
-"""Reads a call in MiMo's XML form. Nothing in a value is escaped, so the work is to tell where it ends."""
+"""Reads a call in an XML form. Nothing in a value is escaped, so the work is to tell where it ends."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from transom_router.formats.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, CallReader
-from transom_router.formats.cursor import Emit, Reading, discard
+from transom_router.formats.calls import CallReader, Syntax
+from transom_router.formats.cursor import Cursor, Emit, Reading, discard
 from transom_router.formats.json_schema import Parameter, Signature
 from transom_router.formats.mended_json import quote
+from transom_router.formats.pieces import Kind
 
-FUNCTIONS, _PARAMETERS = (FUNCTION, "<function name="), (PARAMETER, "<parameter name=")
 _PROBED_CHARACTERS = 256  # of a value that may be text or JSON, before it is streamed as one of them
 _MOST_REREADS = 8  # of the rest of the output, which keeps parsing linear
 
 
+class XmlTags(NamedTuple):
+    """A dialect, by default MiMo's. The first of each tag's spellings is the right one."""
+
+    functions: tuple[str, ...] = ("<function=", "<function name=")
+    function_end: str = "</function>"
+    parameters: tuple[str, ...] = ("<parameter=", "<parameter name=")
+    parameter_end: str = "</parameter>"
+    quote: str = ""  # around a name
+    pad: str = ""  # a character on each side of a value, which is no part of it
+
+    @property
+    def function(self) -> str:
+        return self.functions[0]
+
+    @property
+    def parameter(self) -> str:
+        return self.parameters[0]
+
+    @property
+    def example(self) -> str:
+        value = f"{self.named(self.parameter, 'KEY')}{self.pad}VALUE{self.pad}{self.parameter_end}"
+        return f"\n{self.named(self.function, 'NAME')}\n{value}\n{self.function_end}\n"
+
+    def named(self, tag: str, name: str) -> str:
+        return f"{tag}{self.quote}{name}{self.quote}>"
+
+
 class XmlCall(CallReader):
+    def __init__(
+        self, cursor: Cursor, syntax: Syntax, emit: Callable[[Kind, str], None], tags: XmlTags
+    ) -> None:
+        super().__init__(cursor, syntax, emit)
+        self._tags, self._closer = tags, tags.parameter_end
+
     def read(self, *, is_bare: bool = False) -> Reading[None]:
         """From just after its first tag's `=`. A bare call lacks the opening marker, and may be prose."""
         cursor, syntax = self._cursor, self._syntax
@@ -21,18 +57,18 @@ class XmlCall(CallReader):
         if not (is_known and name not in syntax.held if is_bare else is_known or (name and is_closed)):
             return
         self._has_lines = "\n" in (yield from cursor.spaces()) or not is_closed
-        self._ends = (FUNCTION_END, self._markers.call_end)
-        tag = yield from cursor.sees("{", *_PARAMETERS, *self._ends)
+        self._ends = (self._tags.function_end, self._markers.call_end)
+        tag = yield from cursor.sees("{", *self._tags.parameters, *self._ends)
         if not tag and (is_bare or (yield from cursor.peek(1))):
             return
         self._begin(name)
         self._signature, self._texts = syntax.tools.get(name, Signature()), dict[str, str]()
         if tag == "{":
-            yield from self._mender(PARAMETER_END, FUNCTION_END).value(self._arguments)
+            yield from self._mender(self._closer, self._tags.function_end).value(self._arguments)
         else:
             yield from self._read_parameters()
         self.is_whole = True
-        for closer in (PARAMETER_END, FUNCTION_END):
+        for closer in (self._closer, self._tags.function_end):
             yield from cursor.take_spaced(closer)
 
     def _read_name(self) -> Reading[tuple[str, bool]]:
@@ -46,8 +82,8 @@ class XmlCall(CallReader):
         the call would miss the cache when it is sent back."""
         cursor, texts, late = self._cursor, self._texts, dict[str, str]()
         self._arguments("{")
-        while opener := (yield from cursor.take_spaced(*_PARAMETERS)):
-            self._openers = (PARAMETER, opener)  # XML files are full of the other spelling
+        while opener := (yield from cursor.take_spaced(*self._tags.parameters)):
+            self._openers = (self._tags.parameter, opener)  # XML files are full of the other spelling
             name, _ = yield from self._read_name()
             yield from cursor.has_stopped()
             parameter, key = self._signature.parameter(name), f"{', ' if texts else ''}{quote(name)}: "
@@ -71,24 +107,29 @@ class XmlCall(CallReader):
         self._arguments("}")
 
     def _read_value(self, name: str, parameter: Parameter, emit: Emit) -> Reading[str]:
-        cursor, start = self._cursor, self._cursor.mark()
+        cursor, pad = self._cursor, self._tags.pad
+        yield from cursor.take(*pad)
+        start = cursor.mark()
         if (yield from self._is_json(parameter)):
-            stops = (PARAMETER_END, *self._openers, FUNCTION_END)
+            stops = (self._closer, *self._openers, self._tags.function_end)
             yield from self._mender(*stops).value(emit)
             text = self._markers.spell(cursor.since(start))
             tag = yield from cursor.before((*stops, self._markers.call, self._markers.call_end), discard)
-            whole = self._markers.spell(cursor.since(start)).removesuffix("\n" * (tag != PARAMETER_END))
+            whole = self._markers.spell(cursor.since(start)).removesuffix(
+                pad if tag == self._closer else "\n"
+            )
             goes_on = bool(whole[len(text) :].strip(" \t\r\n,}])"))
             if tag and (goes_on or ("string" in parameter.types and not _is_valid_json(whole))):
                 # It only began as JSON, which has been sent. Of a repeated key, the last counts.
                 emit(f", {quote(name)}: {quote(text := whole)}")
-            yield from cursor.take(PARAMETER_END)
+            yield from cursor.take(self._closer)
             return text
-        read, head, sent = list[str](), "", 0
+        read, head, sent, held = list[str](), "", 0, ""
 
         def add(text: str) -> None:
-            nonlocal head, sent
-            read.append(self._markers.spell(text))
+            nonlocal head, sent, held
+            text, held = held + text, pad if (held + text).endswith(pad) else ""
+            read.append(self._markers.spell(text.removesuffix(held)))
             if sent or parameter.must_be_text(head := (head + read[-1])[:_PROBED_CHARACTERS]):
                 emit(quote("".join(read[sent:]))[bool(sent) : -1])
                 sent = len(read)
@@ -108,20 +149,20 @@ class XmlCall(CallReader):
         cursor.rewind(start)
         if "string" not in types:
             return True
-        ends = (f"{PARAMETER_END}\n", f"{PARAMETER_END}<", *self._openers, *self._ends)
-        head = (yield from cursor.peek(_PROBED_CHARACTERS, ends)).removesuffix(PARAMETER_END)
+        ends = (f"{self._closer}\n", f"{self._closer}<", *self._openers, *self._ends)
+        head = (yield from cursor.peek(_PROBED_CHARACTERS, ends)).removesuffix(self._closer)
         return _is_valid_json(self._markers.spell(head), may_go_on=len(head) == _PROBED_CHARACTERS)
 
     def _read_text(self, add: Emit) -> Reading[None]:
         """Up to the tag that follows the value. Its own closing tag is read too."""
         cursor, is_quoting = self._cursor, False
-        tags: tuple[str, ...] = (PARAMETER_END,)
+        tags: tuple[str, ...] = (self._closer,)
         if not (is_held := self.name in self._syntax.held):
             others = (*self._openers, *self._ends)
-            tags += (FUNCTION, *others, *(f"\n{tag}" for tag in others))
+            tags += (self._tags.function, *others, *(f"\n{tag}" for tag in others))
         while tag := (yield from cursor.before(tags, add)):
             start = cursor.mark()
-            yield from cursor.take(PARAMETER_END, "\n")
+            yield from cursor.take(self._closer, "\n")
             after = cursor.mark()
             is_end, is_plain = yield from self._weigh(tag)
             cursor.rewind(after)
@@ -130,13 +171,13 @@ class XmlCall(CallReader):
             if not is_end:
                 cursor.rewind(start)
                 cursor.skip(len(tag))
-            is_quoting = not is_end and (is_quoting or tag.lstrip() in (FUNCTION, *self._openers))
+            is_quoting = not is_end and (is_quoting or tag.lstrip() in (self._tags.function, *self._openers))
             add(cursor.since(start))
         yield from cursor.has_stopped()
 
     def _weigh(self, tag: str) -> Reading[tuple[bool, bool]]:
         """Whether what comes next can follow a value, and whether it is just what the format asks for."""
-        cursor, markers, is_closed = self._cursor, self._markers, tag == PARAMETER_END
+        cursor, markers, is_closed = self._cursor, self._markers, tag == self._closer
         if (yield from cursor.take_spaced(*self._openers)):
             if is_closed:
                 return True, True
@@ -144,19 +185,20 @@ class XmlCall(CallReader):
             is_due = name not in self._texts and self._signature.takes(name)
             is_due = is_due and (tag[0] == "\n" or not self._has_lines)
             return is_due and not (yield from self._comes_again(name)), False
-        ends_function = bool((yield from cursor.take_spaced(FUNCTION_END)))
+        ends_function = bool((yield from cursor.take_spaced(self._tags.function_end)))
         if (yield from cursor.take_spaced(markers.call_end)):
             return True, is_closed
         yield from cursor.spaces()
         if not (yield from cursor.peek(1)):
             return True, is_closed
-        is_next = ends_function and bool((yield from cursor.sees(markers.call, *FUNCTIONS)))
+        is_next = ends_function and bool((yield from cursor.sees(markers.call, *self._tags.functions)))
         return is_next or (is_closed and ends_function), False
 
     def _comes_again(self, name: str) -> Reading[bool]:
         """Whether the call has this parameter later, where it plainly is one."""
-        cursor, again = self._cursor, tuple(f"{PARAMETER_END}{gap}{PARAMETER}{name}>" for gap in ("\n", ""))
-        ends = (self._markers.call, *(f"{PARAMETER_END}{gap}{FUNCTION_END}" for gap in ("\n", "")))
+        cursor, opener = self._cursor, self._tags.named(self._tags.parameter, name)
+        again = tuple(f"{self._closer}{gap}{opener}" for gap in ("\n", ""))
+        ends = (self._markers.call, *(f"{self._closer}{gap}{self._tags.function_end}" for gap in ("\n", "")))
         return (yield from cursor.before((*again, *ends), discard)) in again
 
     def _goes_on(self, end: str) -> Reading[bool]:
@@ -165,16 +207,16 @@ class XmlCall(CallReader):
         cursor, start, is_unclosed = self._cursor, self._cursor.mark(), end.lstrip() in self._openers
         if cursor.rereads >= _MOST_REREADS:
             return False
-        depth = int(bool((yield from cursor.take_spaced(*_PARAMETERS))))
-        while tag := (yield from cursor.before((PARAMETER_END, *FUNCTIONS), discard)):
+        depth = int(bool((yield from cursor.take_spaced(*self._tags.parameters))))
+        while tag := (yield from cursor.before((self._closer, *self._tags.functions), discard)):
             before = cursor.mark()
             cursor.skip(len(tag))
-            if tag != PARAMETER_END:
+            if tag != self._closer:
                 yield from self._read_name()
             elif (is_unclosed or (yield from self._can_end_value())) and (depth := depth - 1) < 0:
                 cursor.rewind(before)
                 return True
-            depth += bool((yield from cursor.take_spaced(*_PARAMETERS)))
+            depth += bool((yield from cursor.take_spaced(*self._tags.parameters)))
         yield from cursor.has_stopped()
         cursor.rewind(start)
         cursor.rereads += 1

@@ -1,9 +1,10 @@
 """Renders a chat and tokenises it. Only the template and media can produce special tokens: their spellings
-in a message stay text. So do markers, but for those that the system and the assistant write."""
+in a message stay text. So do markers, but for think and tool tags that the system and the assistant write."""
 
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from transom.checkpoint.tokenizer import read_named_tokens
 from transom.wire.media import Inspected, Media
 from transom_router.errors import ApiError
 from transom_router.formats.calls import Opening
+from transom_router.formats.format import Format
 from transom_router.prompt.conversation import (
     as_parts,
     describe_tools,
@@ -27,6 +29,7 @@ from transom_router.prompt.turns import alternate, place_system_messages
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.base import Json
 from transom_router.request.chat import ChatPrompt
+from transom_router.request.toolbox import HOW_TO_CALL, OWN_TAGS
 from transom_router.request.tools import Function
 
 
@@ -82,27 +85,31 @@ class ChatEncoder:
     def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
         self._vocabulary, named = vocabulary, read_named_tokens(folder)
         plain, for_tools = template_source(folder), template_source(folder, "tool_use")
-        self._plain = ChatTemplate(plain, named) if plain else None
-        self._for_tools = ChatTemplate(for_tools, named, is_for_tools=True) if for_tools else self._plain
+        form = self._format = vocabulary.format
+        self._plain = ChatTemplate(plain, named, form) if plain else None
+        self._for_tools = (
+            ChatTemplate(for_tools, named, form, is_for_tools=True) if for_tools else self._plain
+        )
+        self._own_tags = set(filter(OWN_TAGS.match, vocabulary.markers.ids))
         cores = (spelling.removeprefix("<").removesuffix(">") for spelling in vocabulary.special_ids)
         self._cores = {each for core in cores for each in (core, core.removeprefix("/")) if each}
         self._starts = {each[:end] for each in vocabulary.special_ids for end in range(1, len(each))}
         self._longest_start = max(map(len, self._starts), default=0)
-        self.writes_xml_calls = bool(self._for_tools and self._for_tools.writes_xml_calls)
-        self.reasons = bool(self._plain and self._plain.reasons) or "<think>" in vocabulary.markers.ids
+        self.reasons = form.reasons(plain or "")
         self.reads_effort = bool(self._plain and self._plain.reads_effort)
+        self.reads_date = any(each and each.reads_date for each in (self._plain, self._for_tools))
 
-    def encode(self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected]) -> Prompt:
-        vocabulary, markers = self._vocabulary, self._vocabulary.markers.ids
-        # Tools stay in the prompt, and so in the cache, wherever a call can be ruled out by its token.
-        tools = chat.toolbox.listed if chat.callable or "<tool_call>" in markers else []
+    def encode(
+        self, chat: ChatPrompt, context: int, inspected: Mapping[str, Inspected], now: datetime | None = None
+    ) -> Prompt:
+        vocabulary, form = self._vocabulary, self._format
+        tools = chat.toolbox.listed if chat.callable or form.can_forbid_calls else []
         if (template := self._for_tools if tools or chat.callable else self._plain) is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
         masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(inspected)
         messages = list(self._messages(chat, template, masks, splicer, has_tools=bool(tools)))
-        text = _render(chat, template, masks, messages, tools)
-        reasons = template.reasons or "<think>" in markers
-        opening = "answer" if chat.continue_final_message or not reasons else _opening(text)
+        text = _render(chat, template, form, masks, messages, tools, now or datetime.now())
+        opening = "answer" if chat.continue_final_message or not template.reasons else form.opening(text)
         if not (masks.used or inspected):
             return Prompt(vocabulary.encode(text, context, add_special_tokens=False), [], opening)
 
@@ -124,10 +131,14 @@ class ChatEncoder:
             for part in as_parts(content)[:-1]:
                 if "text" in part:
                     part["text"] = masks.hide_end(part["text"], self._starts, self._longest_start)
+            if chat.toolbox.has_told_how and message.role != "assistant":
+                content = map_strings(
+                    content, lambda text: text.replace(HOW_TO_CALL, self._format.how_to_call)
+                )
             fields = to_fields(message, content)
             own = {} if message.role in ("user", "tool") else {"content": fields.pop("content")}
             hidden = masks.hide(fields)
-            yield {"role": hidden["role"]} | masks.hide(own, self._vocabulary.markers.ids) | hidden
+            yield {"role": hidden["role"]} | masks.hide(own, self._own_tags) | hidden
 
     def _split(self, parts: Iterable[str | int | Run]) -> tuple[list[str], list[int | Run]]:
         """Plain texts, and the special token or the run of pads that stands between each two."""
@@ -145,33 +156,34 @@ class ChatEncoder:
 
 
 def _render(
-    chat: ChatPrompt, template: ChatTemplate, masks: _Masks, messages: list[Json], shown: list[Function]
+    chat: ChatPrompt,
+    template: ChatTemplate,
+    form: Format,
+    masks: _Masks,
+    messages: list[Json],
+    shown: list[Function],
+    now: datetime,
 ) -> str:
-    tools = [
-        masks.hide({"type": "function", "function": each.model_dump(exclude_unset=True)}) for each in shown
-    ]
+    functions = (form.fit_function(each.model_dump(exclude_unset=True)) for each in shown)
+    tools = [masks.hide({"type": "function", "function": function}) for function in functions]
     masks.hide_cores([*tools, *(call for message in messages for call in message.get("tool_calls", ()))])
     if not template.knows_tools:
         messages, tools = describe_tools(messages, tools, template.shows_system("first system", False)), []
+    messages = form.fit_messages(messages)
     if template.needs_alternation:
         messages = alternate(messages)
     end = secrets.token_hex(12)
     if chat.continue_final_message:
         messages[-1]["content"] = join(messages[-1]["content"], end)
 
-    variables = masks.hide(chat.template_variables()) | ({"tools": tools} if tools else {})
+    for_effort = form.effort_variables(chat.effort) if chat.effort else {}
+    variables = masks.hide(chat.template_variables(for_effort)) | ({"tools": tools} if tools else {})
     variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
     try:
-        text = template.render(messages, variables)
+        text = template.render(messages, variables, now)
     except Exception as error:  # a template is a program, and fails on odd messages in any way
         reason = masks.reveal([str(error)])[0][:600]
         raise ApiError(400, f"the chat template refused the messages: {reason}", param="messages") from error
     if chat.continue_final_message and end not in text:
         raise ApiError(400, "the chat template does not show the message to be continued", param="messages")
     return text.partition(end)[0]
-
-
-def _opening(prompt: str) -> Opening:
-    """Think tags also occur in instructions and in the history, so only the prompt's end counts."""
-    end = prompt[-64:].rstrip()
-    return "reasoning" if end.endswith("<think>") else "answer" if end.endswith("</think>") else "undecided"

@@ -4,18 +4,19 @@ import secrets
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import datetime
 
 from transom.wire.media import Inspected
 from transom.wire.messages import Sampling
 from transom_router.errors import ApiError, Overflow
 from transom_router.formats.calls import Syntax
-from transom_router.formats.grammars import Grammar
+from transom_router.formats.grammars import Demand, Grammar
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser
 from transom_router.generation.choice import Choice, ThinkingBudget
 from transom_router.generation.custom_input import CustomInputs
 from transom_router.generation.text import Detokenizer, StopScanner
 from transom_router.prompt.chat import ChatEncoder
+from transom_router.prompt.dates import Dates
 from transom_router.prompt.tool_order import ToolOrders
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.chat import MAX_CHOICES, ChatBody, CompletionBody
@@ -30,6 +31,7 @@ _NEVER = -1e9
 class Preparer:
     def __init__(self, vocabulary: Vocabulary, chats: ChatEncoder) -> None:
         self._vocabulary, self._chats, self._tool_orders = vocabulary, chats, ToolOrders()
+        self._dates = Dates()
 
     def chat(
         self,
@@ -40,9 +42,10 @@ class Preparer:
         *,
         is_loose: bool = False,
     ) -> list[Choice]:
-        markers, answer = self._vocabulary.markers, body.answer_format
+        form, markers = self._vocabulary.format, self._vocabulary.markers
         self._tool_orders.steady(body, salt)
-        tokens, media, opening = self._chats.encode(body, context, inspected)
+        now = self._dates.steady(body, salt, datetime.now()) if self._chats.reads_date else None
+        tokens, media, opening = self._chats.encode(body, context, inspected, now)
         asked = body.max_completion_tokens or body.max_tokens
         if asked and asked > context - len(tokens):  # agents name a cap without knowing the context
             asked = None
@@ -50,24 +53,20 @@ class Preparer:
             raise ApiError(400, "max_tokens: it must be at least 1", param="max_tokens")
         prompt = self._pack(tokens, asked, context, "messages")
         _check_total(body.n, len(prompt))
-        reader, xml = SchemaReader(), self._chats.writes_xml_calls
-        tools = {function.name: reader.signature(function.parameters) for function in body.callable}
-        writer = Grammar(markers, xml_calls=xml, is_loose=is_loose)
-        grammar = writer.for_chat(body, answer, opening)
-        is_forced = answer is not None or body.tool_choice.mode == "required"
-        if is_forced and body.continue_final_message:
-            raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
-        syntax = Syntax(markers, opening, tools, body.calls_once, is_forced=is_forced, held=writer.held)
+        budget = self._budget(body, asked or context - len(prompt)) if opening != "answer" else None
+        may_steer = not (is_loose or body.min_tokens or body.ignore_eos)  # a grammar would decide the end
+        demand = Demand(body, body.answer_format, opening, may_steer, has_budget=budget is not None)
+        grammar, syntax = self._rules(demand, is_loose=is_loose)
 
         choices = self._choices(body, [prompt], salt, grammar, context, 1 if asked == 0 else asked)
         custom = {function.name for function in body.callable if isinstance(function, CustomFunction)}
         for choice in choices:
             choice.media, choice.markers = media, markers
-            choice.parser = Parser(syntax) if tools or opening != "answer" else None
+            choice.parser = form.parser(syntax)
             choice.may_fill_context, choice.wants_output = asked is None, asked != 0
             choice.custom_inputs = CustomInputs(custom) if custom else None
-            choice.budget = self._budget(body, choice.sampling.max_tokens) if opening != "answer" else None
-            if body.toolbox.listed and not tools and (call := markers.ids.get("<tool_call>")) is not None:
+            choice.budget = budget
+            if body.toolbox.listed and not syntax.tools and (call := form.call_token) is not None:
                 biases = dict(choice.sampling.logit_bias) | {call: _NEVER}
                 choice.sampling = replace(choice.sampling, logit_bias=tuple(biases.items()))
         return choices
@@ -97,11 +96,30 @@ class Preparer:
             choice.prompt_logprobs, choice.wants_output = top, asked != 0
         return choices
 
+    def _rules(self, demand: Demand, *, is_loose: bool) -> tuple[str, Syntax]:
+        """The grammar that an output is written by, and the syntax that it is read by."""
+        chat, markers, reader = demand.chat, self._vocabulary.markers, SchemaReader()
+        tools = {function.name: reader.signature(function.parameters) for function in chat.callable}
+        writer = Grammar(markers, is_loose=is_loose)
+        start = self._vocabulary.format.grammar(writer, demand)
+        if demand.is_forced and chat.continue_final_message:
+            raise ApiError(400, "a continued message cannot be held to a schema or a call", param="messages")
+        return start and writer.rules.finish(start), Syntax(
+            markers,
+            demand.opening,
+            tools,
+            chat.calls_once,
+            is_forced=demand.is_forced,
+            held=writer.held,
+            is_verbatim=demand.is_verbatim,
+        )
+
     def _budget(self, body: ChatBody, max_tokens: int) -> ThinkingBudget | None:
         tokens = body.thinking_budget(max_tokens, template_reads_effort=self._chats.reads_effort)
         if tokens is None or tokens >= max_tokens:
             return None
-        return ThinkingBudget(tokens, self._vocabulary.encode("</think>", 64, add_special_tokens=False))
+        closing = self._vocabulary.format.closing(may_call=bool(body.callable))
+        return ThinkingBudget(tokens, self._vocabulary.encode(closing, 256, add_special_tokens=False))
 
     def _pack(self, ids: list[int], asked: int | None, context: int, param: str) -> "array[int]":
         """A list takes ten times the memory, for as long as the request lasts."""

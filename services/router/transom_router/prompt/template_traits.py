@@ -1,17 +1,22 @@
 """What a chat template can show. It is found by trial, since one may take parts in some messages only."""
 
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
-from transom_router.formats.calls import FUNCTION
+from transom.checkpoint.tokenizer import read_named_tokens
+from transom_router.formats.format import Format, Sample
+from transom_router.formats.outputs import format_of
 from transom_router.prompt.conversation import Content, as_parts
-from transom_router.prompt.template import compile_template
+from transom_router.prompt.template import compile_template, template_source
 from transom_router.request.base import Json
 
 Place = Literal["first system", "system", "user", "assistant", "calling", "tool"]
 
 _EARLIER, _FIRST, _SECOND = "Earlier7f3a", "First7f3a", "Second7f3a"
+_TRIAL_TIME = datetime(2000, 1, 1)
 _USER: Json = {"role": "user", "content": "a"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 _CALLING: Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -28,22 +33,37 @@ _TRIALS: dict[Place, tuple[list[Json], int]] = {
 }
 
 
+def read_format(folder: Path) -> type[Format]:
+    """It follows from the template, whatever the family of the weights."""
+    for_tools = template_source(folder, "tool_use")
+    source, shown = for_tools or template_source(folder) or "", ""
+    template = compile_template(source, read_named_tokens(folder))
+    call = _CALL | {"function": {"name": "f", "arguments": {"KEY": "VALUE"}}}
+    messages = [_USER, _CALLING | {"reasoning_content": "THOUGHT", "tool_calls": [call]}, _RESULT]
+    with suppress(Exception):  # a template is a program, and refuses in any way
+        tools = [{"type": "function", "function": _TOOL}]
+        shown = template.render(messages=messages, tools=tools, strftime_now=_TRIAL_TIME.strftime)
+    return format_of(Sample(source, shown, is_for_tools=bool(for_tools)))
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], *, is_for_tools: bool = False) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], form: Format, *, is_for_tools: bool = False
+    ) -> None:
         self._template = compile_template(source, special_tokens)
-        self.knows_tools = is_for_tools or ("<tool_call>" in source and "tools" in source)
-        self.writes_xml_calls = self.knows_tools and FUNCTION in source
-        self.reasons = "think>" in source
-        self.reads_effort = "reasoning_effort" in source
+        self.knows_tools = is_for_tools or form.knows_tools(source)
+        self.reasons, self.reads_effort = form.reasons(source), form.reads_effort(source)
+        self.reads_date = "strftime_now" in source
         self.reads_parts, self.shows_system = cache(self._reads_parts), cache(self._shows_system)
         self._needs_parts = False  # for the trials that decide it
         self._needs_parts = self._drops("user", False) and self._reads_parts("user", False)
         self.needs_alternation = self._render_or_none([_USER, _USER], False) is None
 
-    def render(self, messages: list[Json], variables: Json) -> str:
+    def render(self, messages: list[Json], variables: Json, now: datetime) -> str:
         if self._needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
-        return self._template.render({"tools": None, "documents": None} | variables, messages=messages)
+        usual = {"tools": None, "documents": None, "strftime_now": now.strftime}
+        return self._template.render(usual | variables, messages=messages)
 
     def place_of(self, role: str, *, is_first: bool, has_calls: bool) -> Place:
         """To a template that knows no tools, calls are an assistant's text, and results a user's."""
@@ -60,8 +80,12 @@ class ChatTemplate:
         return _FIRST in shown and _SECOND in shown and "unread7f3a" not in shown
 
     def _shows_system(self, place: Place, has_tools: bool) -> bool:
-        """In its place. Others refuse it, leave it out, or move it to the start."""
+        """In its place. Others refuse it, leave it out, move it to the start, or change the start."""
         shown = self._try(place, _FIRST, has_tools) or ""
+        if place == "system":
+            alone = self._render_or_none(_TRIALS[place][0][:1], has_tools) or shown
+            if not shown.startswith(alone.partition(_EARLIER)[0]):
+                return False
         return shown.find(_FIRST) > shown.find(_EARLIER)
 
     def _drops(self, place: Place, has_tools: bool) -> bool:
@@ -76,5 +100,5 @@ class ChatTemplate:
     def _render_or_none(self, messages: list[Json], has_tools: bool) -> str | None:
         tools = [{"type": "function", "function": _TOOL}] if has_tools and self.knows_tools else None
         with suppress(Exception):  # a template is a program, and refuses in any way
-            return self.render(messages, {"tools": tools, "add_generation_prompt": True})
+            return self.render(messages, {"tools": tools, "add_generation_prompt": True}, _TRIAL_TIME)
         return None

@@ -30,15 +30,12 @@ class ToolOrders:
         schemas = {name: tool.parameters for name, tool in tools.items()}
         if len(given := array("I", islice(_ranks(schemas), _MOST_KEYS))) == _MOST_KEYS:
             return
-        opening = next((message.content for message in chat.messages if message.role == "user"), "")
-        texts = [
-            part for part in ([opening] if isinstance(opening, str) else opening) if isinstance(part, str)
-        ]
-        key = hashlib.sha256(json.dumps([salt, texts, schemas], sort_keys=True).encode()).digest()
-        is_follow_up = any(message.role == "assistant" for message in chat.messages)
+        key = hashlib.sha256(
+            json.dumps([salt, chat.opening_texts, schemas], sort_keys=True).encode()
+        ).digest()
         with self._lock:
             known = self._orders.pop(key, given)
-            order = self._orders[key] = known if is_follow_up else given
+            order = self._orders[key] = known if chat.is_follow_up else given
             if len(self._orders) > _MOST_CONVERSATIONS:
                 self._orders.popitem(last=False)
         if order != given:

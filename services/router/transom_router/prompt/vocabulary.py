@@ -9,10 +9,11 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from transom.checkpoint.spec import ModelSpec, read_optional_json
-from transom.checkpoint.tokenizer import MARKERS, byte_symbols, load_tokenizer, read_named_tokens
+from transom.checkpoint.tokenizer import byte_symbols, load_tokenizer, read_named_tokens
 from transom_router.errors import ApiError, Overflow
 from transom_router.formats.pieces import Markers
 from transom_router.prompt.long_text import encode_in_pieces
+from transom_router.prompt.template_traits import read_format
 from transom_router.request.lanes import stop_if_abandoned
 from transom_router.request.options import GenerationDefaults, read_defaults
 
@@ -25,8 +26,8 @@ class Vocabulary:
     """Encoding releases the GIL, so call it from a thread."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.size = spec.vocab_size
-        self._tokenizer, self._literal_tokenizer = load_tokenizer(folder), load_tokenizer(folder)
+        self.size, form = spec.vocab_size, read_format(folder)
+        self._tokenizer, self._literal_tokenizer = (load_tokenizer(folder, form.spellings) for _ in range(2))
         self._literal_tokenizer.encode_special_tokens = True
         _never_prepend(self._literal_tokenizer.pre_tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -38,7 +39,9 @@ class Vocabulary:
         self.special_ids = {token.content: number for number, token in self._added.items() if token.special}
         spellings = sorted(self.special_ids, key=len, reverse=True)
         self.special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self.markers = Markers({name: self.special_ids[name] for name in MARKERS if name in self.special_ids})
+        ids = {name: self.special_ids[name] for name in form.spellings if name in self.special_ids}
+        self.markers = Markers(ids, form.brackets)
+        self.format = form(self.markers)
         self._hidden = set(self.special_ids.values()) - set(self.markers.ids.values())
 
         self.defaults = read_defaults(
@@ -48,7 +51,9 @@ class Vocabulary:
         for config in (self.defaults, *_ends_in_config(folder)):
             listed = config.eos_token_id
             ends += listed if isinstance(listed, list) else [listed]
-        self.end_ids = frozenset(end for end in ends if end is not None and 0 <= end < self.size)
+        ends += map(self.special_ids.get, form.stops)
+        never = {None, *map(self.special_ids.get, form.never_stops)}
+        self.end_ids = frozenset(end for end in ends if end not in never and 0 <= end < self.size)
 
     def is_hidden(self, token: int) -> bool:
         """Special tokens are left out of an answer's text. Markers are not."""

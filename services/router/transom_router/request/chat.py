@@ -117,7 +117,17 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
     def calls_once(self) -> bool:
         return self.tool_choice.is_single or not self.parallel_tool_calls
 
-    def template_variables(self) -> Json:
+    @property
+    def is_follow_up(self) -> bool:
+        return any(message.role == "assistant" for message in self.messages)
+
+    @property
+    def opening_texts(self) -> list[str]:
+        """The first user message's, by which a conversation is known again."""
+        first = next((message.content for message in self.messages if message.role == "user"), "")
+        return [part for part in ([first] if isinstance(first, str) else first) if isinstance(part, str)]
+
+    def template_variables(self, for_effort: Json | None = None) -> Json:
         roles = (message.role for message in reversed(self.messages) if not message.is_system)
         usual = {
             "reasoning_effort": self.effort,
@@ -125,7 +135,7 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
         }
         return {
             name: value
-            for given in (usual, self.chat_template_kwargs)
+            for given in (usual, for_effort or {}, self.chat_template_kwargs)
             for name, value in given.items()
             if value is not None
         }

@@ -5,13 +5,16 @@ the prompt up to there stays as it was.
 """
 
 import json
+import re
 
-from transom.checkpoint.tokenizer import MARKERS
 from transom_router.errors import ApiError
 from transom_router.request.tools import Function, HostedTool
 
 _MOST_OFFERED, _MOST_CHANGES, _MOST_CHARACTERS = 8192, 8192, 4 << 20
-_HOW_TO_CALL = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
+# The markers that become tokens in the system's and the assistant's text, where the model has them.
+OWN_TAGS = re.compile(r"<(?=/?(?:think|tool_call|tool_response)>)")
+# In the common format. A model that has another is told of its own instead.
+HOW_TO_CALL = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
 
 
 class Toolbox:
@@ -20,6 +23,7 @@ class Toolbox:
         self.callable: dict[str, Function] = {}
         self.deferred: dict[str, Function] = {}
         self.left_out: list[str] = []
+        self.has_told_how = False
         self._changes = self._characters = 0
 
     def offer(self, tool: Function | HostedTool, *, is_deferred: bool = False) -> None:
@@ -39,8 +43,8 @@ class Toolbox:
             return self._tell(left_out_note([tool.label]))
         if self.callable.get(tool.name) == tool:
             return self._tell(tool.name)
-        how = "" if self.listed or self.callable else f"\n{_HOW_TO_CALL}"
-        self.callable[tool.name] = tool
+        how = "" if self.listed or self.callable else f"\n{HOW_TO_CALL}"
+        self.callable[tool.name], self.has_told_how = tool, self.has_told_how or bool(how)
         described = _as_text(json.dumps(tool.model_dump(exclude_unset=True), ensure_ascii=False))
         return self._tell(f"You can now call this function: {described}{how}")
 
@@ -63,9 +67,7 @@ class Toolbox:
 
 def _as_text(words: str) -> str:
     """In a system message, a marker would become its token."""
-    for marker in MARKERS:
-        words = words.replace(marker, marker.replace("<", r"\u003c"))
-    return words
+    return OWN_TAGS.sub(r"\\u003c", words)
 
 
 def left_out_note(labels: list[str]) -> str:

@@ -1,0 +1,16 @@
+"""The output formats, one to a file."""
+
+from transom_router.formats.format import Format, Sample
+from transom_router.formats.outputs import common, mimo, qwen3, qwen3_coder
+
+# The first that fits is used.
+FORMATS: tuple[type[Format], ...] = (
+    qwen3_coder.Qwen3Coder,
+    mimo.Mimo,
+    qwen3.Qwen3,
+    common.Common,
+)
+
+
+def format_of(sample: Sample) -> type[Format]:
+    return next(each for each in FORMATS if each.fits(sample))
