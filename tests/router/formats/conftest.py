@@ -9,6 +9,7 @@ from transom.checkpoint.grammar import GrammarCompiler
 from transom.families import read_spec
 from transom.wire.messages import Ticket, Tokens
 from transom_router.formats.outputs.mimo import Mimo
+from transom_router.formats.outputs.muse import Muse
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.prepare import Preparer
 from transom_router.prompt.vocabulary import Vocabulary
@@ -22,7 +23,8 @@ class Model:
         self.preparer = Preparer(self.vocabulary, ChatEncoder(folder, self.vocabulary))
         self.writes_xml = isinstance(self.vocabulary.format, Mimo)
         self.compiler = GrammarCompiler(folder, self.vocabulary.size)
-        self.closers = self.vocabulary.encode_literally(["</parameter>", '"', "]", "}", "@", ":", "."], 99)
+        tag = "</atem:parameter>" if isinstance(self.vocabulary.format, Muse) else "</parameter>"
+        self.closers = self.vocabulary.encode_literally([tag, '"', "]", "}", "@", ":", "."], 99)
 
     def body(self, **fields):
         return validate(ChatBody, {"messages": [{"role": "user", "content": "Hi"}]} | fields)

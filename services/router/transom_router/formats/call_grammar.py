@@ -32,7 +32,7 @@ class CallGrammar(ABC):
 
     @abstractmethod
     def rule(self, custom: InputGrammar | None) -> str:
-        """From just after the call's opening marker through the closing one."""
+        """For a whole call, but for an opening marker that all of the format's calls begin with."""
 
     def _arguments(self, custom: InputGrammar | None) -> str:
         """As one object."""

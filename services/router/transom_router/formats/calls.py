@@ -1,5 +1,6 @@
 """What the readers of calls share."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +12,7 @@ from transom_router.formats.pieces import Kind, Markers
 
 # Where the prompt leaves the model. It is "outside" if the template has not opened the model's turn.
 Opening = Literal["answer", "reasoning", "undecided", "outside"]
+_TAG = re.compile(r"<[^<>]*>?|>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,10 @@ class CallReader:
         self.name = ""
         self.is_whole = False  # its arguments are
         self._cursor, self._syntax, self._markers, self._emit = cursor, syntax, syntax.markers, emit
+
+    def _tool_named(self, written: str) -> str:
+        """No tool's name has angle brackets, so a control token that strayed into one is left off."""
+        return next(filter(None, map(str.strip, _TAG.split(written))), "")
 
     def _begin(self, name: str) -> None:
         self.name = name

@@ -92,6 +92,7 @@ class Grammar:
             return rule
 
     def calls(self, demand: Demand, form: type[CallGrammar], separator: str) -> str:
+        """Empty if no tool may be called."""
         rules, chat, ways = self.rules, demand.chat, list[str]()
         holds_all = not self._is_loose and (demand.is_forced or any(each.strict for each in chat.callable))
         for function in chat.callable:
@@ -102,6 +103,8 @@ class Grammar:
                 ways.append(call.rule(custom))
             if call.is_exact:
                 self.held.add(function.name)
+        if not ways:
+            return ""
         either = rules.rule(" | ".join(ways))
         return either if chat.calls_once else f"{either} ({separator} {either})*"
 

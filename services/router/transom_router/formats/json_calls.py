@@ -38,7 +38,7 @@ class JsonCall(CallReader):
         elif key == "name" and opener in QUOTES and not self.name:
             name = list[str]()
             yield from self._json.string(cursor.skip(1), name.append)
-            if stripped := "".join(name).strip():
+            if stripped := self._tool_named("".join(name)):
                 self._begin(stripped)
                 self._arguments("".join(self._early))
         elif key in _ARGUMENTS and opener and not self._has_arguments:

@@ -7,7 +7,7 @@ parts of a schema that need those are written here, and it gets the rest.
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from transom_router.formats.enforceable import NOTHING, for_llguidance
 from transom_router.formats.lark import Member, Rules, literal
@@ -65,6 +65,8 @@ def is_plain_text(branch: Json) -> bool:
 
 
 class JsonGrammar:
+    any_key: ClassVar[str] = rf'("\"" {_UNESCAPED} "\"")'
+
     def __init__(
         self,
         rules: Rules,
@@ -139,6 +141,15 @@ class JsonGrammar:
         _, gap, space = self._spacing
         return self._rules.terminal(f"{gap} {literal(sign + space)} {gap}")
 
+    def _key(self, name: str) -> str:
+        return literal(json.dumps(name, ensure_ascii=False))
+
+    def _keys(self, branches: Sequence[Json]) -> str:
+        return self.either(branches)
+
+    def _constant(self, branch: Json) -> str:
+        return self._compiled(branch)
+
     def _object(self, branch: Json) -> str:
         """Beside listed properties, others are offered only if the schema asks for them."""
         rules, colon, comma = self._rules, self._mark(":"), self._mark(",")
@@ -154,15 +165,15 @@ class JsonGrammar:
         other = self.value(others) if key_branches and not names and not (listed and keys) else ""
         least, most = _count(branch, "minProperties", 0), _count(branch, "maxProperties", None)
         if not listed:
-            pair = other and f"{self.either(key_branches)} {colon} {other}"
+            pair = other and f"{self._keys(key_branches)} {colon} {other}"
             return self._repeated(pair, least, most)
         is_screened = keys and keyword(branch, "properties", dict)
         is_counted = least > len(required) or (most is not None and (other or most < len(listed)))
         if not all(values[name] for name in required) or (self._strict and (is_counted or is_screened)):
             return ""
-        quoted = {name: literal(json.dumps(name, ensure_ascii=False)) for name in listed}
+        quoted = {name: self._key(name) for name in listed}
         if other:
-            unlisted = rules.terminal(rf'("\"" {_UNESCAPED} "\"") & ~({" | ".join(quoted.values())})')
+            unlisted = rules.terminal(f"{self.any_key} & ~({' | '.join(quoted.values())})")
             other = rules.rule(f"{unlisted} {colon} {other}")
         members = [
             Member(rules.rule(f"{quoted[name]} {colon} {value}"), name in required)
@@ -189,7 +200,7 @@ class JsonGrammar:
         choices = self._flattener.branches(items) if branch.get("uniqueItems") else []
         is_listed = all("const" in choice for choice in choices)
         if is_listed and max(least, 1) <= len(choices) <= _MOST_IN_A_SET and most != 0:
-            members = [Member(rule, False) for rule in dict.fromkeys(map(self._compiled, choices))]
+            members = [Member(rule, False) for rule in dict.fromkeys(map(self._constant, choices))]
             return self._rules.in_any_order(members, comma, "", least, most or len(members))
         return self._repeated(self.value(items), least, most)
 

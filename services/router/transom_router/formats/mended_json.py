@@ -64,7 +64,7 @@ class Mender:
                 json.dumps(WORDS[word]) if word in WORDS else word if _NUMBER.fullmatch(word) else quote(word)
             )
 
-    def object(self, emit: Emit) -> Reading[None]:
+    def object(self, emit: Emit, closer: str = "}") -> Reading[None]:
         """From just after its brace."""
         keys = set[str]()
 
@@ -76,21 +76,24 @@ class Mender:
             return self.value(emit)
 
         emit("{")
-        yield from self.members(member)
+        yield from self.members(member, closer)
         emit("}")
 
-    def members(self, read_value: Callable[[str], Reading[None]]) -> Reading[None]:
+    def members(self, read_value: Callable[[str], Reading[None]], closer: str = "}") -> Reading[None]:
         cursor = self._cursor
-        self._open.append("}")
+        self._open.append(closer)
         while (yield from self._has_more()):
             key = list[str]()
-            if opener := (yield from cursor.take(*QUOTES)):
-                yield from self.string(opener, key.append, ":")
-            else:
-                key.append((yield from self._word(":", "=")))
+            yield from self._key(key.append)
             yield from cursor.spaces()
             if (yield from cursor.take(":", "=")):
                 yield from read_value("".join(key))
+
+    def _key(self, emit: Emit) -> Reading[None]:
+        if opener := (yield from self._cursor.take(*QUOTES)):
+            yield from self.string(opener, emit, ":")
+        else:
+            emit((yield from self._word(":", "=")))
 
     def string(self, opener: str, emit: Emit, *followers: str) -> Reading[None]:
         """From just after its quote. `emit` gets the text that it stands for."""

@@ -52,8 +52,8 @@ class XmlCall(CallReader):
     def read(self, *, is_bare: bool = False) -> Reading[None]:
         """From just after its first tag's `=`. A bare call lacks the opening marker, and may be prose."""
         cursor, syntax = self._cursor, self._syntax
-        name, is_closed = yield from self._read_name()
-        is_known = name in syntax.tools
+        written, is_closed = yield from self._read_name()
+        is_known = (name := self._tool_named(written)) in syntax.tools
         if not (is_known and name not in syntax.held if is_bare else is_known or (name and is_closed)):
             return
         self._has_lines = "\n" in (yield from cursor.spaces()) or not is_closed

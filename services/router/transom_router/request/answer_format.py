@@ -12,7 +12,7 @@ from transom_router.request.tools import Schema
 
 _MOST_GRAMMAR_CHARACTERS, _MOST_CHOICES = 1 << 16, 16_384
 _ANY_OBJECT = {"type": "object"}
-_WHITESPACE = r"[ \n\t]{1,40}"  # unbounded, it is where a weak model gets stuck
+WHITESPACE = r"[ \n\t]{1,40}"  # unbounded, it is where a weak model gets stuck
 Kind = Literal["json", "regex", "choice", "grammar"]
 
 
@@ -31,7 +31,7 @@ class AnswerFormat(NamedTuple):
     value: Any
     strict: bool = True
     description: str = ""
-    whitespace: str = _WHITESPACE  # a pattern for what may stand between JSON's tokens
+    whitespace: str = WHITESPACE  # a pattern for what may stand between JSON's tokens
 
 
 class SchemaFormat(Body):
@@ -88,7 +88,7 @@ class Formatted(Body):
     @property
     def answer_format(self) -> AnswerFormat | None:
         options = self.structured_outputs
-        patterns = (options.whitespace_pattern, self.guided_whitespace_pattern, _WHITESPACE)
+        patterns = (options.whitespace_pattern, self.guided_whitespace_pattern, WHITESPACE)
         whitespace = "" if options.disable_any_whitespace else next(p for p in patterns if p is not None)
         return next((each._replace(whitespace=whitespace) for each in self._formats()), None)
 

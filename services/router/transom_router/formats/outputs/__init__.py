@@ -1,10 +1,13 @@
 """The output formats, one to a file."""
 
 from transom_router.formats.format import Format, Sample
-from transom_router.formats.outputs import common, mimo, qwen3, qwen3_coder
+from transom_router.formats.outputs import common, gemma4, harmony, mimo, muse, qwen3, qwen3_coder
 
 # The first that fits is used.
 FORMATS: tuple[type[Format], ...] = (
+    harmony.Harmony,
+    muse.Muse,
+    gemma4.Gemma4,
     qwen3_coder.Qwen3Coder,
     mimo.Mimo,
     qwen3.Qwen3,
