@@ -58,8 +58,8 @@ _HARMONY = r"""
         {%- if m.content or m.thinking %}
             {{- "<|start|>assistant<|channel|>analysis<|message|>" + (m.content or m.thinking) + "<|end|>" }}
         {%- endif %}
-        {{- "<|start|>assistant to=functions." + m.tool_calls[0].function.name + "<|channel|>commentary json" }}
-        {{- "<|message|>" + m.tool_calls[0].function.arguments | tojson + "<|call|>" }}
+        {{- "<|start|>assistant to=functions." + m.tool_calls[0].function.name + "<|channel|>commentary" }}
+        {{- " json<|message|>" + m.tool_calls[0].function.arguments | tojson + "<|call|>" }}
     {%- elif m.role == "tool" %}
         {{- "<|start|>functions." + loop.previtem.tool_calls[0].function.name }}
         {{- "<|message|>" + m.content + "<|end|>" }}
@@ -95,7 +95,8 @@ _GEMMA = r"""
 {%- macro show(value) %}
     {%- if value is string %}<|"|>{{ value }}<|"|>
     {%- elif value is mapping %}
-        {{- "{" }}{% for k, v in value | dictsort %}{{ "," if not loop.first }}{{ k }}:{{ show(v) }}{% endfor %}}
+        {{- "{" }}
+        {%- for k, v in value | dictsort %}{{ "," if not loop.first }}{{ k }}:{{ show(v) }}{% endfor %}}
     {%- elif value is sequence %}[{% for v in value %}{{ "," if not loop.first }}{{ show(v) }}{% endfor %}]
     {%- else %}{{ value | tojson }}{% endif %}
 {%- endmacro %}
@@ -104,7 +105,8 @@ _GEMMA = r"""
 {{- "<turn|>\n" }}
 {%- for m in messages if m.role != "tool" %}
     {{- "<|turn>" + m.role.replace("assistant", "model") + "\n" if m.role != (loop.previtem or {}).role }}
-    {{- "<|channel>thought\n" + m.reasoning_content + "\n<channel|>" if m.reasoning_content and m.tool_calls }}
+    {%- set thought = m.tool_calls and m.reasoning_content %}
+    {{- "<|channel>thought\n" + thought + "\n<channel|>" if thought }}
     {%- for call in m.tool_calls %}
         {{- "<|tool_call>call:" + call.function.name + show(call.function.arguments) + "<tool_call|>" }}
     {%- endfor %}

@@ -19,8 +19,8 @@ from tests.router.formats.test_parser import (
 )
 from transom_router.formats.calls import Syntax
 from transom_router.formats.json_schema import SchemaReader
-from transom_router.formats.parser import Parser
 from transom_router.formats.pieces import Markers
+from transom_router.formats.tag_parser import TagParser
 
 OPEN, CLOSE = "<tool_call>\n<function=f>\n", "\n</function>\n</tool_call>"
 S, N, END = "<parameter=s>a", "<parameter=n>1", "</parameter>"
@@ -228,7 +228,7 @@ TAGGED = [{"properties": {"kind": {"const": kind}, "a": {"type": kind}}} for kin
     ids=lambda given: str(given)[:40],
 )
 def test_every_kind_of_argument_streams(schema, beginning):
-    parser = Parser(Syntax(Markers({}), "answer", {"f": SchemaReader().signature(schema)}))
+    parser = TagParser(Syntax(Markers({}), "answer", {"f": SchemaReader().signature(schema)}))
     sent = "".join(piece.text for piece in parser.push(f"<tool_call>{beginning}"))
     assert sent.count("a row") == 40
 
@@ -243,11 +243,11 @@ def test_a_union_is_a_list_only_if_it_reads_as_one(value):
 def test_a_text_that_only_begins_as_json_is_not_lost():
     tools = {"f": SchemaReader().signature({"properties": {"a": {"type": ["array", "string"]}}})}
     lines = f"{ROWS}\n{ROWS}"
-    pieces = Parser(Syntax(Markers({}), "answer", tools)).push(xml("f", {"a": lines}), last=True)
+    pieces = TagParser(Syntax(Markers({}), "answer", tools)).push(xml("f", {"a": lines}), last=True)
     assert json.loads("".join(text for kind, text in pieces if kind == "arguments")) == {"a": lines}
 
 
 def test_a_call_within_reasoning_is_known_to_be_under_way():
-    parser = Parser(Syntax(Markers({}), "reasoning", TOOLS))
+    parser = TagParser(Syntax(Markers({}), "reasoning", TOOLS))
     seen = [(parser.push(text), parser.is_weighing)[1] for text in ("Hm", OPEN + S, f"{END}{CLOSE} No.")]
     assert seen == [False, True, False]
