@@ -11,6 +11,7 @@ import torch
 from tests.kernels.builds import cpu_kernels_built_with
 from tests.kernels.test_cpu import BUILDS, assert_close, random_choices, random_fp8, random_routing
 from transom.kernels.cpu.backend import CpuKernels
+from transom.kernels.cpu.panels import Matrix
 from transom.kernels.cpu.tape import Tape
 from transom.kernels.operands import FP8, ExpertForm, Fp8Weight, NibbleWeight
 from transom.kernels.reference import Kernels
@@ -149,7 +150,9 @@ def test_a_prepared_weight_takes_its_stored_size_even_at_the_peak(kind, shapes):
             return kernels.linear(*weights, None, torch.float32)
         return kernels.experts(*weights, 0, torch.float32)
 
-    prepare([stored(128, 128)])  # loads the code
+    prepare(
+        [stored(1, 256, 128), stored(1, 128, 128)] if len(shapes) == 2 else [stored(128, 128)]
+    )  # compiles
     weights = [stored(*shape) for shape in shapes]
     size = sum(each.scales.nbytes + (each.values if kind == FP8 else each.codes).nbytes for each in weights)
     gc.collect()
@@ -157,5 +160,5 @@ def test_a_prepared_weight_takes_its_stored_size_even_at_the_peak(kind, shapes):
     before = resident_bytes("VmRSS")
     prepared = prepare(weights)
     assert resident_bytes("VmHWM") - before < 1.2 * size
-    held = [each._storage.nbytes for each in vars(prepared).values() if hasattr(each, "_storage")]
+    held = [each.storage.nbytes for each in vars(prepared).values() if isinstance(each, Matrix)]
     assert size <= sum(held) <= (1.035 if kind == FP8 else 1) * size

@@ -12,6 +12,7 @@
 #define TILE (LANES == 16 ? 8 : 4)
 #define KEY_VECTORS CEIL_DIV(KEY_DIM, LANES)
 #define VALUE_VECTORS CEIL_DIV(VALUE_DIM, LANES)
+#define SLICE (VALUE_VECTORS % 16 ? VALUE_VECTORS : 16)  // a row's sums that are held in registers at once
 #define NO_SCORE -1e30f  // finite, so that a row which has seen no key yet stays free of NaN
 #define EACH_VECTOR UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 
@@ -177,17 +178,19 @@ INLINE void attend_row_to_run(row_state *s, const run *r, int64_t from, int64_t 
         top = MAX(top, scores.at[j]);
     }
     *(vec *)(scores.at + count) = splat(-INFINITY);
-    vec decay = vector_exp(splat(s->peak - top)), out[VALUE_VECTORS];
+    vec decay = vector_exp(splat(s->peak - top)), out[SLICE];
     s->total *= decay, s->peak = top;
     for (int j = 0; j * LANES < count; j++)
         s->total += scores.vectors[j] = vector_exp(scores.vectors[j] - top);
-    UNROLL for (int d = 0; d < VALUE_VECTORS; d++) out[d] = s->out[d] * decay;
-    for (int64_t j = 0; j < count; j++) {
-        const element *value = r->values + (from + j) * VALUE_DIM;
-        UNROLL for (int d = 0; d < VALUE_VECTORS; d++)
-            out[d] += scores.at[j] * load_some(value + d * LANES, VALUE_DIM - d * LANES);
+    UNROLL for (int first = 0; first < VALUE_VECTORS; first += SLICE) {
+        UNROLL for (int d = 0; d < SLICE; d++) out[d] = s->out[first + d] * decay;
+        for (int64_t j = 0; j < count; j++) {
+            const element *value = r->values + (from + j) * VALUE_DIM + first * LANES;
+            UNROLL for (int d = 0; d < SLICE; d++)
+                out[d] += scores.at[j] * load_some(value + d * LANES, VALUE_DIM - (first + d) * LANES);
+        }
+        UNROLL for (int d = 0; d < SLICE; d++) s->out[first + d] = out[d];
     }
-    UNROLL for (int d = 0; d < VALUE_VECTORS; d++) s->out[d] = out[d];
 }
 
 static void attend_along_heads(const block *k) {

@@ -5,21 +5,15 @@ from torch import Tensor
 
 from transom.kernels.cpu.library import (
     address,
-    coded_library,
     common_library,
     kv_library,
     sample_library,
     token_library,
 )
 from transom.kernels.cpu.packed import PackedExperts, PackedLinear, PackedRouter
-from transom.kernels.cpu.panels import Packer
 from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
-
-
-def _packer(dtype: torch.dtype) -> Packer:
-    return Packer(token_library(dtype), dtype, coded_library)
 
 
 class CpuKernels(Kernels):
@@ -30,10 +24,10 @@ class CpuKernels(Kernels):
         self._sample = sample_library().sample  # loaded now, as a tape may be its first caller
 
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return PackedLinear(_packer(dtype), weight, bias)
+        return PackedLinear(weight, bias, dtype)
 
     def router(self, routing: Routing) -> Router:
-        return PackedRouter(_packer(torch.float32), routing)
+        return PackedRouter(routing)
 
     def experts(
         self,
@@ -43,7 +37,7 @@ class CpuKernels(Kernels):
         dtype: torch.dtype,
         form: ExpertForm = SILU_EXPERTS,
     ) -> Experts:
-        return PackedExperts(_packer(dtype), gate_and_up, down, first, form)
+        return PackedExperts(gate_and_up, down, first, dtype, form)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         assert weight.dtype == torch.float32

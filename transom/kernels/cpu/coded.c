@@ -4,11 +4,15 @@
 // registers, and more rows share a chunk that is unpacked once. The arithmetic is the same either way.
 #include "codes.h"
 
-#define DIRECT_ROWS (LANES == 16 ? 4 : 2)
 #define CHUNK 256  // inputs whose levels stay in L1
+#define CHUNK_BYTES (CHUNK / GROUP * GROUP_BYTES)
 #define STEP (1 + PAIRS)  // inputs that one instruction multiplies
 
 typedef vec levels[2];  // of a step, for both halves of a panel's outputs
+
+INLINE void prefetch(const char *first, int count) {
+    for (int i = 0; i < count; i += 64) __builtin_prefetch(first + i, 0, 2);
+}
 
 INLINE void unpack_quad(const char *quad, levels *steps) {
     uvec lines[4];
@@ -30,49 +34,67 @@ INLINE void add_step(vec (*sums)[2], int rows, const operand *x, int64_t stride,
         }
 }
 
-// Adds `count` inputs of some rows to `totals`. Without `unpacked`, it reads the codes themselves.
-INLINE void add_groups(vec (*totals)[2], int rows, const operand *x, int64_t stride, int64_t count,
-                       const char *group, const levels *unpacked, int is_direct) {
+INLINE void add_scaled(vec (*totals)[2], int rows, const char *group, vec (*sums)[2]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        vec scales = read_scales(group + half * LANES * SCALE_BYTES);
+        UNROLL for (int r = 0; r < rows; r++) totals[r][half] += scales * sums[r][half];
+    }
+}
+
+// Adds some successive groups, each of `count` inputs, from their codes.
+INLINE void add_codes(vec (*totals)[2], int rows, const operand *x, int64_t stride, const char *first,
+                      int groups, int64_t count) {
+    vec sums[TILE_ROWS][2];
+    UNROLL for (int i = 0; i < groups * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    UNROLL for (int g = 0; g < groups; g++)
+        prefetch(first + g * GROUP_BYTES + PREFETCH_BYTES, PANEL * SCALE_BYTES);
+    NO_UNROLL for (int64_t k = 0; k < count; k += 4)
+        UNROLL for (int g = 0; g < groups; g++) {
+            const char *quad = first + g * GROUP_BYTES + PANEL * SCALE_BYTES + CODE_BYTES(k);
+            prefetch(quad + PREFETCH_BYTES, CODE_BYTES(4));
+            levels steps[4 / STEP];
+            unpack_quad(quad, steps);
+            UNROLL for (int i = 0; i < 4; i += STEP)
+                add_step(sums + g * rows, rows, x + g * GROUP + k + i, stride, steps[i / STEP]);
+        }
+    UNROLL for (int g = 0; g < groups; g++)
+        add_scaled(totals, rows, first + g * GROUP_BYTES, sums + g * rows);
+}
+
+INLINE void sum_directly(const char *group, const operand *x, int rows, int64_t inputs, vec (*totals)[2]) {
+    int64_t k = 0;
+    // Nibbles are read so fast that one row would wait on its own additions, so it takes two groups at once.
+    for (; CODE_BITS == 4 && rows == 1 && k + 2 * GROUP <= inputs; k += 2 * GROUP, group += 2 * GROUP_BYTES)
+        add_codes(totals, rows, x + k, inputs, group, 2, GROUP);
+    for (; k < inputs; k += GROUP, group += GROUP_BYTES)
+        add_codes(totals, rows, x + k, inputs, group, 1, MIN(inputs - k, GROUP));
+}
+
+// Adds the `count` inputs of a chunk that starts at `group`, from their levels.
+INLINE void add_levels(vec (*totals)[2], int rows, const operand *x, int64_t stride, const char *group,
+                       const levels *unpacked, int64_t count) {
     for (; count > 0; count -= GROUP, group += GROUP_BYTES) {
-        const char *codes = group + PANEL * SCALE_BYTES;
-        const operand *end = x + MIN(count, GROUP);
+        const char *ahead = group + PANEL * SCALE_BYTES + CHUNK_BYTES;
         vec sums[TILE_ROWS][2];
         UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-        if (is_direct) {
-            for (int i = 0; i < PANEL * SCALE_BYTES; i += 64) __builtin_prefetch(group + PREFETCH_BYTES + i, 0, 2);
-            for (; x < end; x += 4, codes += CODE_BYTES(4)) {
-                for (int i = 0; i < CODE_BYTES(4); i += 64) __builtin_prefetch(codes + PREFETCH_BYTES + i, 0, 2);
-                levels steps[4 / STEP];
-                unpack_quad(codes, steps);
-                UNROLL for (int i = 0; i < 4 / STEP; i++) add_step(sums, rows, x + i * STEP, stride, steps[i]);
-            }
-        } else
-            for (; x < end; x += STEP, codes += CODE_BYTES(STEP)) {
-                __builtin_prefetch(codes + CHUNK / GROUP * GROUP_BYTES, 0, 2);
-                add_step(sums, rows, x, stride, *unpacked++);
-            }
-        UNROLL for (int half = 0; half < 2; half++) {
-            vec scales = read_scales(group + half * LANES * SCALE_BYTES);
-            UNROLL for (int r = 0; r < rows; r++) totals[r][half] += scales * sums[r][half];
+        for (const operand *end = x + MIN(count, GROUP); x < end; x += STEP, ahead += CODE_BYTES(STEP)) {
+            prefetch(ahead, CODE_BYTES(STEP));
+            add_step(sums, rows, x, stride, *unpacked++);
         }
+        add_scaled(totals, rows, group, sums);
     }
 }
 
 // Constant numbers of rows let the compiler keep the sums in registers.
-#define DIRECT_CASE(n) case n: add_groups(totals, n, x, inputs, inputs, panel, NULL, 1); return;
+#define DIRECT_CASE(n) case n: sum_directly(panel, x, n, inputs, totals); return;
 #define TILE_CASE(n) \
-    case n: add_groups(totals + row, n, x + row * inputs + first, inputs, count, panel, unpacked, 0); break;
+    case n: add_levels(totals + row, n, x + row * inputs + first, inputs, panel, unpacked, count); break;
 
 void sum_panel(const char *panel, const operand *x, int64_t rows, int64_t inputs, vec (*totals)[2]) {
     memset(totals, 0, rows * sizeof *totals);
-    switch (rows) {
-        DIRECT_CASE(1) DIRECT_CASE(2)
-#if DIRECT_ROWS == 4
-        DIRECT_CASE(3) DIRECT_CASE(4)
-#endif
-    }
+    switch (rows) { DIRECT_CASE(1) DIRECT_CASE(2) DIRECT_CASE(3) DIRECT_CASE(4) }
     _Alignas(64) levels unpacked[CHUNK / STEP];
-    for (int64_t first = 0; first < inputs; first += CHUNK, panel += CHUNK / GROUP * GROUP_BYTES) {
+    for (int64_t first = 0; first < inputs; first += CHUNK, panel += CHUNK_BYTES) {
         int64_t count = MIN(inputs - first, CHUNK);
         for (int64_t k = 0; k < count; k += 4)
             unpack_quad(panel + (k / GROUP + 1) * PANEL * SCALE_BYTES + CODE_BYTES(k), unpacked + k / STEP);

@@ -68,10 +68,12 @@ static __attribute__((noinline)) uvec join(bytes low, bytes high, int first) {
 
 // The two bytes of each level in bfloat16.
 #if CODING == FP4  // 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives
-#define HIGH_BYTES TABLE(0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0)
+#define HIGH_BYTES \
+    TABLE(0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0)
 #define LOW_BYTES TABLE(0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0)
 #elif CODING == INT4  // -8 to 7
-#define HIGH_BYTES TABLE(0xc1, 0xc0, 0xc0, 0xc0, 0xc0, 0xc0, 0xc0, 0xbf, 0, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x40, 0x40)
+#define HIGH_BYTES \
+    TABLE(0xc1, 0xc0, 0xc0, 0xc0, 0xc0, 0xc0, 0xc0, 0xbf, 0, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x40, 0x40)
 #define LOW_BYTES TABLE(0, 0xe0, 0xc0, 0xa0, 0x80, 0x40, 0, 0x80, 0, 0x80, 0, 0x40, 0x80, 0xa0, 0xc0, 0xe0)
 #else  // only the subnormals, 0 to 7 times 2^-9
 #define HIGH_BYTES TABLE(0, 0x3b, 0x3b, 0x3b, 0x3c, 0x3c, 0x3c, 0x3c, 0, 0, 0, 0, 0, 0, 0, 0)
@@ -81,7 +83,9 @@ static __attribute__((noinline)) uvec join(bytes low, bytes high, int first) {
 INLINE void read_quad(const char *quad, uvec lines[4]) {
     UNROLL for (int half = 0; half < 2; half++) {
 #if CODING == FP8
-        bytes codes = ((const bytes *)quad)[half], size = codes & 0x7f, tiny = (bytes)((signed_bytes)size < 8);
+        bytes codes = ((const bytes *)quad)[half], size = codes & 0x7f;
+        // A normal code keeps its bits, four places up, and 120 is added to its exponent.
+        bytes tiny = (bytes)((signed_bytes)size < 8);
         bytes high = (look_up(HIGH_BYTES, size) & tiny) | (((size >> 4) + 0x3c) & ~tiny) | (codes & 0x80);
         bytes low = (look_up(LOW_BYTES, size) & tiny) | ((bytes)((uvec)size << 4) & 0xf0 & ~tiny);
 #else
@@ -104,7 +108,8 @@ INLINE place place_of(int half, int byte) {
 INLINE vec read_scales(const char *scales) {
 #if SCALES == POWERS_OF_TWO
     typedef uint8_t exponents __attribute__((vector_size(LANES), aligned(1), may_alias));
-    uvec bits = __builtin_convertvector(__builtin_convertvector(*(const exponents *)scales, hvec), uvec) << 23;
+    hvec widened = __builtin_convertvector(*(const exponents *)scales, hvec);
+    uvec bits = __builtin_convertvector(widened, uvec) << 23;
     return choose(bits == 0, splat(0x1p-127f), (vec)bits);
 #elif SCALES == BFLOAT16
     return (vec)(__builtin_convertvector(*(const hvec *)scales, uvec) << 16);

@@ -20,8 +20,8 @@ _ARGUMENT_COUNTS = {
     "copy_pages": (4, 5, 0),
     "linear": (5, 3, 0),
     "pack": (5, 3, 0),
-    "route": (10, 6, 1),
-    "experts": (11, 7, 2),
+    "route": (7, 4, 1),
+    "experts": (11, 6, 2),
     "rms_norm": (4, 2, 1),
     "silu_gate": (2, 2, 0),
     "gelu_gate": (2, 2, 0),
@@ -40,13 +40,13 @@ def common_library() -> ctypes.CDLL:
 
 @cache
 def token_library(dtype: torch.dtype) -> ctypes.CDLL:
-    return _load(["linear.c", "experts.c", "pointwise.c"], [_ELEMENT_FLAGS[dtype]])
+    return _load(["linear.c", "pointwise.c"], [_ELEMENT_FLAGS[dtype]])
 
 
 @cache
-def coded_library(dtype: torch.dtype, coding: str, scales: str) -> ctypes.CDLL:
-    """`coding` and `scales` are names from codes.h."""
-    return _load(["coded.c"], [_ELEMENT_FLAGS[dtype], f"-DCODING={coding}", f"-DSCALES={scales}"])
+def variant_library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
+    """What only some models need. A definition is `NAME=value`, for a build flag that `source` describes."""
+    return _load([source], [_ELEMENT_FLAGS[dtype], *(f"-D{each}" for each in definitions)])
 
 
 @cache

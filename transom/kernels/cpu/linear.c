@@ -100,12 +100,8 @@ static void multiply_block(const void *job, int64_t task) {
         multiply_panel(p, task / groups * BLOCK_ROWS, panel);
 }
 
-void multiply(const product *p) {
-    int64_t groups = CEIL_DIV(p->outputs, PANEL * task_panels(p));
-    run_tasks(multiply_block, p, CEIL_DIV(p->rows, BLOCK_ROWS) * groups);
-}
-
 void linear(const operand *x, const matrix *weights, const element *bias, const element *residual,
             element *out, int64_t rows, int64_t inputs, int64_t outputs) {
-    multiply(&(product){x, *weights, rows, inputs, outputs, bias, residual, out});
+    product p = {x, *weights, rows, inputs, outputs, bias, residual, out};
+    run_tasks(multiply_block, &p, CEIL_DIV(rows, BLOCK_ROWS) * CEIL_DIV(outputs, PANEL * task_panels(&p)));
 }

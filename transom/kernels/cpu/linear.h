@@ -11,7 +11,6 @@
 #define TILE_ROWS (LANES == 16 ? 8 : 6)  // two accumulators a row must fit the registers
 #define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
 #define TASK_PANELS 2
-#define INTERNAL __attribute__((visibility("hidden")))
 #define PREFETCH_BYTES 4096
 
 #if PAIRS
@@ -24,26 +23,25 @@ typedef float operand;
 #define as_operand widen
 #endif
 
+typedef struct product product;
+
+// Libraries are built apart, so that a model compiles only what it needs. A matrix names their functions.
 typedef struct {
     const char *panels;
     int64_t panel_bytes, weight_bytes;
+    // From linear.c: one panel's outputs for the block of rows from `first_row`, on the calling thread.
+    void (*multiply_panel)(const product *p, int64_t first_row, int64_t panel);
     // For panels of FP8 or 4-bit codes, `sum_panel` from the build of coded.c that reads them.
     void (*sum_coded)(const char *panel, const operand *x, int64_t rows, int64_t inputs, vec (*sums)[2]);
 } matrix;
 
 INLINE matrix from_panel(matrix m, int64_t panel) { return m.panels += panel * m.panel_bytes, m; }
 
-typedef struct {
+struct product {
     const operand *x;
     matrix weights;
     int64_t rows, inputs, outputs;
     const element *bias, *residual;
     element *out;
     float *sums;  // if given, takes the bare sums in place of `out`; `outputs` must then be whole panels
-} product;
-
-// One panel's outputs for the block of rows that starts at `first_row`, on the calling thread.
-INTERNAL void multiply_panel(const product *p, int64_t first_row, int64_t panel);
-
-// The whole product, on the thread pool.
-INTERNAL void multiply(const product *p);
+};

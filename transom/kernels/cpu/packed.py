@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from transom.kernels.cpu.library import address
+from transom.kernels.cpu.library import address, variant_library
 from transom.kernels.cpu.panels import Packer, shape_of
 from transom.kernels.operands import ExpertForm, Routing, Weight
 
-_GATES = "silu", "gelu", "capped"  # as experts.c numbers them
-
 
 class PackedLinear:
-    def __init__(self, packer: Packer, weight: Weight, bias: Tensor | None) -> None:
-        self._multiply, self._dtype = packer.library.linear, packer.dtype
+    def __init__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        packer = Packer(dtype)
+        self._multiply, self._dtype = packer.library.linear, dtype
         self._outputs, self._inputs = shape_of(weight)
         self._matrix, self._bias = packer.weight(weight), packer.bias(bias)
-        self._operands = packer.dtype if packer.library.multiplies_pairs() else torch.float32
+        self._operands = dtype if packer.library.multiplies_pairs() else torch.float32
         self._weights = self._matrix.address, address(self._bias)
         self._sizes = self._inputs, self._outputs
 
@@ -30,42 +29,37 @@ class PackedLinear:
 
 
 class PackedRouter:
-    def __init__(self, packer: Packer, routing: Routing) -> None:
-        self._route = packer.library.route
-        self._routing = routing
-        self._experts, self._hidden = routing.weight.shape
-        assert routing.weight.dtype == routing.choice_bias.dtype == torch.float32
-        assert routing.tally.dtype == torch.int64
-        assert routing.experts_per_token <= self._experts == len(routing.tally) == len(routing.choice_bias)
-        self._matrix, self._logit_bias = packer.weight(routing.weight), packer.bias(routing.logit_bias)
-        self._padded_experts = self._experts + -self._experts % packer.panel_width
-        for each in (routing.logit_bias, routing.expert_scales):
+    def __init__(self, routing: Routing) -> None:
+        self._route = variant_library(
+            "route.c", torch.float32, f"SOFTMAX={int(routing.scoring == 'softmax')}"
+        ).route
+        self._routing, self._experts = routing, len(routing.weight)
+        assert (routing.weight.dtype, routing.tally.dtype) == (torch.float32, torch.int64)
+        assert routing.experts_per_token <= self._experts == len(routing.tally)
+        for each in (routing.choice_bias, routing.logit_bias, routing.expert_scales):
             assert each is None or (each.dtype, each.shape) == (torch.float32, (self._experts,))
+        self._logits = PackedLinear(routing.weight, routing.logit_bias, torch.float32)
 
     def __call__(self, x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
-        routing, (tokens, hidden) = self._routing, x.shape
-        assert hidden == self._hidden
+        routing, tokens, logits = self._routing, x.shape[0], self._logits(x)
         assert live is None or (live.dtype, live.shape) == (torch.bool, (tokens,))
-        x = x.float()
-        logits = x.new_empty(tokens, self._padded_experts)
-        shares = x.new_empty(tokens, routing.experts_per_token)
+        shares = logits.new_empty(tokens, routing.experts_per_token)
         chosen = torch.empty_like(shares, dtype=torch.int32)
         self._route(
-            *(address(x), self._matrix.address),
-            *map(address, (self._logit_bias, routing.choice_bias, routing.expert_scales)),
-            *map(address, (live, logits, chosen, shares, routing.tally)),
-            *(tokens, hidden, self._experts, routing.experts_per_token, routing.normalise),
-            *(routing.scoring == "softmax", routing.scale),
+            *map(address, (logits, routing.choice_bias, routing.expert_scales, live)),
+            *map(address, (chosen, shares, routing.tally)),
+            *(tokens, self._experts, routing.experts_per_token, routing.normalise, routing.scale),
         )
         return chosen, shares
 
 
 class PackedExperts:
     def __init__(
-        self, packer: Packer, gate_and_up: Weight, down: Weight, first: int, form: ExpertForm
+        self, gate_and_up: Weight, down: Weight, first: int, dtype: torch.dtype, form: ExpertForm
     ) -> None:
-        self._run = packer.library.experts
-        self._first, self._dtype = first, packer.dtype
+        packer = Packer(dtype)
+        self._run = variant_library("experts.c", dtype, f"GATE={form.gate.upper()}").experts
+        self._first, self._dtype = first, dtype
         self._held, self._hidden, width = shape_of(down)
         up_bias, down_bias = form.gate_and_up_bias, form.down_bias
         assert shape_of(gate_and_up) == (self._held, 2 * width, self._hidden)
@@ -76,7 +70,7 @@ class PackedExperts:
         self._gate_and_up = packer.weight(gate_and_up, gated=True)
         self._down = packer.weight(down, spare_inputs=spare)
         self._biases = packer.bias(up_bias, gated=True), packer.bias(down_bias)
-        self._gate = _GATES.index(form.gate), form.limit, form.slope
+        self._cap = form.limit, form.slope
         self._scratch_width = self._width + self._hidden + -self._hidden % packer.panel_width
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -90,6 +84,6 @@ class PackedExperts:
             *map(address, (x, chosen, shares, residual, out)),
             *(self._gate_and_up.address, self._down.address),
             *map(address, (*self._biases, row_of_choice, scratch)),
-            *(tokens, choices, self._first, self._held, self._hidden, self._width, *self._gate),
+            *(tokens, choices, self._first, self._held, self._hidden, self._width, *self._cap),
         )
         return out

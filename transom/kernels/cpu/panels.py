@@ -1,14 +1,13 @@
 """Puts weights into the panels that `linear.h` and `codes.h` describe."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from transom.kernels.cpu.library import address
+from transom.kernels.cpu.library import address, token_library, variant_library
 from transom.kernels.operands import NIBBLE_GROUP, SCALE_BLOCK, Fp8Weight, NibbleWeight, Weight, plain
 
 _SCALES = {
@@ -27,14 +26,16 @@ class Matrix(ctypes.Structure):
         ("panels", ctypes.c_void_p),
         ("panel_bytes", ctypes.c_int64),
         ("weight_bytes", ctypes.c_int64),
+        ("multiply_panel", ctypes.c_void_p),
         ("sum_coded", ctypes.c_void_p),
     )
 
-    def __init__(self, panels: Tensor, sum_coded: Any = None) -> None:
+    def __init__(self, panels: Tensor, multiply_panel: Any, sum_coded: Any = None) -> None:
         size = panels.element_size()
         panel_bytes = panels.shape[1:].numel() * size
-        super().__init__(address(panels), panel_bytes, size, ctypes.cast(sum_coded, ctypes.c_void_p))
-        self._storage, self.address = panels, ctypes.addressof(self)
+        functions = (ctypes.cast(each, ctypes.c_void_p) for each in (multiply_panel, sum_coded))
+        super().__init__(address(panels), panel_bytes, size, *functions)
+        self.storage, self.address = panels, ctypes.addressof(self)
 
 
 def shape_of(weight: Weight) -> tuple[int, ...]:
@@ -44,21 +45,16 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
 
 
 class Packer:
-    """Prepares weights for the products of `library`, whose activations are of `dtype`."""
+    """Prepares weights for activations of `dtype`."""
 
-    def __init__(
-        self,
-        library: ctypes.CDLL,
-        dtype: torch.dtype,
-        coded_library: Callable[[torch.dtype, str, str], ctypes.CDLL],
-    ) -> None:
-        self.library, self.dtype, self._coded_library = library, dtype, coded_library
-        self.panel_width: int = library.panel_width()
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.library, self.dtype = token_library(dtype), dtype
+        self.panel_width: int = self.library.panel_width()
 
     def weight(self, weight: Weight, *, gated: bool = False, spare_inputs: int = 0) -> Matrix:
         """Pack [..., outputs, inputs]. `gated` outputs are gate rows, then up rows. Spare inputs get 0."""
         if isinstance(weight, Tensor) or shape_of(weight)[-1] % _QUAD:
-            return self._plain(plain(weight), gated, spare_inputs)
+            return Matrix(self._plain(plain(weight), gated, spare_inputs), self.library.multiply_panel)
         return self._coded(weight, gated, spare_inputs)
 
     def bias(self, bias: Tensor | None, *, gated: bool = False) -> Tensor | None:
@@ -74,7 +70,7 @@ class Packer:
         paired: Tensor = padded.unflatten(-2, (-1, lanes)).transpose(-4, -3).flatten(-4, -2)
         return paired
 
-    def _plain(self, weight: Tensor, gated: bool, spare_inputs: int) -> Matrix:
+    def _plain(self, weight: Tensor, gated: bool, spare_inputs: int) -> Tensor:
         # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
         narrow = torch.bfloat16 in (self.dtype, weight.dtype)
         rows = self._in_order(weight.to(torch.bfloat16 if narrow else torch.float32), gated)
@@ -83,11 +79,9 @@ class Packer:
         if spare_inputs:
             rows = F.pad(rows, (0, spare_inputs))
         if self.library.multiplies_pairs():
-            return Matrix(
-                rows.reshape(-1, self.panel_width, rows.shape[-1] // 2, 2).transpose(1, 2).contiguous()
-            )
+            return rows.reshape(-1, self.panel_width, rows.shape[-1] // 2, 2).transpose(1, 2).contiguous()
         halves = rows.reshape(-1, 2, self.panel_width // 2, rows.shape[-1])
-        return Matrix((halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous())
+        return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
 
     def _coded(self, weight: Fp8Weight | NibbleWeight, gated: bool, spare_inputs: int) -> Matrix:
         """Only the rows' numbers are put in order here. C moves each code once, straight to its place."""
@@ -106,10 +100,12 @@ class Packer:
         rows = self._in_order(numbers, gated, padding=-1).flatten()
         real = rows.clamp(min=0)
         rows_of_scales = real // outputs * scales.shape[-2] + real % outputs // scale_rows
-        library = self._coded_library(self.dtype, coding, _SCALES[scales.dtype])
+        library = variant_library(
+            "coded.c", self.dtype, f"CODING={coding}", f"SCALES={_SCALES[scales.dtype]}"
+        )
         panel_bytes = library.coded_panel_bytes(inputs + spare_inputs)
         panels = torch.empty(len(rows) // self.panel_width, panel_bytes, dtype=torch.uint8)
         library.pack(
             *map(address, (codes, scales, rows, rows_of_scales, panels)), len(panels), inputs, panel_bytes
         )
-        return Matrix(panels, library.sum_panel)
+        return Matrix(panels, self.library.multiply_panel, library.sum_panel)
