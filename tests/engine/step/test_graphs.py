@@ -13,6 +13,7 @@ from tests.seeded.families import FAMILIES
 from tests.seeded.oracle import assert_greedy, random_tokens
 from tests.seeded.small_mimo import randomise
 from transom.engine.step import graph_plan
+from transom.engine.step.batch import Shape
 from transom.engine.step.graphs import Graphs
 from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.cpu.tape import Tape
@@ -104,6 +105,16 @@ def test_every_step_that_can_be_planned_has_a_shape_with_bounded_padding(slots, 
         prompts = sum(count > 1 + drafts for count in counts) if samples else rows
         assert shape.tokens <= max(128, 1.34 * outline.tokens, 40 * prompts)
         assert shape.rows <= 256 or rows > 256 or prompts > shape.tokens // 64
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_images_over_the_chunk_or_as_short_as_a_decoding_row_have_places_among_the_prompts(samples):
+    limits = SchedulerConfig("", 1, 1 << 20, 8, 512, embedding_pages=1, longest_image=1120)
+    config, cpu = EngineConfig(graphs="on"), torch.device("cpu")
+    shapes = graph_plan.plan_graphs(CpuKernels(1), cpu, config, limits, 0, samples=samples).shapes
+    for outline in (Outline(7 + 1120, 8, [], True, image_rows=1), Outline(16, 8, [], True, image_rows=8)):
+        for shape in (next(shape for shape in shapes if shape.holds(outline)), Shape.of(outline, [1])):
+            assert shape.prompt_rows >= outline.image_rows
 
 
 def test_a_cpu_runs_the_layers_python_once_for_each_size_of_step(drafter, drafter_folder):
