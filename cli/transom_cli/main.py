@@ -78,7 +78,7 @@ def _run_worker(role: WorkerRole, model: str, service: ServiceSettings, engine: 
 def serve(
     model: Model = DEFAULT_MODEL,
     *,
-    prefill: int = 1,
+    prefill: int | None = None,
     decode: int = 1,
     encoder: int | None = None,
     buckets: str | None = None,
@@ -96,7 +96,7 @@ def serve(
     Parameters
     ----------
     prefill
-        Start this many prefill workers.
+        Start this many prefill workers. The default is one, or none if its copy of the weights would not fit.
     decode
         Start this many decode workers.
     encoder
@@ -123,9 +123,12 @@ def serve(
         role: replace(engine, tp=engine.tp if tp is None else tp, dp=engine.dp if dp is None else dp)
         for role, (tp, dp) in sizes.items()
     }
-    return supervise(
-        model, {"prefill": prefill, "decode": decode}, service, engines, router, buckets, encoder, media
+    if prefill is None and (buckets or prefill_tp or prefill_dp or not engine.local_prefill_tokens):
+        prefill = 1  # those flags ask for one
+    counts: dict[Role, int] = (
+        {"decode": decode} if prefill is None else {"prefill": prefill, "decode": decode}
     )
+    return supervise(model, counts, service, engines, router, buckets, encoder, media)
 
 
 @app.command

@@ -51,6 +51,60 @@ def test_workers_split_what_is_free_on_their_tightest_gpu(free, gigabytes, ranks
     assert placed.shares() == pytest.approx(shares)
 
 
+@pytest.mark.parametrize(
+    ("gigabytes", "weights", "options", "crowded"),
+    [
+        ([80], 29, {}, False),
+        ([80], 31, {}, True),
+        ([40], 16, {}, True),  # another program has half
+        ([80], 16, {"gpu_share": 0.5}, True),
+        ([80, 80], 60, {}, False),
+        ([80, 80], 58, {"tp": 2}, False),
+        ([80, 80], 62, {"tp": 2}, True),
+        ([], 8, {}, False),
+        ([], 10, {}, True),
+    ],
+)
+def test_two_copies_of_the_weights_may_take_three_quarters(
+    free, monkeypatch, gigabytes, weights, options, crowded
+):
+    free += gigabytes
+    monkeypatch.setattr(gpus, "_SMALL_WEIGHTS", 0)
+    monkeypatch.setattr(gpus, "host_memory", lambda root: 24)
+    assert gpus.is_crowded([EngineConfig(**options)] * 2, weights) == crowded
+
+
+@pytest.mark.parametrize(
+    ("counts", "memory", "started"), [({}, 2**40, 1), ({}, 1000, 0), ({"prefill": 1}, 1000, 1)]
+)
+def test_by_default_a_prefill_worker_starts_only_if_it_fits(
+    mimo_folder, monkeypatch, counts, memory, started
+):
+    commands = []
+
+    async def run(self, store_removal):
+        commands.extend(child.command for child in self._children)
+
+    monkeypatch.setattr(supervisor._Supervisor, "run", run)
+    monkeypatch.setattr(gpus, "_SMALL_WEIGHTS", 0)
+    monkeypatch.setattr(gpus, "host_memory", lambda root: memory)
+    engines, service = (
+        dict.fromkeys(("prefill", "decode"), EngineConfig(device="cpu")),
+        ServiceSettings(port=0),
+    )
+    supervisor.supervise(
+        str(mimo_folder),
+        counts | {"decode": 1},
+        service,
+        engines,
+        RouterSettings(),
+        None,
+        None,
+        MediaSettings(),
+    )
+    assert commands == ["prefill"] * started + ["decode", "router"]
+
+
 def test_the_answer_or_the_failure_of_the_asking_process_comes_back(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("print('noise', end=''); sizes = [[0, 1, 2]]")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

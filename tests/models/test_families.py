@@ -1,12 +1,14 @@
 """Each newer family's engine against transformers, in every layout that it is published or saved in."""
 
 import copy
+import gc
 import json
 import re
 import shutil
 import subprocess
 import sys
 from functools import cache
+from types import FunctionType, ModuleType
 
 import pytest
 import torch
@@ -15,9 +17,12 @@ from safetensors.torch import load_file, save_file
 from tests.engine.local import LocalEngine
 from tests.seeded import hybrids, packing
 from tests.seeded.oracle import assert_greedy, random_tokens
+from transom.checkpoint.files import weights_size
 from transom.errors import SetupError
 from transom.families import FAMILIES, read_spec
+from transom.models.load import weight_bytes
 from transom.wire.messages import Sampling
+from transom_cli.plan.cost import ParameterCounts
 
 PROMPT = random_tokens(60, seed=0)
 TOLERANCE = 1e-3
@@ -70,6 +75,50 @@ def test_logits_and_greedy_output_are_transformers(saved, name):
     ):
         assert_greedy(model, prompt, output, 30)
         assert len(set(output)) > 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpt-oss mxfp4", "gemma4-small int4", "gemma4-moe"])
+def test_the_triton_kernels_give_transformers_logits(saved, name):
+    (folder, model), length = saved(name), hybrids.WINDOW + 3
+    logits = LocalEngine(folder, graphs="off", kernels="triton", **ROOM).logits(PROMPT[:length]).cpu()
+    assert (logits - reference_logits(model)[:length]).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3 fp8", "gpt-oss mxfp4", "gemma4-small int4", "gemma4-moe", "muse-glimmer"]
+)
+def test_bfloat16_stays_close(saved, name):
+    """By the median, since rounding can send a token to another expert."""
+    folder, model = saved(name)
+    logits = LocalEngine(folder, graphs="off", dtype="bfloat16", **ROOM).logits(PROMPT)
+    assert (logits - reference_logits(model)).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe fp8", "gpt-oss mxfp4", "gemma4-dense int4"])
+def test_a_loaded_model_takes_what_its_file_does_and_what_the_doctor_and_the_plan_say(name, tmp_path):
+    wide = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256, "mlp_only_layers": []}
+    changes = {"text_config": hybrids.GEMMA4_DENSE | wide} if "gemma" in name else wide
+    folder, _ = hybrids.publish(name, tmp_path, **changes)
+    spec, stored = read_spec(folder), weights_size(folder)
+    head = spec.vocab_size * spec.hidden_size * 4 * ("gemma" in name)  # a CPU packs a tied head anew
+    assert held_bytes(LocalEngine(folder, **ROOM).runner.model) - head == pytest.approx(stored, rel=0.06)
+    assert weight_bytes(spec, torch.float32, 1, 1) == pytest.approx(stored, rel=0.02)
+    assert ParameterCounts.of(spec, 4).size == pytest.approx(stored, rel=0.06)
+
+
+def held_bytes(model):
+    """Of every tensor that the model refers to, however indirectly."""
+    sizes, seen, waiting = {}, set(), [model]
+    while waiting:
+        if id(item := waiting.pop()) in seen or isinstance(item, type | ModuleType):
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            sizes[item.data_ptr()] = item.nbytes
+        else:
+            waiting += item.__closure__ or () if isinstance(item, FunctionType) else gc.get_referents(item)
+    return sum(sizes.values())
 
 
 @pytest.mark.parametrize("name", hybrids.MODELS)

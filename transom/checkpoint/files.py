@@ -20,6 +20,11 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(paths | {folder / MTP_FILE} if (folder / MTP_FILE).exists() else paths)
 
 
+def weights_size(folder: Path) -> int:
+    """A missing file is left for the loader to report."""
+    return sum(path.stat().st_size for path in weight_files(folder) if path.exists())
+
+
 def tower_files(folder: Path, spec: ModelSpec) -> list[Path]:
     return _files_holding(folder, spec.tower_tensors)
 

@@ -11,8 +11,11 @@ from typing import Any
 
 from transom.errors import SetupError
 from transom.settings.engine import DeviceConfig, EngineConfig
+from transom_cli.doctor.host import host_memory
 
 _ASKING_SECONDS = 300
+_MOST_IN_WEIGHTS = 0.75  # of a device's memory; each worker also needs room for its steps and its KV
+_SMALL_WEIGHTS = 1 << 30  # not worth the seconds that asking about GPUs takes
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Placement:
         The encoders that share those GPUs must have taken their memory, and no worker may have started.
         """
         workers, everyone = _tenants(self.workers), _tenants([*self.workers, *self.encoders])
-        free = _free_parts([gpu for gpu in workers if everyone[gpu] > 1])  # a worker alone looks for itself
+        shared = [gpu for gpu in workers if everyone[gpu] > 1]  # a worker alone looks for itself
+        free = {gpu: left / total for gpu, left, total in _memory_of(shared)}
         return [
             min(
                 (min(worker.gpu_share, free.get(gpu, 1)) / workers[gpu] for gpu in _gpus(worker)),
@@ -55,6 +59,20 @@ def place(workers: list[EngineConfig], encoders: int) -> Placement:
     return placed
 
 
+def is_crowded(workers: list[EngineConfig], weights: int) -> bool:
+    """Whether workers that share a GPU, or the host's memory, would fill it with their weights."""
+    if weights < _SMALL_WEIGHTS:
+        return False
+    placed = place(workers, encoders=0).workers
+    if not (tenants := _tenants(placed)):
+        return len(workers) * weights > _MOST_IN_WEIGHTS * host_memory(Path("/"))
+    return any(
+        sum(weights / worker.ranks for worker in placed if gpu in _gpus(worker))
+        > _MOST_IN_WEIGHTS * min(free, workers[0].gpu_share * total)
+        for gpu, free, total in _memory_of([gpu for gpu, count in tenants.items() if count > 1])
+    )
+
+
 def _gpus(config: EngineConfig | DeviceConfig) -> range:
     if not (index := config.device.partition(":")[2]):
         return range(0)
@@ -71,15 +89,16 @@ def _count_gpus() -> int:
     return int(_ask_torch("torch.cuda.device_count()"))
 
 
-def _free_parts(gpus: list[int]) -> dict[int, float]:
-    """The asking process's own context counts as taken, which leaves a little slack once it has gone."""
+def _memory_of(gpus: list[int]) -> list[tuple[int, int, int]]:
+    """Each with its free and total bytes. The asking process's context counts as taken."""
     if not gpus:
-        return {}
+        return []
     # A GPU that is not there is left for its worker to report.
-    sizes = _ask_torch(
-        f"[[gpu, *torch.cuda.mem_get_info(gpu)] for gpu in {gpus} if gpu < torch.cuda.device_count()]"
+    return list(
+        _ask_torch(
+            f"[[gpu, *torch.cuda.mem_get_info(gpu)] for gpu in {gpus} if gpu < torch.cuda.device_count()]"
+        )
     )
-    return {gpu: free / total for gpu, free, total in sizes}
 
 
 def _ask_torch(expression: str) -> Any:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 
+from transom.checkpoint.files import weights_size
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.families import read_spec
 from transom.hub import commit_of, fetch_model
@@ -27,7 +28,7 @@ from transom.settings.service import ServiceSettings
 from transom.text import host_port
 from transom.wire.status import Role
 from transom_cli.serve.credentials import SECRETS, environment_for
-from transom_cli.serve.gpus import Placement, place
+from transom_cli.serve.gpus import Placement, is_crowded, place
 from transom_cli.serve.private_store import clear_abandoned, private_store
 from transom_encoder.settings import MediaSettings
 from transom_router.prompt.template import template_source
@@ -119,6 +120,7 @@ def supervise(
     encoders: int | None,
     media: MediaSettings,
 ) -> int:
+    """With no count for prefill workers, there is one if it fits."""
     for role, count in counts.items():
         if count < (least := int(role == "decode" or not engines["decode"].local_prefill_tokens)):
             raise SetupError(f"--{role} must be at least {least}, not {count}")
@@ -162,6 +164,8 @@ def supervise(
             store = str(store_removal.enter_context(private_store()) or "none")
             engines = {role: replace(config, store=store) for role, config in engines.items()}
         roles = [role for role, count in counts.items() for _ in range(count)]
+        if "prefill" not in counts:
+            roles = _with_a_prefiller_if_it_fits(roles, engines, folder)
         placement = place([engines[role] for role in roles], takes_media if encoders is None else encoders)
         for role, config in zip(roles, placement.workers, strict=True):
             add(
@@ -172,6 +176,19 @@ def supervise(
             add("encoder", asdict(device) | asdict(media))
         children.append(_Child("router", folder, asdict(service) | asdict(router) | urls))
         return asyncio.run(_Supervisor(children, placement, service, router, folder).run(store_removal))
+
+
+def _with_a_prefiller_if_it_fits(
+    roles: list[Role], engines: Mapping[Role, EngineConfig], folder: Path
+) -> list[Role]:
+    both: list[Role] = ["prefill", *roles]
+    if not is_crowded([engines[role] for role in both], size := weights_size(folder)):
+        return both
+    logger.info(
+        "starting no prefill worker, as another %.1f GiB of weights would leave too little memory",
+        size / 2**30,
+    )
+    return roles
 
 
 class _Supervisor:

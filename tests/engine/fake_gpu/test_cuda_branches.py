@@ -8,6 +8,7 @@ from benchmarks.gpu.seeded import seeded_rank
 from benchmarks.gpu.strict import CaptureError
 from tests.engine.fake_gpu.fake_cuda import FakeCuda, WrongDevice
 from tests.engine.fake_gpu.steps import serve
+from tests.seeded import hybrids
 from tests.seeded.families import FAMILIES
 from transom.engine import build
 from transom.engine.step.batch import Batch
@@ -56,6 +57,16 @@ def test_the_other_families_do_too(config, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with FakeCuda() as cuda:
         engine = build.build_engine(tmp_path, DECODE, EngineConfig(**SMALL))
+        assert_steps_replay_without_waiting(cuda, engine, "decode")
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3-moe fp8", "gpt-oss mxfp4", "gemma4-small int4", "gemma4-moe", "muse-glimmer"]
+)
+def test_the_newer_families_do_too(name, tmp_path):
+    folder, _ = hybrids.publish(name, tmp_path)
+    with FakeCuda() as cuda:
+        engine = build.build_engine(folder, DECODE, EngineConfig(**SMALL))
         assert_steps_replay_without_waiting(cuda, engine, "decode")
 
 
