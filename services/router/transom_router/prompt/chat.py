@@ -106,7 +106,7 @@ class ChatEncoder:
         tools = chat.toolbox.listed if chat.callable or form.can_forbid_calls else []
         if (template := self._for_tools if tools or chat.callable else self._plain) is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
-        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(inspected)
+        masks, splicer = _Masks(vocabulary.special, self._cores), Splicer(inspected, vocabulary.special_ids)
         messages = list(self._messages(chat, template, masks, splicer, has_tools=bool(tools)))
         text = _render(chat, template, form, masks, messages, tools, now or datetime.now())
         opening = "answer" if chat.continue_final_message or not template.reasons else form.opening(text)

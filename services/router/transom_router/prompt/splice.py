@@ -17,7 +17,7 @@ class Run(NamedTuple):
 
 
 class Splicer:
-    def __init__(self, inspected: Mapping[str, Inspected], special_ids: Mapping[str, int] = {}) -> None:
+    def __init__(self, inspected: Mapping[str, Inspected], special_ids: Mapping[str, int]) -> None:
         self._inspected, self._special_ids = inspected, special_ids
         self._mark = f"\ue001{secrets.token_hex(8)}"
         self._runs: dict[str, list[tuple[int, int]]] = {}
