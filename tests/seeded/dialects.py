@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from tests.seeded import agent_mimo, small_mimo
 
-VOCAB_SIZE = small_mimo.VOCAB_SIZE + 16
+VOCAB_SIZE = small_mimo.VOCAB_SIZE + 46
 
 _CHATML = r"""
 {{- "<|im_start|>system\n" + tools | tojson + "<|im_end|>\n" if tools }}

@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 
 from tests.router.formats.conftest import Model
+from tests.router.formats.test_call_order import PATCH, custom
 from tests.seeded.dialects import DIALECTS, dress
 from transom.wire.messages import Ticket, Tokens
 from transom_router.formats.pieces import merged
@@ -274,6 +275,18 @@ def test_a_grammar_holds_calls_to_their_schemas_and_to_the_choice(any_speaker):
     assert allows("", CALLS, tools=TOOLS, **form)
 
 
+def test_a_custom_tool_is_held_to_its_grammar_where_its_text_is_not_escaped(speaker):
+    def allows(text, syntax, definition):
+        output = speaker.dialect.write("Hm.", "", [("f", {"input": text})])
+        return speaker.allows(output, **custom(syntax, definition), **THINKS)
+
+    assert allows("12", "regex", r"\d+") and not allows("1a", "regex", r"\d+")
+    if speaker.name not in ("qwen3", "harmony"):
+        patch = "*** Begin\n*** Add: a.txt\n+one\n*** End"
+        assert allows(patch, "lark", PATCH) and allows(patch + "\n", "lark", PATCH)
+        assert not allows(patch.replace("+", ""), "lark", PATCH)
+
+
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(speaker):
     schema = SCHEMA | {"properties": PROPERTIES | {"rows": {"items": {"enum": ["a", "b"]}, "type": "array"}}}
     tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
@@ -378,6 +391,19 @@ def test_a_late_tool_is_explained_in_the_models_own_format(speaker):
     late = TOOLS[0] | {"defer_loading": True}
     found = HI | {"content": [{"type": "tool_reference", "tool_name": "f"}]}
     assert speaker.vocabulary.format.how_to_call in speaker.prompt(found, tools=[late])
+
+
+def test_a_late_system_message_never_changes_the_start_of_a_prompt(mimo_folder, tmp_path):
+    usual = '{{ "Usual." if not messages | selectattr("role", "eq", "system") | list }}'
+    folder = dress(
+        shutil.copytree(mimo_folder, tmp_path / "model"),
+        DIALECTS["muse"]._replace(template=usual + DIALECTS["muse"].template),
+    )
+    model, late = Model(folder), [HI, *turn("", "Yes?", []), {"role": "system", "content": "Be brief."}]
+    first, second = (
+        model.preparer.chat(model.body(messages=each), "", 999, {})[0].prompt for each in ([HI], late)
+    )
+    assert second[: len(first)] == first and "Be brief." in model.vocabulary.decode(second)
 
 
 def test_a_conversation_keeps_its_date_past_midnight_but_not_past_a_long_pause(speakers):

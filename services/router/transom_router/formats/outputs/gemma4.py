@@ -21,7 +21,7 @@ from transom_router.formats.results import with_named_results
 from transom_router.formats.tag_parser import TrimmingParser
 from transom_router.formats.tagged import TaggedFormat
 from transom_router.request.base import Json
-from transom_router.request.tools import InputGrammar
+from transom_router.request.tools import CUSTOM_INPUT, InputGrammar
 
 _BRACKETS = Brackets("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>")
 _QUOTE, _TURN, _STOPS = '<|"|>', "<|turn>", ("<turn|>", "<|tool_response>")
@@ -152,11 +152,18 @@ class _Values(JsonGrammar):
 
 
 class _CallGrammar(CallGrammar):
+    takes_lark = True
     values, spacing = _Values, Spacing({"whitespace_flexible": False})
 
     def rule(self, custom: InputGrammar | None) -> str:
-        head, end = literal(_CALL + self._function.name), self._rules.marker(_BRACKETS.call_end)
-        return self._rules.rule(f"{head} {self._arguments(custom)} {end}")
+        rules, mark = self._rules, self._rules.marker(_QUOTE)
+        if custom and custom.syntax == "lark":
+            arguments = f'"{{{CUSTOM_INPUT}:" {mark} {rules.nested(custom.definition)} {mark} "}}"'
+        else:
+            arguments = self._arguments(custom)
+        return rules.rule(
+            f"{literal(_CALL + self._function.name)} {arguments} {rules.marker(self._call_end)}"
+        )
 
 
 class Gemma4(TaggedFormat):
