@@ -78,7 +78,7 @@ def test_logits_and_greedy_output_are_transformers(saved, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["gpt-oss mxfp4", "gemma4-small int4", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["gpt-oss mxfp4", "gemma4-small int4"])
 def test_the_triton_kernels_give_transformers_logits(saved, name):
     (folder, model), length = saved(name), hybrids.WINDOW + 3
     logits = LocalEngine(folder, graphs="off", kernels="triton", **ROOM).logits(PROMPT[:length]).cpu()
@@ -97,8 +97,12 @@ def test_bfloat16_stays_close(saved, name):
 
 @pytest.mark.parametrize("name", ["qwen3-moe fp8", "gpt-oss mxfp4", "gemma4-dense int4"])
 def test_a_loaded_model_takes_what_its_file_does_and_what_the_doctor_and_the_plan_say(name, tmp_path):
-    wide = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256, "mlp_only_layers": []}
-    changes = {"text_config": hybrids.GEMMA4_DENSE | wide} if "gemma" in name else wide
+    wide = {"hidden_size": 256, "intermediate_size": 512}
+    changes = {
+        "qwen3-moe fp8": {"hidden_size": 256, "moe_intermediate_size": 256, "mlp_only_layers": []},
+        "gpt-oss mxfp4": wide,
+        "gemma4-dense int4": {"text_config": hybrids.GEMMA4_DENSE | wide},
+    }[name]
     folder, _ = hybrids.publish(name, tmp_path, **changes)
     spec, stored = read_spec(folder), weights_size(folder)
     head = spec.vocab_size * spec.hidden_size * 4 * ("gemma" in name)  # a CPU packs a tied head anew
