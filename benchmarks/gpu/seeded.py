@@ -44,16 +44,22 @@ _GAINS = {"qkv_proj": 1.7, "down_proj": 0.25}
 
 
 def seeded_rank(
-    role: Role, config: EngineConfig, layers: int = LAYERS, toy: bool = False, rank: int = 0
+    role: Role,
+    config: EngineConfig,
+    layers: int = LAYERS,
+    toy: bool = False,
+    rank: int = 0,
+    model: Config | None = None,
 ) -> Engine:
     """The model's first `layers`, and its MTP layers. A `toy` is narrow, and takes a --tp of at most 4.
 
     Only rank 0 computes anything like a model, since it adds the residual, and only for its `own_tokens`.
+    `model` is the config of another model to serve.
     """
     checkpoint = SeededCheckpoint(choose_device(config.device, rank % config.local_ranks))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(seeded_config(layers, toy)))
+        (folder / "config.json").write_text(json.dumps(model or seeded_config(layers, toy)))
         mesh = stubbed_mesh(config, rank)
         return build_engine(folder, _ROLES[role], config, mesh, checkpoint=checkpoint)
 

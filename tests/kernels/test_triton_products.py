@@ -287,9 +287,14 @@ def test_pro_at_full_size(device, tokens):
     assert_rows_close(kernels.experts(ups, downs, 24, BF16)(x, *routed), expected, 0.04, "experts")
 
 
-@pytest.mark.parametrize(("dtype", "quantised"), [fp8(BF16, True), (torch.float16, False)])
-def test_the_self_check_passes(device, dtype, quantised):
-    check_products(TritonKernels(), dtype, device, fp8=quantised)
+@pytest.mark.parametrize(
+    ("dtype", "codings"),
+    [fp8(BF16, ["fp8"]), (torch.float16, []), pytest.param(BF16, ["fp4", "int4"], marks=needs_gpu)],
+)
+def test_the_self_check_passes(device, dtype, codings, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr("transom.kernels.check_products._HIDDEN", 128)  # the interpreter is slow
+    check_products(TritonKernels(), dtype, device, codings=codings)
 
 
 @pytest.mark.parametrize("method", ["linear", "experts", "router", "rms_norm", "silu_gate", "gelu_gate"])
@@ -302,7 +307,7 @@ def test_the_self_check_catches_each_wrong_operation(device, method):
     broken, right = Kernels(), getattr(Kernels(), method)
     setattr(broken, method, lambda *arguments: spoil(right(*arguments)))
     with pytest.raises(AssertionError, match="shares" if method == "router" else method):
-        check_products(broken, BF16, device, fp8=True)
+        check_products(broken, BF16, device, codings=["fp8"])
 
 
 @pytest.mark.parametrize("capability", [80, 89])

@@ -5,7 +5,7 @@ import torch
 from transom.checkpoint.spec import ModelSpec
 from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
-from transom.kernels.check import Span, assert_matches_reference, make_case
+from transom.kernels.check import check_attention
 from transom.kernels.check_products import check_products
 from transom.kernels.device import choose_kv_dtype
 from transom.kernels.paged import MAX_DECODE_TOKENS
@@ -37,24 +37,14 @@ _EVERY_OPTION = Sampling(
 def check_kernels(
     kernels: Kernels, spec: ModelSpec, config: EngineConfig, dtype: torch.dtype, device: torch.device
 ) -> None:
-    spans = [Span(1, 1500), Span(1 + spec.draft_layers, 5), Span(150, 700)]
     kv_dtype = choose_kv_dtype(config.kv_dtype, dtype)
     try:
-        check_products(kernels, dtype, device, fp8="fp8" in spec.codings)
+        check_products(kernels, dtype, device, codings=spec.codings, has_experts=spec.counts.experts > 1)
         for shape in (spec.full, spec.windowed):
             if shape.layers:
-                rotary_dim, sinks = shape.key_dim // 6 * 2, shape.window is not None
-                case = make_case(
-                    shape,
-                    spans,
-                    config.page_size,
-                    dtype,
-                    device,
-                    rotary_dim=rotary_dim,
-                    sinks=sinks,
-                    kv_dtype=kv_dtype,
+                check_attention(
+                    kernels, shape, config.page_size, dtype, kv_dtype, device, drafts=spec.draft_layers
                 )
-                assert_matches_reference(kernels, case)
     except AssertionError as error:
         raise SetupError(f"the {kernels.name} kernels give wrong results on {device}: {error}") from error
 

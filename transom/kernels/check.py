@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
@@ -118,7 +119,7 @@ def _lookahead(spans: Sequence[Span]) -> list[int]:
 def with_norms(case: Case, *, of_values: bool) -> Case:
     """Heads differ in size, and epsilon is large, so that a mistake in either shows."""
     noise = torch.randn(2, case.shape.key_dim, generator=torch.Generator().manual_seed(0))
-    queries, keys = ((1 + row / 4).to(case.qkv.device) for row in noise)
+    queries, keys = ((0.5 + row / 8).to(case.qkv.device) for row in noise)
     sizes = torch.linspace(0.5, 2, case.qkv.shape[1], device=case.qkv.device)
     return replace(
         case, qkv=(case.qkv * sizes).to(case.qkv.dtype), norms=HeadNorms(queries, keys, 0.1, of_values)
@@ -151,16 +152,41 @@ def assert_matches_reference(kernels: Kernels, case: Case) -> None:
     actual = {"queries": queries, "output": kernels.attention(queries, *arguments)}
     expected = {"queries": expected_queries, "output": reference.attention(expected_queries, *arguments)}
     if case.pool.dtype == FP8:
-        _assert_rounded_alike(case.pool.float(), expected_pool.float(), before.float().isnan())
+        # A norm's last bit can be most of a rotated value in which two terms cancel.
+        slack = max(2**-9, tolerance if case.norms else 0)
+        _assert_rounded_alike(case.pool.float(), expected_pool.float(), before.float().isnan(), slack)
     else:
         actual["pool"], expected["pool"] = case.pool, expected_pool
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
     assert expected["output"].isfinite().all(), "the case reads KV that was never written"
 
 
-def _assert_rounded_alike(actual: Tensor, expected: Tensor, unwritten: Tensor) -> None:
+def _assert_rounded_alike(actual: Tensor, expected: Tensor, unwritten: Tensor, slack: float) -> None:
     """A rotation's last bit may tip a rare value over to the neighbouring FP8 number."""
-    torch.testing.assert_close(actual, expected, atol=2**-9, rtol=2**-3, equal_nan=True)
+    torch.testing.assert_close(actual, expected, atol=slack, rtol=2**-3, equal_nan=True)
     new = unwritten & expected.isfinite()
     tipped = int((actual != expected)[new].sum())
     assert tipped <= 1 + int(new.sum()) // 100, f"{tipped} values in the FP8 pool are not the nearest"
+
+
+def check_attention(
+    kernels: Kernels,
+    shape: AttentionShape,
+    page_size: int,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    device: torch.device,
+    *,
+    drafts: int = 0,
+) -> None:
+    """Raise AssertionError if a layer of this shape is wrong, with or without sinks and norms of heads."""
+    make = partial(make_case, shape, page_size=page_size, dtype=dtype, device=device, kv_dtype=kv_dtype)
+    images = (range(3, 9), range(20, 149)) if shape.sees_whole_images else ()
+    spans = [Span(1, 1500), Span(1 + drafts, 5), Span(150, 700, images=images)]
+    sinks = shape.window is not None
+    assert_matches_reference(kernels, make(spans, rotary_dim=shape.key_dim // 6 * 2, sinks=sinks))
+    for of_values in (False, True):
+        case = make([Span(1, 300), Span(6, 9)], rotary_dim=shape.key_dim // 2 * 2, sinks=not sinks)
+        case = with_norms(case, of_values=of_values)
+        assert_matches_reference(kernels, case)
+    assert_queries_alone_match(kernels, case)

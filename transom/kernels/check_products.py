@@ -1,6 +1,7 @@
 """Judges a back end's products, router, experts, norm, gates and sampler against the reference."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal
 
@@ -25,6 +26,7 @@ from transom.kernels.reference import Kernels
 # Rounding activations to FP8 moves a product by about 3% of its size. An expert has three products.
 QUANTISED_TOLERANCE = 0.04
 QUANTISED_EXPERT_TOLERANCE = 0.12
+_HIDDEN, _WIDTH = 1024, 128
 
 
 class Operands:
@@ -132,34 +134,59 @@ def check_products(
     dtype: torch.dtype,
     device: torch.device,
     *,
-    fp8: bool,
+    codings: Collection[str],
+    has_experts: bool = True,
 ) -> None:
     """Raise AssertionError if an operation is wrong on small shapes. A GPU gets a long step as well."""
-    make, reference, tolerance = Operands(dtype, device), Kernels(), TOLERANCES[dtype]
-    hidden, width, rounds = 1024, 128, fp8 and dtype != torch.float32
-    linear = make.weight(320, hidden, scale_rows=64 if fp8 else None), make.activations(320), dtype
-    rows = SCALE_BLOCK if fp8 else None
-    weights = (
-        make.weight(3, 2 * width, hidden, scale_rows=rows),
-        make.weight(3, hidden, width, scale_rows=rows),
-    )
+    make = Operands(dtype, device)
     for tokens in (5, 2100) if device.type == "cuda" else (5,):
-        x, residual = make.activations(tokens, hidden), make.activations(tokens, hidden) / 16
-        added, gains = make.activations(tokens, 320), make.normal(hidden)
-        chosen, shares = make.choices(tokens, 6, 2)
-        actual, expected = (
-            {
-                "linear": back_end.linear(*linear)(x, added),
-                "experts": back_end.experts(*weights, 2, dtype)(x, chosen, shares, residual),
-                "rms_norm": back_end.rms_norm(x, gains, 1e-5, residual),
-                "silu_gate": back_end.silu_gate(x.clone()),
-                "gelu_gate": back_end.gelu_gate(x.clone()),
-            }
-            for back_end in (kernels, reference)
-        )
-        looser = {"linear": QUANTISED_TOLERANCE, "experts": QUANTISED_EXPERT_TOLERANCE} if rounds else {}
-        for name, result in actual.items():
-            assert_rows_close(result, expected[name], looser.get(name, tolerance), f"{name}, {tokens} tokens")
-        live = torch.arange(tokens, device=device) != 1
-        assert_routes_alike(kernels, make.routing(12, hidden, 3), x.where(live[:, None], torch.nan), live)
+        x, residual = make.activations(tokens, _HIDDEN), make.activations(tokens, _HIDDEN) / 16
+        _check_pointwise(kernels, make, x, residual)
+        for coding in ("plain", *sorted(codings)):
+            _check_linear(kernels, make, coding, x)
+        if has_experts:
+            for coding in sorted(codings) or ["plain"]:
+                _check_experts(kernels, make, coding, x, residual)
+            live = torch.arange(tokens, device=device) != 1
+            for scoring in ("sigmoid", "softmax"):
+                routing = make.routing(12, _HIDDEN, 3, scoring)
+                assert_routes_alike(kernels, routing, x.where(live[:, None], torch.nan), live)
     check_sampler(kernels, device)
+
+
+def _check_pointwise(kernels: Kernels, make: Operands, x: Tensor, residual: Tensor) -> None:
+    gains = make.normal(_HIDDEN)
+    actual, expected = (
+        {
+            "rms_norm": back_end.rms_norm(x, gains, 1e-5, residual),
+            "silu_gate": back_end.silu_gate(x.clone()),
+            "gelu_gate": back_end.gelu_gate(x.clone()),
+        }
+        for back_end in (kernels, Kernels())
+    )
+    for name, result in actual.items():
+        assert_rows_close(result, expected[name], TOLERANCES[x.dtype], f"{name}, {len(x)} tokens")
+
+
+def _check_linear(kernels: Kernels, make: Operands, coding: str, x: Tensor) -> None:
+    weight, bias = make.coded(coding, 320, _HIDDEN, scale_rows=64), make.activations(320)
+    residual = make.activations(len(x), 320)
+    actual, expected = (each.linear(weight, bias, x.dtype)(x, residual) for each in (kernels, Kernels()))
+    tolerance = QUANTISED_TOLERANCE if _rounds(coding, x) else TOLERANCES[x.dtype]
+    assert_rows_close(actual, expected, tolerance, f"{coding} linear, {len(x)} tokens")
+
+
+def _check_experts(kernels: Kernels, make: Operands, coding: str, x: Tensor, residual: Tensor) -> None:
+    weights = make.coded(coding, 3, 2 * _WIDTH, _HIDDEN), make.coded(coding, 3, _HIDDEN, _WIDTH)
+    arguments = x, *make.choices(len(x), 6, 2), residual
+    tolerance = QUANTISED_EXPERT_TOLERANCE if _rounds(coding, x) else TOLERANCES[x.dtype]
+    for form in (ExpertForm("silu"), ExpertForm("gelu"), make.form("capped", 3, _HIDDEN, _WIDTH)):
+        actual, expected = (
+            each.experts(*weights, 2, x.dtype, form)(*arguments) for each in (kernels, Kernels())
+        )
+        assert_rows_close(actual, expected, tolerance, f"{coding} {form.gate} experts, {len(x)} tokens")
+
+
+def _rounds(coding: str, x: Tensor) -> bool:
+    """Whether a back end may round the activations to FP8."""
+    return coding == "fp8" and x.dtype != torch.float32

@@ -18,6 +18,7 @@ _SECONDS = 600  # everything is compiled afresh
 _WITHOUT_A_MODEL = parse_spec(
     {"vocab_size": 1, "max_position_embeddings": 2048, "hidden_size": 512, "num_attention_heads": 8}
     | {"num_key_value_heads": 2, "num_hidden_layers": 2, "sliding_window_pattern": 2, "sliding_window": 128}
+    | {"num_experts": 2, "num_experts_per_tok": 1}
 )
 
 

@@ -1,4 +1,4 @@
-"""Prints the Triton variants that a rank of V2.5 first asks for after its warm-up.
+"""Prints the Triton variants that a rank of V2.5, or of another model, first asks for after its warm-up.
 
 It needs a process of its own, without the interpreter. Triton picks each variant as it would on an H100, and
 stops short of compiling it.
@@ -28,9 +28,10 @@ def late_variants(role, settings):
 
     triton.JITFunction._do_compile = note
     sizes = {"device": "cuda:1", "tp": 8, "kv_memory": "8GiB", "host_kv_memory": "64MiB"}
+    model = settings.pop("model", None)
     with FakeCuda() as cuda:
         cuda.launch_hook = launch
-        engine = seeded_rank(role, EngineConfig(**sizes | settings), layers=2)
+        engine = seeded_rank(role, EngineConfig(**sizes | settings), layers=2, model=model)
         warmed = set(variants)
         steps = sum(1 for _ in serve(engine, role, 60))
     return {"steps": steps, "warmed": len(warmed), "late": sorted({name for name, _ in variants - warmed})}
