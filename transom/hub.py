@@ -18,7 +18,7 @@ from transom.checkpoint.files import (
 )
 from transom.checkpoint.origin import Origin
 from transom.errors import SetupError
-from transom.families import read_supported_spec
+from transom.families import read_spec
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -35,12 +35,12 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool) -> Pa
     """Return a folder with the model's files, all of one commit, downloading any that are missing."""
     if (folder := Path(model).expanduser()).is_dir():
         _check_folder_revision(folder, revision)
-        read_supported_spec(folder / "config.json")
+        read_spec(folder)
         if weights:
             _refuse_pickle(model, {path.name for path in folder.iterdir()})
         return folder
     folder = _download_config(model, revision).parent
-    spec = read_supported_spec(folder / "config.json")  # before fetching gigabytes
+    spec = read_spec(folder)  # before fetching gigabytes
     listed = _list_files(model, folder, ("tokenizer.json", *BPE_FILES))
     extras = [WEIGHT_INDEX, MTP_FILE, *(_TOWER_FILES if spec.media_kinds else ())] if weights else []
     if weights:
@@ -57,7 +57,7 @@ def fetch_towers(model: str, revision: str | None = None) -> Path:
     if Path(model).expanduser().is_dir():
         return fetch_model(model, revision, weights=True)
     folder = _download_config(model, revision).parent
-    spec = read_supported_spec(folder / "config.json")
+    spec = read_spec(folder)
     if spec.media_kinds:
         _refuse_pickle(model, listed := _list_files(model, folder, (WEIGHT_INDEX, SINGLE_WEIGHT_FILE)))
         _download(model, folder, _matching(folder, listed, [WEIGHT_INDEX, *_TOWER_FILES]))

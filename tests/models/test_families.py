@@ -253,6 +253,12 @@ def test_what_cannot_be_served_is_named_at_start(copied, name, change, message):
         LocalEngine(folder)
 
 
+def test_on_a_cpu_the_default_memory_holds_a_request_however_large_its_window_is(saved, monkeypatch):
+    monkeypatch.setattr("transom.engine.build._CPU_KV_BYTES", 1)
+    engine = LocalEngine(saved("gemma4-dense")[0], kv_memory=None)
+    assert engine.scheduler.config.max_context == 4096
+
+
 def test_no_family_imports_pytorch():
     program = f"""
 import sys

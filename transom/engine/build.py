@@ -24,7 +24,7 @@ from transom.engine.runner import ModelRunner
 from transom.engine.share import apply_options, fullest_layout, rank_share
 from transom.engine.step.graph_plan import plan_graphs
 from transom.errors import SetupError
-from transom.families import read_spec, read_supported_spec
+from transom.families import read_spec
 from transom.kernels.device import (
     choose_device,
     choose_dtype,
@@ -52,7 +52,7 @@ from transom.wire.media import WORKER_PAGES
 logger = logging.getLogger(__name__)
 
 _KV_LAYOUT_VERSION = 1
-_CPU_KV_BYTES = 2 << 30
+_CPU_KV_BYTES, _CPU_CONTEXT = 2 << 30, 8192
 _AMPLE_BYTES = 1 << 50
 
 
@@ -78,7 +78,7 @@ def build_engine(
 
     A `checkpoint` takes the place of the folder's weights. Such an engine has no KV format.
     """
-    mesh, spec = mesh or Mesh(), read_supported_spec(folder / "config.json")
+    mesh, spec = mesh or Mesh(), read_spec(folder)
     context, local_rank = wanted_context(spec, config), mesh.world.rank % config.local_ranks
     device = choose_device(config.device, local_rank)
     dtype = choose_dtype(config.dtype, device)
@@ -182,8 +182,17 @@ def _size_memory(
         memory = ranks * least(
             measure_room(device, config.gpu_share, lambda: start(ArenaSize.split(1, 1), widest))
         )
-    memory = _CPU_KV_BYTES if memory is None else memory
+    if memory is None:
+        memory = max(
+            _CPU_KV_BYTES, ranks * _request_bytes(cost, min(_CPU_CONTEXT, wanted_context(spec, config)))
+        )
     return size(memory, ranks * least(default_host_memory(device, memory // ranks)))
+
+
+def _request_bytes(layout: KVLayout, tokens: int) -> int:
+    """With a second window for its chunks or its last turn, and a tenth for the padding of frames."""
+    windows = 2 * (layout.window_pages + 1) * layout.window_page_bytes
+    return (layout.pages_for(tokens) * layout.full_page_bytes + windows) * 11 // 10
 
 
 def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch.dtype) -> str:

@@ -42,7 +42,9 @@ def load_family(name: str) -> Family:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    return without_absent_towers(folder, parse_spec(read_json(folder / "config.json")))
+    """Of a model that can be served."""
+    check_supported(config := read_json(folder / "config.json"))
+    return without_absent_towers(folder, parse_spec(config))
 
 
 def parse_spec(config: Config) -> ModelSpec:
@@ -50,13 +52,16 @@ def parse_spec(config: Config) -> ModelSpec:
     model_type = str(config.get("model_type"))
     name = next((name for name, types in FAMILIES.items() if model_type in types), model_type)
     spec = load_family(name).describe(config) if name in FAMILIES else usual_spec(config)
-    return replace(spec, family=name, quantisations=declared_quantisations(config.get("quantization_config")))
+    return replace(spec, family=name, quantisations=declared_quantisations(_quantisation(config)))
 
 
-def read_supported_spec(path: Path) -> ModelSpec:
-    """The family is checked first, as an unknown one may have none of the usual keys."""
-    config, supported = read_json(path), [name for names in FAMILIES.values() for name in names]
+def check_supported(config: Config) -> None:
+    """It comes before `parse_spec`, as an unknown family may have none of the usual keys."""
+    supported = [name for names in FAMILIES.values() for name in names]
     if (model_type := config.get("model_type")) not in supported:
         raise SetupError(f"model_type {model_type!r} is not supported; these are: {', '.join(supported)}")
-    check_quantisation(config.get("quantization_config"))
-    return parse_spec(config)
+    check_quantisation(_quantisation(config))
+
+
+def _quantisation(config: Config) -> object:
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")

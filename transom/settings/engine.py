@@ -36,7 +36,8 @@ class SchedulingConfig:
     worker. A decode worker takes as many 2K-token requests as its KV memory fits, from 256 to 4096."""
     kv_memory: str | None = None
     """Each worker has this much KV memory, such as 512MiB, for full and window pages together. The default is
-    2GiB on a CPU, and on a GPU what the weights and the largest step leave."""
+    what the weights and the largest step leave on a GPU. On a CPU it is 2GiB, or more if one request of 8,192
+    tokens needs more."""
     window_memory: str | None = None
     """Window pages get this fixed part of --kv-memory. By default, the split follows the traffic."""
     host_kv_memory: str | None = None

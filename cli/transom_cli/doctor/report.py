@@ -6,9 +6,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from transom.checkpoint.spec import ModelSpec
+from transom.checkpoint.spec import ModelSpec, read_json
 from transom.errors import SetupError
-from transom.families import read_supported_spec
+from transom.families import check_supported, parse_spec
 from transom.hub import fetch_config
 from transom.settings.engine import EngineConfig
 from transom.wire.status import NixlBackend
@@ -96,7 +96,8 @@ def _read_model(model: str | None, revision: str | None) -> tuple[ModelSpec | No
             "skipped", "none was named", "Run 'transom doctor MODEL' with its serving flags."
         )
     try:
-        spec = read_supported_spec(fetch_config(model, revision))
+        check_supported(config := read_json(fetch_config(model, revision)))
+        spec = parse_spec(config)
     except Exception as error:  # a config can be malformed in ways that nothing expects
         detail = str(error) if isinstance(error, SetupError) else f"cannot read its config: {error!r}"
         return None, Finding("failed", detail, "Name a supported model, its folder or its config.json.")
