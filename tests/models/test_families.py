@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 from types import FunctionType, ModuleType
 
 import pytest
@@ -103,10 +104,13 @@ def test_a_loaded_model_takes_what_its_file_does_and_what_the_doctor_and_the_pla
         "gpt-oss mxfp4": wide,
         "gemma4-dense int4": {"text_config": hybrids.GEMMA4_DENSE | wide},
     }[name]
-    folder, _ = hybrids.publish(name, tmp_path, **changes)
+    folder = hybrids.publish(name, tmp_path, **changes)[0]
     spec, stored = read_spec(folder), weights_size(folder)
     head = spec.vocab_size * spec.hidden_size * 4 * ("gemma" in name)  # a CPU packs a tied head anew
-    assert held_bytes(LocalEngine(folder, **ROOM).runner.model) - head == pytest.approx(stored, rel=0.06)
+    model = LocalEngine(folder, **ROOM).runner.model
+    assert held_bytes(model) - head == pytest.approx(stored, rel=0.06)
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
     assert weight_bytes(spec, torch.float32, 1, 1) == pytest.approx(stored, rel=0.02)
     assert ParameterCounts.of(spec, 4).size == pytest.approx(stored, rel=0.06)
 

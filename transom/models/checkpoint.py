@@ -1,5 +1,6 @@
 """A checkpoint's tensors, set against those that its config implies."""
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from transom.kernels.operands import FP8
 _PLAIN_TYPES = ("F32", "BF16", "F16")
 _PACKED_TYPES = {FP8: "F8_E4M3", torch.uint8: "U8", torch.int32: "I32"}
 _MOST_NAMED = 5
+_MOST_COPIED = 1 << 22  # values
 
 
 class Expected(NamedTuple):
@@ -30,6 +32,7 @@ class Checkpoint:
         self.expected: dict[str, Expected] = {}
         self._is_real = paths is not None
         self._files: dict[str, safe_open] = {}
+        self._paths: dict[str, Path] = {}
         self.unused: set[str] = set()  # they may be there, as may the names that `ignore` matches
         self._ignored = [r".*\.rotary_emb\.inv_freq"]
         for path in paths or ():
@@ -38,6 +41,7 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the safetensors file {path}: {error}") from error
             self._files |= dict.fromkeys(file.keys(), file)
+            self._paths |= dict.fromkeys(file.keys(), path)
 
     @property
     def names(self) -> Iterable[str]:
@@ -61,6 +65,15 @@ class Checkpoint:
         """`spans` cut the leading dimensions."""
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+
+    def read_to_keep(self, name: str, span: range) -> Tensor:
+        """A view would keep all that was read of its file in memory, so this is a copy or has its own map."""
+        if name not in self._paths:
+            return self.read(name, span)
+        if math.prod(self.expected[name].shape) <= _MOST_COPIED:
+            return self.read(name, span).clone()
+        self._files[name] = safe_open(self._paths[name], framework="pt")
+        return self.read(name, span)
 
     def verify(self) -> None:
         """Name what is wrong, before any time is spent on reading."""

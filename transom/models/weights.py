@@ -71,7 +71,7 @@ class Weights:
         self.held["plain"] += len(share) * math.prod(shape[1:])
         if not self.reads:
             return torch.zeros(()).expand(len(share), *shape[1:])
-        return self.checkpoint.read(name, share).to(self.device)
+        return self.checkpoint.read_to_keep(name, share).to(self.device)
 
     def is_copy(self, name: str, original: str) -> bool:
         """Nothing is read before the checkpoint is verified, so until then no tensor is a copy."""
