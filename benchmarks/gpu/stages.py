@@ -15,12 +15,14 @@ _SERVICE_NEEDS = (
 )
 
 _KERNEL_TESTS = [
-    f"tests/kernels/test_{name}.py" for name in ("triton", "triton_products", "triton_fp8_kv", "sample")
+    *(f"tests/kernels/test_triton{part}.py" for part in ("", "_products", "_fp8_kv", "_packed", "_families")),
+    "tests/kernels/test_sample.py",
 ]
 _ENGINE_TESTS = [
     *(f"tests/engine/test_{name}.py" for name in ("exact_output", "tiers", "options")),
     *("tests/engine/step", "tests/engine/sampling/test_sampler.py"),
     *(f"tests/models/test_{name}.py" for name in ("published", "gemma", "checkpoints")),
+    "tests/models/test_families.py::test_logits_and_greedy_output_are_transformers",
 ]
 _PRODUCTION = "full_size or captured or self_check_passes"
 _MOST_WORKERS = 12  # each holds a CUDA context, and a few GiB at times
@@ -51,8 +53,10 @@ class Planner(NamedTuple):
         rest = f"not ({_PRODUCTION})"
         return [
             [
-                self.tests("production shapes", 150, _KERNEL_TESTS, _PRODUCTION, toy="slot_of_minus_one"),
-                self.tests("engine tests", 240, _ENGINE_TESTS, toy="a_hit_shrinks"),
+                self.tests(
+                    "production shapes", 220, _KERNEL_TESTS, _PRODUCTION, toy="minus_one or either_bias"
+                ),
+                self.tests("engine tests", 280, _ENGINE_TESTS, toy="a_hit_shrinks"),
                 self.tests("other kernel tests", 480, _KERNEL_TESTS, rest, toy="live_token_of_nans"),
             ],
             [self.job("agreement", 300)],
@@ -86,7 +90,7 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "right": Stage(8, _ENGINE_NEEDS + _TEST_NEEDS, Planner.right),
+    "right": Stage(9, _ENGINE_NEEDS + _TEST_NEEDS, Planner.right),
     "steps": Stage(7, _ENGINE_NEEDS, Planner.steps),
     "tiles": Stage(6, _ENGINE_NEEDS, Planner.tiles),
     "services": Stage(4, _ENGINE_NEEDS + _TEST_NEEDS + _SERVICE_NEEDS, Planner.services),

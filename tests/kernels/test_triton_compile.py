@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,9 @@ def assert_fit_their_card(reports):
         elif report.kernel in ("prefill", "decode"):
             assert report.async_loads, report
             assert report.products != "none", report
-            if (report.capability, report.kernel) == (90, "prefill"):
+            # Widening FP8 leaves heads of 512 too few registers for the 64 rows of `wgmma`.
+            widens_512 = report.dtype == "fp8" and re.fullmatch("gemma4-.*-full", report.layer)
+            if (report.capability, report.kernel) == (90, "prefill") and not widens_512:
                 assert report.products == "wgmma", report
 
 

@@ -15,7 +15,7 @@ from tests.kernels.test_triton_compile import (
     run_audit,
     run_audits,
 )
-from transom.kernels.triton.shapes import LAYERS, POINTWISE, PRODUCTS, RANK_LAYERS
+from transom.kernels.triton.shapes import FAMILY_LAYERS, LAYERS, LINEARS, POINTWISE, PRODUCTS, RANK_LAYERS
 from transom.kernels.triton.tables import Tiling, load_tables
 
 DTYPES = ["bfloat16", "float32"]
@@ -42,31 +42,54 @@ PRODUCT_JOBS = {
     "sm_100-products": (100, ["mimo-tp1", "pro-tp8"], ["fp8"], [64]),
     "sm_80-products": (80, ["mimo-tp8", "pro-tp1"], ["bfloat16"], [64]),
 }
+# The other families. Every shape is compiled for Hopper, but CI has time only for the `sm_90` jobs.
+WIDEST = ["gemma4-31b-full", "gemma4-31b-1024"]
+JOBS["sm_90-gemma4"] = (90, WIDEST[:1], ["bfloat16"], [64])
+JOBS["hopper-families"] = (90, FAMILY_LAYERS, ["bfloat16", "fp8"], [64])
+JOBS |= {
+    f"sm_{card}-families": (card, [*WIDEST, "gpt-oss-full", "muse-2048"], ["bfloat16"], [64])
+    for card in (100, 80, 86)
+}
+JOBS |= {f"sm_{card}-gemma4-fp8-kv": (card, WIDEST, ["fp8"], [64]) for card in (100, 120)}
+JOBS["sm_86-gemma4-float32"] = (86, WIDEST, ["float32"], [64])
+FAMILY_JOBS = {
+    "sm_90-fp4": (90, ["gpt-oss-20b"], ["fp4"], [64]),
+    "sm_90-int4": (90, ["gemma4-31b-down"], ["int4"], [64]),
+    "hopper-fp4": (90, ["gpt-oss-120b", "mimo-v2.6"], ["fp4"], [64]),
+    "hopper-int4": (90, LINEARS, ["int4"], [64]),
+    "hopper-experts": (90, ["qwen3-30b", "gemma4-26b"], ["bfloat16"], [64]),
+    "hopper-fp8-experts": (90, ["qwen3-30b"], ["fp8"], [64]),
+    "sm_100-fp8-experts": (100, ["qwen3-30b"], ["fp8"], [64]),
+}
+for card in (100, 80, 86):
+    FAMILY_JOBS[f"sm_{card}-fp4"] = (card, ["gpt-oss-20b", "mimo-v2.6"], ["fp4"], [64])
+    FAMILY_JOBS[f"sm_{card}-int4"] = (card, ["gemma4-31b-down", "gemma4-12b"], ["int4"], [64])
+    FAMILY_JOBS[f"sm_{card}-experts"] = (card, ["qwen3-30b", "gemma4-26b"], ["bfloat16"], [64])
 POINTWISE_JOBS = {f"sm_{card}-gemma-pointwise": (card, POINTWISE, ["bfloat16"], [64]) for card in (90, 86)}
 PRODUCT_KERNELS = {"norm", "gate", "linear", "choose", "sort", "gated", "grouped", "combine"}
 # The largest tiling uses all 255 registers, and this Triton needs more for one QKV product.
 KNOWN_SPILLS = [("mimo-tp4", "linear", 128)] if triton.__version__.startswith("3.6.") else []
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
 def assert_products_fit_their_card(reports):
-    assert {r.kernel for r in reports} >= PRODUCT_KERNELS
     for report in reports:
         assert_runs_as_planned(report)
-        assert report.stack_bytes == 0 or (report.layer, report.kernel, report.rows) in KNOWN_SPILLS, report
+        # With 32 experts, most of the router's tile is masked, which costs Ampere two registers.
+        allowed = 8 if report.capability < 90 and report.layer == "gpt-oss-20b" else 0
+        assert report.stack_bytes <= allowed or (report.layer, report.kernel, report.rows) in KNOWN_SPILLS, (
+            report
+        )
         if report.kernel in ("linear", "gated", "grouped"):
             assert report.async_loads, report
             assert report.products == TENSOR_CORES[report.capability], report
         if report.kernel in ("gated", "grouped"):
             assert report.fp8_products == (report.dtype == "fp8"), report
-    # A router's product is bfloat16 whatever the weights are, so only some linear variants are FP8.
-    for layer, rows in {(r.layer, r.rows) for r in reports if (r.kernel, r.dtype) == ("linear", "fp8")}:
-        assert any(r.fp8_products for r in reports if (r.layer, r.kernel, r.rows) == (layer, "linear", rows))
 
 
 @pytest.fixture(scope="module")
 def audits(request):
-    jobs = PRODUCT_JOBS | POINTWISE_JOBS | JOBS
+    jobs = PRODUCT_JOBS | FAMILY_JOBS | POINTWISE_JOBS | JOBS
     items = [item for item in request.session.items if item.path == request.path]
     chosen = [item.callspec.params["job"] for item in items if "job" in item.fixturenames]
     yield from run_audits({name: jobs[name] for name in chosen})
@@ -76,6 +99,19 @@ def audits(request):
 def test_every_product_fits(audits, job):
     reports = audits[job].result()
     assert {r.layer for r in reports} == set(PRODUCT_JOBS[job][1])
+    assert {r.kernel for r in reports} >= PRODUCT_KERNELS
+    assert_products_fit_their_card(reports)
+    # A router's product is bfloat16 whatever the weights are, so only some linear variants are FP8.
+    for layer, rows in {(r.layer, r.rows) for r in reports if (r.kernel, r.dtype) == ("linear", "fp8")}:
+        assert any(r.fp8_products for r in reports if (r.layer, r.kernel, r.rows) == (layer, "linear", rows))
+
+
+@pytest.mark.parametrize("job", FAMILY_JOBS)
+def test_each_family_s_products_fit(audits, job):
+    reports = audits[job].result()
+    for layer in FAMILY_JOBS[job][1]:
+        kernels = {"linear"} if layer in LINEARS else PRODUCT_KERNELS - {"norm", "gate"}
+        assert {r.kernel for r in reports if r.layer == layer} >= kernels
     assert_products_fit_their_card(reports)
 
 

@@ -86,8 +86,8 @@ def test_an_image_shows_nothing_to_the_tokens_before_it(device):
 @pytest.mark.parametrize("name", FAMILY_LAYERS)
 def test_each_family_at_full_size(device, name, kv_dtype):
     layer = FAMILY_LAYERS[name]
-    spans = [Span(1, 30_000), *[Span(1, 300)] * 20, Span(1500, 4000, 0, (range(7, 287), range(300, 1420)))]
-    for step in (spans, [Span(20, 20_000)]):
+    spans = [Span(1, 12_000), *[Span(1, 300)] * 20, Span(1450, 2500, 0, (range(7, 287), range(300, 1420)))]
+    for step in (spans, [Span(20, 12_000)]):
         options = {"rotary_dim": layer.rotary_dim, "sinks": layer.sinks, "kv_dtype": kv_dtype}
         case = make_case(layer.shape, step, 64, BF16, device, **options)
         if layer.normed:

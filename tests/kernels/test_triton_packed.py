@@ -96,9 +96,9 @@ def test_a_prepared_weight_keeps_its_packed_size(device, coding):
 @pytest.mark.usefixtures("early_tilings")
 def test_experts_of_each_form_match(device, coding, gate, dtype, tokens, width):
     make = Operands(dtype, device)
-    x, (chosen, shares) = make.activations(tokens, 96), make.choices(tokens, 5, 3)
+    x, (chosen, shares) = make.activations(tokens, 160), make.choices(tokens, 5, 3)
     x[0], shares[0], chosen[0] = torch.nan, torch.nan, -1
-    assert_experts_match(make, coding, make.form(gate, 2, 96, width), 2, 96, width, x, chosen, shares)
+    assert_experts_match(make, coding, make.form(gate, 2, 160, width), 2, 160, width, x, chosen, shares)
 
 
 @pytest.mark.parametrize("absent", ["gate_and_up_bias", "down_bias"])
@@ -129,7 +129,7 @@ def test_each_family_s_experts_at_full_size(device, name, coding):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [size for sizes in LINEARS.values() for size in sizes[-3:]])
+@pytest.mark.parametrize(("outputs", "inputs"), LINEARS["gemma4-31b"][-3:] + LINEARS["gemma4-12b"][:2])
 def test_gemma_s_int4_products_at_full_size(device, outputs, inputs):
     make = Operands(BF16, device)
     weight = make.nibbles(outputs, inputs, coding="int4")

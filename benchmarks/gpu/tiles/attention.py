@@ -39,6 +39,7 @@ class Attention:
     def label(self) -> str:
         phase = "prefill" if not self.decoding else "verify" if self.queries > 1 else "decode"
         layer = f"{'window' if self.shape.window else 'full'}, {self.shape.query_heads} heads"
+        layer += f" of {self.shape.key_dim}"
         return f"{phase} {layer}{', FP8 KV' * self.fp8_kv}, {self.requests}x{self.queries} after {self.past}"
 
     def case(self, make: Operands) -> Case:

@@ -1,4 +1,4 @@
-"""The workloads of FP8 products, the router, experts, the norm and gates, each with its peers."""
+"""The workloads of quantised products, the router, experts, the norm and gates, each with its peers."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,27 +31,31 @@ class Linear:
     scale_rows: int
     residual: bool
     tokens: int
+    coding: str = "fp8"
 
     @property
     def label(self) -> str:
         return f"{self.name} {self.outputs}x{self.inputs}, {self.tokens} tokens"
 
     def prepare(self, make: Operands) -> Trial:
-        weight = make.weight(self.outputs, self.inputs, scale_rows=self.scale_rows)
+        weight = make.coded(self.coding, self.outputs, self.inputs, scale_rows=self.scale_rows)
         x, size = make.activations(self.tokens, self.inputs), self.outputs * self.inputs
         residual = make.activations(self.tokens, self.outputs) / 16 if self.residual else None
         return Trial(
             bind=lambda kernels: partial(kernels.linear(weight, None, make.dtype), x, residual),
             operations=2 * self.tokens * size,
-            bytes_moved=size + x.nbytes + (1 + self.residual) * self.tokens * self.outputs * x.itemsize,
-            tolerance=QUANTISED_TOLERANCE,
+            bytes_moved=_stored_bytes(weight)
+            + x.nbytes
+            + (1 + self.residual) * self.tokens * self.outputs * x.itemsize,
+            tolerance=QUANTISED_TOLERANCE if self.coding == "fp8" else TOLERANCES[make.dtype],
             peers=partial(self._peers, make, x, weight),
         )
 
     def _peers(self, make: Operands, x: Tensor, weight: Weight) -> Iterator[Peer]:
-        call, expected = self.scaled_mm(make)
-        check = partial(_compare, call, expected, TOLERANCES[make.dtype])
-        yield Peer("scaled_mm", "1x128 and 128x128 scales, inputs already quantised", call, check)
+        if self.coding == "fp8":
+            call, expected = self.scaled_mm(make)
+            check = partial(_compare, call, expected, TOLERANCES[make.dtype])
+            yield Peer("scaled_mm", "1x128 and 128x128 scales, inputs already quantised", call, check)
         call = partial(F.linear, x, plain(weight).to(make.dtype))
         yield Peer("cuBLAS", "widened weights", call, call)
 
@@ -67,6 +71,12 @@ class Linear:
         return call, F.linear(x.dequantise(), weight.dequantise()).to(make.dtype)
 
 
+def _stored_bytes(weight: Weight) -> int:
+    if isinstance(weight, Tensor):
+        return weight.nbytes
+    return (weight.values if isinstance(weight, Fp8Weight) else weight.codes).nbytes + weight.scales.nbytes
+
+
 def _compare(call: Call, expected: Tensor, tolerance: float) -> None:
     assert_rows_close(call(), expected, tolerance, "wrong result")
 
@@ -78,6 +88,7 @@ class Mixture:
     choices: int
     held: int
     width: int
+    coding: str = "fp8"
 
 
 @dataclass(frozen=True)
@@ -122,12 +133,13 @@ class Experts:
 
     @property
     def label(self) -> str:
-        return f"{self.mixture.held} of {self.mixture.experts} experts, {self.tokens} tokens"
+        m = self.mixture
+        return f"{m.held} of {m.experts} {m.coding} experts, {self.tokens} tokens"
 
     def prepare(self, make: Operands) -> Trial:
         m, x = self.mixture, make.activations(self.tokens, self.mixture.hidden)
-        ups = make.weight(m.held, 2 * m.width, m.hidden, scale_rows=SCALE_BLOCK)
-        downs = make.weight(m.held, m.hidden, m.width, scale_rows=SCALE_BLOCK)
+        ups = make.coded(m.coding, m.held, 2 * m.width, m.hidden)
+        downs = make.coded(m.coding, m.held, m.hidden, m.width)
         chosen, shares = Operands(make.dtype, CPU).choices(self.tokens, m.experts, m.choices)
         loads, size = chosen.flatten().bincount(minlength=m.experts)[: m.held], 3 * m.width * m.hidden
         arguments = (x, chosen.to(make.device), shares.to(make.device), x / 256)
@@ -144,8 +156,9 @@ class Experts:
         return Trial(
             bind=lambda kernels: partial(kernels.experts(ups, downs, 0, make.dtype), *arguments),
             operations=2 * int(loads.sum()) * size,
-            bytes_moved=int((loads > 0).sum()) * size + 3 * x.nbytes,
-            tolerance=QUANTISED_EXPERT_TOLERANCE,
+            bytes_moved=int((loads > 0).sum()) * (_stored_bytes(ups) + _stored_bytes(downs)) // m.held
+            + 3 * x.nbytes,
+            tolerance=QUANTISED_EXPERT_TOLERANCE if m.coding == "fp8" else TOLERANCES[make.dtype],
             peers=peers,
         )
 

@@ -12,6 +12,7 @@ from benchmarks.gpu.tiles.products import Experts, Linear, Mixture, Pointwise, R
 from benchmarks.gpu.tiles.trial import Workload
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.operands import SCALE_BLOCK
+from transom.kernels.triton.shapes import FAMILY_LAYERS
 from transom.kernels.triton.tables import MIN_FP8_CAPABILITY, AnyTiling, ProductTiling
 from transom.kernels.triton.tuning import Card
 
@@ -63,7 +64,7 @@ def _sums(tiling: AnyTiling) -> int:
 class Suite(NamedTuple):
     dtype: torch.dtype
     contests: list[Contest]  # the most valuable first
-    untuned: tuple[Workload, ...]  # kernels that have no entry, and are only timed
+    untuned: tuple[Workload, ...]  # they choose no entry, and are only checked and timed
 
     def contests_for(self, card: Card) -> list[Contest]:
         fp8 = card.capability >= MIN_FP8_CAPABILITY
@@ -115,7 +116,18 @@ def mimo_suite() -> Suite:
         *(Rope(Attention(window, *size)) for size in [(1, 8192, 0), (256, 1, 1000)]),
         *(Pointwise(name, 4096, n) for name in ("rms_norm", "silu_gate", "gelu_gate") for n in (32, 8192)),
     )
-    return Suite(torch.bfloat16, contests, untuned)
+    return Suite(torch.bfloat16, contests, untuned + _other_families())
+
+
+def _other_families() -> tuple[Workload, ...]:
+    """The experts of gpt-oss-20b, and Gemma-4-31B's int4 products and full layers."""
+    mixture = Mixture(2880, experts=32, choices=4, held=32, width=2880, coding="fp4")
+    full = FAMILY_LAYERS["gemma4-31b-full"].shape
+    return (
+        *(Experts(mixture, tokens) for tokens in (8, 4096)),
+        *(Linear("int4 down", 5376, 21504, 1, True, tokens, "int4") for tokens in (1, 4096)),
+        *(Attention(full, *size) for size in [(8, 1, 16384), (1, 2048, 8192)]),
+    )
 
 
 def toy_suite() -> Suite:
@@ -135,6 +147,8 @@ def toy_suite() -> Suite:
         Attention(full, 1, 1, 8, fp8_kv=True),
         Rope(Attention(window, 1, 2, 0)),
         Router(mixture, 2),
+        Experts(replace(mixture, coding="fp4"), 2),
+        Linear("int4 down", 32, 64, 1, True, 2, "int4"),
         *(Pointwise(name, 32, 2) for name in ("rms_norm", "silu_gate")),
     )
     return Suite(torch.float16, contests, untuned)

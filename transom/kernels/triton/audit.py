@@ -175,9 +175,8 @@ def run_linears(
 ) -> None:
     element = DTYPES[dtype][0]
     for (outputs, inputs), tokens in product(sizes, token_counts):
-        kernels.linear(blank_weight(dtype, outputs, inputs), None, element)(
-            empty(tokens, inputs, dtype=element)
-        )
+        linear = kernels.linear(blank_weight(dtype, outputs, inputs), None, element)
+        linear(empty(tokens, inputs, dtype=element))
 
 
 def run_weights(kernels: Kernels, layer: str, dtype: str, token_counts: Iterable[int]) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from transom.kernels.triton.tables import MIN_TILE, Tiling
-from transom.kernels.triton.tuning import MAX_WIDE_DIM, Card, choose_table
+from transom.kernels.triton.tuning import MAX_TUNED_VALUE_DIM, Card, choose_table
 
 # A window up to this long is a few tiles: neither splitting it nor a second, unmasked loop would pay.
 SHORT_WINDOW = 512
@@ -22,7 +22,7 @@ class Geometry:
     page_size: int
     window: int
     long_range: bool
-    unmask_interior: bool  # beside the widest heads' products masks are free, and a second loop would spill
+    unmask_interior: bool  # beside wide heads' products masks cost little, and a second loop would spill
     exact: bool  # float32
     # Tile extents must be powers of two. Keys are cut in two, so that 192 is 128 + 64 rather than 256.
     key_front: int
@@ -77,7 +77,7 @@ def configure(
         page_size=page_size,
         window=window or UNLIMITED_WINDOW,
         long_range=long_range,
-        unmask_interior=long_range and value_dim <= MAX_WIDE_DIM,
+        unmask_interior=long_range and value_dim <= MAX_TUNED_VALUE_DIM,
         exact=dtype == torch.float32,
         key_front=key_front,
         key_back=padded(key_dim - key_front, MIN_TILE) if key_dim > key_front else 0,

@@ -94,9 +94,8 @@ def _configure(
     if tile_scales > 2 or (tile_scales and gated and outputs // 2 % min(scale_rows, tiling.outputs)):
         tile_scales = 0
     span = 2 * tiling.outputs
-    may_overlap = (
-        not gated and outputs > span and 0 < scale_rows <= tiling.outputs and not outputs % scale_rows
-    )
+    whole_blocks = 0 < scale_rows <= tiling.outputs and not outputs % scale_rows
+    may_overlap = not gated and outputs > span and (packed or whole_blocks)
     return Product(
         outputs=outputs,
         inputs=inputs,

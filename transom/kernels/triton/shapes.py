@@ -92,8 +92,9 @@ MIXTURES = {
 }
 # Outputs and inputs: QKV and the output of window layers, those of full layers, and the MLP's two.
 LINEARS = {
-    "gemma4-31b": [(16384, 5376), (5376, 8192), (18432, 5376), (5376, 16384), (43008, 5376), (5376, 21504)],
     "gemma4-12b": [(8192, 3840), (3840, 4096), (8704, 3840), (3840, 8192), (30720, 3840), (3840, 15360)],
+    "gemma4-31b": [(16384, 5376), (5376, 8192), (18432, 5376), (5376, 16384), (43008, 5376), (5376, 21504)],
 }
+LINEARS["gemma4-31b-down"] = LINEARS["gemma4-31b"][-1:]
 # Gemma's hidden size and MLP width. Its products are cuBLAS's, which leaves the norms and the gate.
 POINTWISE = {"gemma-1b": (1152, 6912), "gemma-4b": (2560, 10240), "gemma-27b": (5376, 21504)}
