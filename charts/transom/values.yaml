@@ -116,6 +116,7 @@ decode:
 
 encoder:
   enabled: false # for models that take images, video or audio
+  device: null # by default the workers'. With cpu it takes no GPU, and is much slower.
   sharedMemory: 4Gi # half of it caches embeddings
   rdma: {}
   autoscaling:

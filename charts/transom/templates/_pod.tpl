@@ -33,7 +33,7 @@ imagePullSecrets:
 {{- $name := include "transom.name" $root }}{{ $isRouter := eq $w.role "router" -}}
 {{- $scraped := $isRouter | ternary 8001 8000 -}}
 {{- $devices := deepCopy ($w.rdma | default dict) -}}
-{{- if and (eq $values.device "cuda") (not $isRouter) -}}
+{{- if and (eq $w.device "cuda") (not $isRouter) -}}
   {{- $_ := set $devices $values.gpuResource (div (mul $w.tp $w.dp) $w.nodes) -}}
 {{- end -}}
 metadata:
@@ -52,7 +52,7 @@ spec:
   terminationGracePeriodSeconds: {{ add $w.drainSeconds ($w.drainDelaySeconds | default 0) 10 }}
   containers:
     - name: {{ $w.role }}
-      {{- include "transom.image" (dict "root" $root "variant" ($isRouter | ternary "router" $values.device)) | nindent 6 }}
+      {{- include "transom.image" (dict "root" $root "variant" ($isRouter | ternary "router" $w.device)) | nindent 6 }}
       args:
         - {{ $w.role }}
         - {{ $values.model | quote }}

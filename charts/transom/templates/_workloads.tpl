@@ -16,6 +16,7 @@
   {{- $merged := dict "tp" 1 "dp" 1 "nodes" 1 "role" $role "group" $group "name" (print (include "transom.name" $) "-" $group) -}}
   {{- range prepend $own $values.pods }}{{ $merged = mergeOverwrite $merged (deepCopy (. | default dict)) }}{{ end -}}
   {{- $_ := set $merged "selector" (include "transom.selector" $ | fromYaml | merge (dict "app.kubernetes.io/component" $role "transom/group" $group)) -}}
+  {{- $_ := set $merged "device" ($merged.device | default $values.device) -}}
   {{- $_ := set $merged "isSet" (gt (int $merged.nodes) 1) -}}
   {{- $_ := set $merged "kind" ($merged.isSet | ternary "LeaderWorkerSet" "Deployment") -}}
   {{- $_ := set $merged "apiVersion" ($merged.isSet | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1") -}}
@@ -58,7 +59,7 @@
   {{- $selector := print "app.kubernetes.io/name=transom,app.kubernetes.io/instance=" .root.Release.Name -}}
   {{- $flags = merge (dict "host" "0.0.0.0" "metrics-port" 8001 "kubernetes-selector" $selector "drain-delay" $w.drainDelaySeconds) $flags -}}
 {{- else -}}
-  {{- $_ := set $flags "device" $values.device -}}
+  {{- $_ := set $flags "device" $w.device -}}
   {{- if eq (toString $values.nixlBackend) "LIBFABRIC" }}{{ $_ := set $flags "nixl-backend" "LIBFABRIC" }}{{ end -}}
 {{- end -}}
 {{- if has $w.role (list "prefill" "decode") -}}

@@ -9,7 +9,12 @@ import yaml
 
 from tests.system.cluster.chart import CHART, EVERYTHING, PRESETS, containers, of_kind, render, templates
 from tests.system.cluster.tools import ROOT, Failed, run
+from transom.settings.flags import parse_size
 from transom_cli.main import app
+
+
+def gpus_of(found):
+    return {group: c["resources"].get("limits", {}).get("nvidia.com/gpu") for group, c in found.items()}
 
 
 def test_the_chart_lints_and_has_the_packages_version():
@@ -32,8 +37,7 @@ def test_the_command_takes_every_presets_flags(preset):
 def test_gpus_follow_the_ranks_and_groups_override_their_role():
     options = "--set=prefill.groups.long.tp=8"
     found = containers(f"--values={CHART}/presets/mimo-v2.5.yaml", options)
-    gpus = {group: c["resources"].get("limits", {}).get("nvidia.com/gpu") for group, c in found.items()}
-    assert gpus == {
+    assert gpus_of(found) == {
         "prefill-short": 4,
         "prefill-long": 8,
         "decode": 4,
@@ -45,6 +49,26 @@ def test_gpus_follow_the_ranks_and_groups_override_their_role():
     assert {"--bucket=64K-", "--tp=8"} <= set(found["prefill-long"]["args"])
     spread = containers(f"--values={CHART}/presets/mimo-v2.5-pro.yaml")["decode"]
     assert spread["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/ib": 1}
+
+
+@pytest.mark.parametrize("name", ["one-gpu", "gpt-oss-20b", "gemma-4-26b"])
+def test_a_preset_for_one_gpu_never_asks_for_two_and_has_memory_for_its_host_tier(name):
+    preset = f"--values={CHART}/presets/{name}.yaml"
+    found = containers(preset)
+    assert {group: gpus for group, gpus in gpus_of(found).items() if gpus} == {"decode": 1}
+    [decoder] = [d for d in of_kind(render(preset), "Deployment") if d["metadata"]["name"].endswith("decode")]
+    assert decoder["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    flags = dict(flag.split("=", 1) for flag in found["decode"]["args"][2:])
+    memory = parse_size("memory", found["decode"]["resources"]["requests"]["memory"])
+    assert memory >= parse_size("host", flags["--host-kv-memory"]) + (12 << 30)
+
+
+@pytest.mark.parametrize(("setting", "device"), [("cpu", "cpu"), ("cuda", "cuda"), ("null", "cuda")])
+def test_an_encoder_may_have_another_device_than_the_workers(setting, device):
+    found = containers(f"--values={CHART}/presets/gemma-4-26b.yaml", f"--set=encoder.device={setting}")
+    assert gpus_of(found) == {"decode": 1, "encoder": 1 if device == "cuda" else None, "router": None}
+    for group, expected in {"encoder": device, "decode": "cuda"}.items():
+        assert found[group]["image"].endswith(expected) and f"--device={expected}" in found[group]["args"]
 
 
 def test_a_revision_reaches_every_service():
@@ -150,6 +174,8 @@ def test_network_policies_leave_only_workers_a_way_to_nixl():
         ("prefill.autoscaling.tokenSeconds=1", "tokenSeconds"),
         ("decode.autoscaling.tokenSeconds=fast", "tokenSeconds"),
         ("auth=null", "auth"),
+        ("encoder.device=tpu", "encoder/device"),
+        ("decode.device=cpu", "decode/device"),
         ("decode.autoscaling.enabled=true", "keda.prometheusUrl"),
         ("monitoring.alerts.enabled=true,monitoring.alerts.disabled={Nope}", "Nope is not one of"),
     ],
