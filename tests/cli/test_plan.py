@@ -30,9 +30,8 @@ CONFIG = {
 
 @pytest.fixture
 def plan(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-
-    def run(made_up, fleet=None, **engine):
+    def run(made_up, fleet=None, config=CONFIG, **engine):
+        (tmp_path / "config.json").write_text(json.dumps(config))
         output = OutputSettings(json=tmp_path / "figures.json")
         fleet, engine = fleet or FleetSettings(), SchedulingConfig(**{"kv_memory": "64MiB"} | engine)
         assert run_plan(str(tmp_path), [], fleet, engine, LoadSettings(), made_up, output) == 0
@@ -54,6 +53,21 @@ def test_a_made_up_chat_goes_on_from_its_answers(plan):
 def test_earlier_answers_count_towards_the_context(plan):
     with pytest.raises(SetupError, match="needs 4512 tokens and the context is 4096"):
         plan(ConversationSettings(answer_tokens=1000))
+
+
+def test_weights_that_a_worker_would_refuse_are_never_planned_in_silence(plan, capsys):
+    def run(gpu, **quantisation):
+        config = CONFIG | {"quantization_config": quantisation}
+        return plan(ConversationSettings(conversations=1, turns=1), FleetSettings(gpu=gpu), config)
+
+    with pytest.raises(SetupError, match="FP8 checkpoint needs a GPU of sm_90 or newer, which --gpu a100"):
+        run("a100", quant_method="fp8")
+    with pytest.raises(SetupError, match=r"'modelopt', which is not supported.* without quantization_config"):
+        run("b200", quant_method="modelopt")
+    assert "would refuse this model: the checkpoint is quantised with weight_block" in capsys.readouterr().err
+    for gpu, method in [("h100", "fp8"), ("cpu", "fp8"), ("a100", "mxfp4")]:
+        assert run(gpu, quant_method=method, weight_block_size=[128, 128])["requests"] == 1
+    assert "refuse" not in capsys.readouterr().err
 
 
 def test_the_decoders_peak_counts_window_pages_too(plan):

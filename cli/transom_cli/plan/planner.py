@@ -1,5 +1,6 @@
 """Builds a simulated fleet from its description, and replays a workload on it."""
 
+import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,6 +14,7 @@ from transom.hub import fetch_config
 from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
 from transom.kv.layout import KVLayout
+from transom.quantisations import check_quantisation
 from transom.settings.engine import DEFAULT_CHUNK_SIZES, SchedulingConfig
 from transom.settings.flags import deal_buckets, parse_bucket, parse_size
 from transom.settings.service import ServiceSettings
@@ -56,6 +58,18 @@ def _as_held(spec: ModelSpec, tp: int) -> ModelSpec:
     return replace(spec, full=full, windowed=windowed)
 
 
+def _read_model(path: Path) -> ModelSpec:
+    spec = parse_spec(config := read_json(path))
+    try:
+        check_quantisation(config.get("quantization_config"))
+    except SetupError as error:
+        if "fp8" not in spec.codings:  # whatever its scales, FP8 has a known size
+            remedy = "To plan for the unquantised model, give a config without quantization_config"
+            raise SetupError(f"{error}. {remedy}") from error
+        print(f"warning: a worker would refuse this model: {error}", file=sys.stderr)
+    return spec
+
+
 class Planner:
     def __init__(
         self,
@@ -70,6 +84,10 @@ class Planner:
         self._fleet = fleet
         self._sent, self._ticking, self._decode_peak = 0, False, {"kv_memory": 0.0, "max_running": 0.0}
         gpu, device = GPUS[fleet.gpu], "cpu" if fleet.gpu == "cpu" else "cuda"
+        if "fp8" in spec.codings and device == "cuda" and not gpu.has_fp8:
+            raise SetupError(
+                f"an FP8 checkpoint needs a GPU of sm_90 or newer, which --gpu {fleet.gpu} is not"
+            )
         value_bytes = 4 if config.dtype == "float32" or (config.dtype, device) == ("auto", "cpu") else 2
         weight_bytes = ParameterCounts.of(spec, value_bytes).size
         self.tp = fleet.tp or next(
@@ -218,7 +236,7 @@ def run_plan(
 ) -> int:
     sessions = read_trace(trace) if trace else make_conversations(made_up)
     workload = Workload(sessions, load, seed=0, feeds_back=not trace)
-    planner = Planner(parse_spec(read_json(fetch_config(model, revision))), fleet, config)
+    planner = Planner(_read_model(fetch_config(model, revision)), fleet, config)
     with progress_bar(workload) as show_progress:
         figures = planner.run(workload, show_progress)
     summary: Summary = {"simulated": True, "cost_model": ASSUMPTIONS, "model": model, "load": asdict(load)}
