@@ -230,6 +230,7 @@ SLIPS = {
     "gemma4": {
         '<|tool_call>:f{s:<|"|>x<|"|>}<tool_call|>': ONE,
         '<|tool_call>call:f{<|"|>s<|"|>: "x"}': ONE,
+        '<|tool_call>call:f{s<|"|>:x<|"|>}<tool_call|>': ONE,
         '<|tool_call>call:f(s="x")<tool_call|>': ONE,
         '<|tool_call>call:f{s:<|"|>x}<tool_call|>': ONE,
         '<|tool_call>call:<|"|>f<|"|>{s:x}}<tool_call|><channel|>': ONE,
@@ -273,6 +274,14 @@ def test_a_grammar_holds_calls_to_their_schemas_and_to_the_choice(any_speaker):
     form = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": ROW}}}
     assert allows('{"k": 1}', [], **form) and not allows('{"k": 2}', [], **form)
     assert allows("", CALLS, tools=TOOLS, **form)
+
+
+def test_a_grammar_allows_any_keys_and_values_where_a_schema_does(speaker):
+    schema = {"properties": {"map": {"type": "object"}}, "additionalProperties": False}
+    calls = [("f", {"map": {"a": [{"b": "c"}, 1.5], "한": None}})]
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    output = speaker.dialect.write("Hm.", "", calls)
+    assert speaker.allows(output, tools=tools, **THINKS) and speaker.read(output, tools=tools)[2] == calls
 
 
 def test_a_custom_tool_is_held_to_its_grammar_where_its_text_is_not_escaped(speaker):

@@ -38,7 +38,9 @@ def with_named_results(messages: Sequence[Json]) -> list[Json]:
     """Clients leave ids out or repeat them, so calls are numbered anew."""
     named: list[Json] = []
     for message, answered in with_results(messages):
-        calls = [call | {"id": f"{len(named)}.{place}"} for place, (call, _) in enumerate(answered)]
+        calls: list[Json] = [
+            call | {"id": f"{len(named)}.{place}"} for place, (call, _) in enumerate(answered)
+        ]
         named.append(message | {"tool_calls": calls} if calls else message)
         named += [
             result | {"tool_call_id": call["id"], "name": call["function"]["name"]}

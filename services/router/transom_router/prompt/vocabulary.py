@@ -52,8 +52,8 @@ class Vocabulary:
             listed = config.eos_token_id
             ends += listed if isinstance(listed, list) else [listed]
         ends += map(self.special_ids.get, form.stops)
-        never = {None, *map(self.special_ids.get, form.never_stops)}
-        self.end_ids = frozenset(end for end in ends if end not in never and 0 <= end < self.size)
+        never = {self.special_ids.get(name) for name in form.never_stops}
+        self.end_ids = frozenset(end for end in {*ends} - never if end is not None and 0 <= end < self.size)
 
     def is_hidden(self, token: int) -> bool:
         """Special tokens are left out of an answer's text. Markers are not."""

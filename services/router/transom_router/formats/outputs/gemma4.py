@@ -26,16 +26,16 @@ from transom_router.request.tools import CUSTOM_INPUT, InputGrammar
 _BRACKETS = Brackets("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>")
 _QUOTE, _TURN, _STOPS = '<|"|>', "<|turn>", ("<turn|>", "<|tool_response>")
 _THOUGHT, _MODEL, _CALL = "thought\n", "model\n", "call:"
-_BARE_KEY = r"[a-zA-Z0-9_$@.\-]+"
+_BARE_KEY = r"[^\s\x22',:={}\[\]()<>]+"
 _NAME = re.compile(r"[\w.:/-]+")
 _MOST_NAME_CHARACTERS = 300
 
 
 class _Arguments(Mender):
-    """It also reads JSON's strings, which the model writes at times."""
+    """It also reads JSON's strings and bare words. Only the format's own strings keep a control token."""
 
     def __init__(self, cursor: Cursor, markers: Markers) -> None:
-        super().__init__(cursor, (markers.call, markers.call_end), markers.spell)
+        super().__init__(cursor, (markers.call, markers.call_end), markers.drop)
         self._markers, [self._quote] = markers, markers.seen(_QUOTE)
 
     def value(self, emit: Emit) -> Reading[None]:
@@ -54,7 +54,7 @@ class _Arguments(Mender):
         """One that is left open ends with its call, if the output ends there or another call begins."""
         cursor, markers = self._cursor, self._markers
         tags = (self._quote, "}" + markers.call_end, markers.call_end)
-        while tag := (yield from cursor.before(tags, lambda text: emit(self._spell(text)))):
+        while tag := (yield from cursor.before(tags, lambda text: emit(markers.spell(text)))):
             start = cursor.mark()
             cursor.skip(len(tag))
             if tag == self._quote:
@@ -62,7 +62,7 @@ class _Arguments(Mender):
             if (yield from cursor.sees(markers.call)) or (yield from cursor.has_stopped()):
                 cursor.rewind(start)
                 return
-            emit(self._spell(tag))
+            emit(markers.spell(tag))
         yield from cursor.has_stopped()
 
 
@@ -130,7 +130,7 @@ class _Values(JsonGrammar):
         return True
 
     def _key(self, name: str) -> str:
-        return literal(name) if re.fullmatch(r"[^\s\"',:={}\[\]()<>]+", name) else super()._key(name)
+        return literal(name) if re.fullmatch(_BARE_KEY, name) else super()._key(name)
 
     def _keys(self, branches: Sequence[Json]) -> str:
         return self.any_key if branches == [{"type": "string"}] else super()._keys(branches)
