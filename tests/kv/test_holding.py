@@ -80,7 +80,7 @@ def test_the_held_conversations_stay_the_same_and_go_once_they_have_ended():
     assert len(held[3]) >= 9 and held[3] == held[4] == held[5]
     newcomers = texts(9, 481)
     assert [worker.hit_rate(newcomers) for _ in range(4)][-1] > 0.95
-    assert min(worker.hit_rate(newcomers) for _ in range(8)) > 0.95 and not worker.cache.is_overloaded
+    assert min(worker.hit_rate(newcomers) for _ in range(10)) > 0.95 and not worker.cache.is_overloaded
 
 
 def test_a_shared_prefix_outlives_the_conversation_that_brought_it():

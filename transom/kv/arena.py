@@ -73,12 +73,13 @@ class Arena:
                 return spare
             self._evict(victims, missing / window.per_frame)
 
-    def yielding(self, ageing: float, window_pages: int, lent: float) -> float:
+    def yielding(self, ageing: float, lent: float) -> float:
         """The room, in full pages, that is free, passing, or ages far faster, once chunks are `lent`."""
         full = self.full
-        windows = len(self.window.ranking.worths) + window_pages * self.retention.ranking.count_below(ageing)
+        windows = len(self.window.ranking.worths) + self.retention.yielding_pages(ageing)
         frames = full.frames + len(self.free_frames) + (windows - lent) / self.window.per_frame
-        return min(full.most_frames, frames) * full.per_frame - full.used + full.ranking.count_below(ageing)
+        pages = sum(map(len, full.ranking.yielding(ageing)))
+        return min(full.most_frames, frames) * full.per_frame - full.used + pages
 
     def allocate(
         self, name: PoolName, count: int, worth: Worth = HELD, *, after: int | None = None, leave: int = 0

@@ -34,6 +34,7 @@ class PageTable:
     unfilled_window: list[int] = field(default_factory=list)
     first_exact_window: int = 0  # earlier window pages only serve a rebuild, and are never published
     handed_over: int = 0  # leading pages that their prefiller writes to the lower tiers
+    prompt_pages: int = 0  # those that a repeat of its prompt could reuse
     finished: int = 0  # leading pages whose KV is whole and published
     next_change: int = 0  # until this position is committed, no page is finished or slides out
     images: WholeImages = NO_IMAGES
@@ -79,6 +80,11 @@ class KVCache:
     @property
     def is_idle(self) -> bool:
         return not (self.full.busy or self.window.busy or self.arena.claimed)
+
+    def rest_on(self, lower: "KVCache") -> None:
+        """That tier will get a copy of all that is worth keeping."""
+        if lower.size.frames > self.size.frames:
+            self._appraiser.largest = lower.arena
 
     def match(self, keys: Sequence[bytes], tokens: int) -> Match:
         full, window = self.full.page_of, self.window.page_of
@@ -126,7 +132,7 @@ class KVCache:
         self.full.pin_all(hits)
         self.window.pin_all(found.values())
         visit = self.returns.recognise(keys, match.full)
-        worth = self._appraiser.conversation(visit, match.full, layout.pages_for(tokens))
+        worth = self._appraiser.conversation(visit, match, layout.pages_for(tokens), handover=handover)
         table = PageTable(keys, [], len(cached), [], behind.start, claim, {}, visit, worth, match.usable)
         table.images = images
         table.handed_over = position // layout.page_size if handover else 0
@@ -157,13 +163,19 @@ class KVCache:
             self.full.touch(keys, HELD)
             self.retention.touch(keys[-1])
 
+    def value_copies(self, table: PageTable) -> None:
+        """Copies of a request's full pages are worth what those are, and so age with their window."""
+        common = min(table.visit.common, table.finished)
+        self.full.touch(table.keys[common : table.finished], table.worth)
+        self.full.touch(table.keys[:common], SHARED)
+
     def forget(self, keys: Sequence[bytes]) -> None:
         """Evict the full pages of a prefix, none of which may be pinned."""
         self.full.evict([self.full.page_of[key] for key in keys if key in self.full.page_of])
 
     def expect_resumes(self, table: PageTable, prompt_tokens: int) -> None:
         """Retain windows at fixed positions and at the prompt's end, as the request passes them."""
-        end = self.layout.reusable_pages(prompt_tokens)
+        end = table.prompt_pages = self.layout.reusable_pages(prompt_tokens)
         likely = dict.fromkeys(fixed_boundaries(self.layout.window_pages, end), Reason.GUESS)
         # One page of slack, since a chat template rewrites a prompt's last few tokens in the next turn.
         likely |= {end - 1: Reason.END, end: Reason.END}
@@ -220,6 +232,20 @@ class KVCache:
                 table.next_change, (table.window_start + 1) * self.layout.page_size + window - 1
             )
 
+    def depart(self, table: PageTable) -> list[bytes]:
+        """Close a request that ran here. Return those of its last windows that are spare."""
+        visit, prompt, end = table.visit, table.prompt_pages, table.finished
+        in_use = self._appraiser.frames_in_use()
+        self.returns.depart(visit, table.keys[:end], in_use, was_answered=end > prompt)
+        self.close(table)
+        resumable = {at: table.images.hit_pages(at) for at in (prompt - 1, prompt, end) if at > 0}
+        ends = {at: table.keys[pages - 1] for at, pages in resumable.items() if 0 < pages <= end}
+        if end <= prompt or not all(ends.get(at) in self.retention.windows for at in (prompt, end)):
+            return []
+        spare = self._appraiser.spare_ends(prompt, end, visit.common, self.returns.answers_kept)
+        needed = ends[prompt if end in spare else end]
+        return [key for at, key in ends.items() if at in spare and key != needed]
+
     def close(self, table: PageTable) -> None:
         """Release a request's pages, retaining the window where it stopped."""
         self._retain(table, table.images.hit_pages(table.finished), Reason.END)
@@ -246,7 +272,7 @@ class KVCache:
         self.arena.claimed += pages
 
     def _note_reuse(self, table: PageTable, match: Match, kept_as: Reason | None, *, rebuilds: bool) -> None:
-        if match.full > match.usable or rebuilds:
+        if (match.full > match.usable or rebuilds) and table.visit.parts_at(match.full):
             table.boundaries[match.full] = Reason.BRANCH
         # Going on from an end is a conversation's next turn. Going on from anywhere else shows sharing.
         if match.usable and Reason.END not in (kept_as, self.retention.reason(table.keys[match.usable - 1])):

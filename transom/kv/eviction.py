@@ -14,6 +14,10 @@ class Worth(NamedTuple):
     passing: bool = False  # under overload it yields to the conversations that are held
     guess: bool = False  # no request is known to be coming for it
 
+    def yields_to(self, ageing: float) -> bool:
+        """Whether it would make way for a held conversation of this `ageing`."""
+        return self.passing or self.ageing > 2 * ageing
+
 
 HELD = Worth(1)
 SHARED = Worth(1)  # ranked with those, and told apart by identity, since it is for good
@@ -24,6 +28,7 @@ class Outlook(NamedTuple):
     now: float
     horizon: float  # a conversation that has been idle for longer has probably ended
     is_overloaded: bool  # the others do not all fit
+    grace: float = 0  # a new worker can have seen only short gaps, so it waits at least this long
 
 
 class Ranking(Generic[Item]):
@@ -49,11 +54,8 @@ class Ranking(Generic[Item]):
                 if worth.passing:
                     del self.passing[item]
 
-    def count_below(self, ageing: float) -> int:
-        """How many things would yield to a held conversation of this `ageing`."""
-        return sum(
-            len(queue) for worth, queue in self.queues.items() if worth.passing or worth.ageing > 2 * ageing
-        )
+    def yielding(self, ageing: float) -> list[OrderedDict[Item, float]]:
+        return [queue for worth, queue in self.queues.items() if worth.yields_to(ageing)]
 
 
 class Victims(NamedTuple):
@@ -65,20 +67,20 @@ class Victims(NamedTuple):
 
 
 def next_victims(rankings: Sequence[Ranking[Any]], outlook: Outlook) -> Victims | None:
-    """What has ended goes first, and then weighted age decides.
+    """What has ended goes first, then guesses, and then conversations. Weighted age decides among each.
 
     In a tie, what passes through goes first, since a request may be waiting for what is held.
 
     Under overload, guesses count as ended, and conversations that pass through go before those that are
     held. Of those the newest goes first, so that the others may last until their next turn.
     """
-    now, horizon, is_overloaded = outlook
+    now, horizon, is_overloaded, grace = outlook
 
-    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, float, bool]:
+    def urgency(head: tuple[Ranking[Any], Worth]) -> tuple[bool, bool, float, bool]:
         ranking, worth = head
         age = now + 1 - next(iter(ranking.queues[worth].values()))
-        ended = is_overloaded or age * worth.ageing > horizon if worth.guess else age > horizon
-        return ended, age * worth.ageing, worth.passing
+        ended = is_overloaded or age * worth.ageing > horizon if worth.guess else age > max(horizon, grace)
+        return ended, worth.guess and not ended, age * worth.ageing, worth.passing
 
     heads = [(ranking, worth) for ranking in rankings for worth, queue in ranking.queues.items() if queue]
     if not heads:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
 from typing import NamedTuple
 
 from transom.kv.eviction import HELD, Ranking, Worth
 from transom.kv.pool import PagePool
 
 _GUESS_AGEING = 8  # a guess is taken to be this many times less likely to be used than an end
+_SAMPLED_WINDOWS = 16
 
 
 class Reason(IntEnum):
@@ -21,6 +23,7 @@ class Window(NamedTuple):
     reason: Reason
     dearness: int = 1  # its bytes for each token that it saves, where a full page's is 1
     ageing: float = 1  # of the full pages that lead to it, which are of little use without their end
+    is_spare: bool = False  # an end beside which its conversation has a likelier one
 
 
 def fixed_boundaries(window_pages: int, pages: int) -> Iterator[int]:
@@ -41,6 +44,16 @@ class Retention:
 
     def reason(self, key: bytes) -> Reason | None:
         return self.windows[key].reason if key in self.windows else None
+
+    def yielding_pages(self, ageing: float) -> float:
+        """What dropping the windows that yield would free. They overlap, so a sample is counted."""
+        worths, keepers, pages = self.ranking.worths, self._pool.keepers, 0.0
+        for queue in filter(None, self.ranking.yielding(ageing)):
+            sample = list(islice(queue, _SAMPLED_WINDOWS))
+            sharers = (keepers[page] for key in sample for page in self.windows[key].pages)
+            freed = sum(1 / len(keys) for keys in sharers if all(worths[k].yields_to(ageing) for k in keys))
+            pages += freed * len(queue) / len(sample)
+        return pages
 
     def retain(self, key: bytes, window: Window) -> None:
         """Keep a window, or count it as just used. Its reason never weakens."""
@@ -69,6 +82,12 @@ class Retention:
             if (window := self.windows[key]).reason is Reason.END:
                 self._rank(key, window._replace(reason=Reason.GUESS))
 
+    def demote(self, keys: Iterable[bytes]) -> None:
+        """These ends will go with the guesses."""
+        for key in filter(self.windows.__contains__, keys):
+            if (window := self.windows[key]).reason is Reason.END:
+                self._rank(key, window._replace(is_spare=True))
+
     def drop(self, keys: Iterable[bytes]) -> None:
         for key in filter(self.windows.__contains__, keys):
             self.ranking.discard([key])
@@ -77,7 +96,7 @@ class Retention:
     def _rank(self, key: bytes, window: Window) -> None:
         self.windows[key] = window
         self.ranking.discard([key])
-        if window.reason is Reason.GUESS:
+        if window.reason is Reason.GUESS or window.is_spare:
             self.ranking.add([key], Worth(_GUESS_AGEING * window.dearness, guess=True))
         else:
             self.ranking.add([key], Worth(window.ageing) if window.reason is Reason.END else HELD)

@@ -17,8 +17,9 @@ from transom.kv.frames import ArenaSize
 _MOST_MARKS = 1 << 17
 _GAPS = 2 ** (np.arange(128) / 4)  # the upper ends of a histogram's buckets
 _WIDTHS = np.diff(_GAPS, prepend=0)
-_HALF_LIFE_ARENAS = 2
+_HALF_LIFE_ARENAS, _LEARNING_ARENAS = 2, 3
 _NEGLIGIBLE_SHARE = 0.01
+_ANSWERS_REMEMBERED = 256
 _GOOD_ENOUGH, _MOST_RETURNS, _MARGIN = 0.9, 0.95, 1.1
 
 
@@ -26,6 +27,8 @@ _GOOD_ENOUGH, _MOST_RETURNS, _MARGIN = 0.9, 0.95, 1.1
 class _Departure:
     at: float
     common: int
+    pages: int
+    was_answered: bool  # its last pages were generated, so the next turn may rewrite them
     awaited: bool = True
     back_at: float | None = None
 
@@ -40,12 +43,22 @@ class Visit(NamedTuple):
     def was_missed(self, cached: int) -> bool:
         return self.follows is not None and cached < self.known
 
+    @property
+    def goes_on_from_end(self) -> bool:
+        return self.follows is not None and self.known == self.follows.pages
+
+    def parts_at(self, cached: int) -> bool:
+        """Whether its cached pages end where it left another text, not at its last turn's end or a loss."""
+        return cached <= self.common or not (self.goes_on_from_end or self.was_missed(cached))
+
 
 class Returns:
     def __init__(self, size: ArenaSize, window_pages: int) -> None:
         self.returning_pages = self.missed_pages = 0
-        self._size, self._window_frames = size, window_pages / size.window_per_frame
-        self._now = self._departed = 0.0
+        self.answers_kept = 0.5  # the share of follow-ups that go on from the end of the last answer
+        self._answers_seen = 0
+        self._size, self._window_frames = size, (window_pages + bool(window_pages)) / size.window_per_frame
+        self._now = self._departed = self._in_use = 0.0
         self._returned = np.zeros(len(_GAPS))
         self._marks: OrderedDict[bytes, _Departure] = OrderedDict()
         self._outlooks: dict[int, Outlook] = {}
@@ -75,18 +88,26 @@ class Returns:
             self.returning_pages += visit.known
             self.missed_pages += max(0, visit.known - reused)
             self._outlooks.clear()
+            if last.was_answered:
+                self._answers_seen = min(self._answers_seen + 1, _ANSWERS_REMEMBERED)
+                self.answers_kept += (visit.goes_on_from_end - self.answers_kept) / self._answers_seen
 
-    def depart(self, visit: Visit, keys: Sequence[bytes]) -> None:
-        """Marks thin out from the end, as the next turn may rewrite some of it."""
+    def depart(self, visit: Visit, keys: Sequence[bytes], in_use: float, *, was_answered: bool) -> None:
+        """`in_use` is the frames that running requests have or may borrow, and so can hold nothing else.
+
+        Marks thin out from the end, as the next turn may rewrite some of it.
+        """
         if not keys:
             return
         frames = self._frames(max(0, len(keys) - visit.common))
         fading = 0.5 ** (frames / (_HALF_LIFE_ARENAS * self._size.frames))
         self._returned *= fading
         self._departed = self._departed * fading + frames
+        self._in_use += (in_use - self._in_use) * (frames / self._departed if frames else 0)
         self._now += frames
         self._outlooks.clear()
-        departure, new_pages = _Departure(self._now, visit.common), max(1, len(keys) - visit.known)
+        departure = _Departure(self._now, visit.common, len(keys), was_answered)
+        new_pages = max(1, len(keys) - visit.known)
         for back in (0, *(1 << power for power in range((new_pages - 1).bit_length()))):
             self._marks[keys[-1 - back]] = departure
             self._marks.move_to_end(keys[-1 - back])
@@ -96,18 +117,19 @@ class Returns:
     def outlook(self, frames: int) -> Outlook:
         """For a tier of this size."""
         if frames not in self._outlooks:
-            self._outlooks[frames] = self._look_out(frames)
+            self._outlooks[frames] = self._look_out(max(1.0, frames - self._in_use))
         return self._outlooks[frames]
 
-    def _look_out(self, frames: int) -> Outlook:
+    def _look_out(self, frames: float) -> Outlook:
         """Holding each conversation up to a gap earns some hits, and occupies some memory.
 
         Eviction by age holds them all for the gap at which that fills the tier. Holding fewer for longer
         is better if it earns more for the same memory. The longest gap that earns nearly the most is chosen,
         since a held conversation is also served sooner, and so returns more often.
         """
+        grace = min(frames, _LEARNING_ARENAS * frames - self._now)
         if (returned := self._returned.sum()) <= _NEGLIGIBLE_SHARE * self._departed:
-            return Outlook(self._now, 0.0, is_overloaded=False)
+            return Outlook(self._now, 0.0, is_overloaded=False, grace=grace)
         hits = self._returned.cumsum() / max(self._departed, returned)
         memory = ((1 - np.append(0, hits[:-1])) * _WIDTHS).cumsum()
         yields = np.where(
@@ -117,7 +139,7 @@ class Returns:
         best = max(yields.max(), hits[by_age] / memory[by_age])
         good = np.flatnonzero(yields > _GOOD_ENOUGH * best)
         longest = good[-1] if len(good) else hits.searchsorted(_MOST_RETURNS * hits[-1])
-        return Outlook(self._now, _MARGIN * float(_GAPS[longest]), is_overloaded=len(good) > 0)
+        return Outlook(self._now, _MARGIN * float(_GAPS[longest]), is_overloaded=len(good) > 0, grace=grace)
 
     def _frames(self, pages: int) -> float:
         return pages / self._size.full_per_frame + self._window_frames

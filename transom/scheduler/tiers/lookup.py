@@ -46,6 +46,7 @@ class Tiers:
         self._saves: dict[Copy, Sequence[bytes]] = {}
         self._unsent_copies: list[Copy] = []
         device.on_finish, device.on_retain = self._save_full, self._save_window
+        device.rest_on(host)
 
     @property
     def is_saving(self) -> bool:
@@ -178,13 +179,13 @@ class Tiers:
             request.staged = None
 
     def close(self, pages: PageTable) -> None:
-        keys = pages.keys[: pages.finished]
-        self.device.returns.depart(pages.visit, keys)
         if self.publisher:
             self.publisher.close(pages)
-        self.device.close(pages)
+        spare = self.device.depart(pages)
+        for cache in self.caches.values():
+            cache.retention.demote(spare)
         if self.host.full.total:
-            self.host.full.touch(keys)
+            self.host.value_copies(pages)
 
     def take_copies(self) -> list[Copy]:
         copies, self._unsent_copies = self._unsent_copies, []
