@@ -5,11 +5,14 @@ import os
 import signal
 
 import pytest
+from transformers import LlamaConfig
 
 from tests.models.towers import small_towers
 from transom.errors import SETUP_EXIT_STATUS, SetupError
+from transom.families import parse_spec
 from transom.settings.engine import EngineConfig
 from transom.settings.service import ServiceSettings
+from transom_cli.plan.cost import ParameterCounts
 from transom_cli.serve import gpus, supervisor
 from transom_encoder.settings import MediaSettings
 from transom_router.settings import RouterSettings
@@ -61,6 +64,8 @@ def test_workers_split_what_is_free_on_their_tightest_gpu(free, gigabytes, ranks
         ([80, 80], 60, {}, False),
         ([80, 80], 58, {"tp": 2}, False),
         ([80, 80], 62, {"tp": 2}, True),
+        ([80, 80], 31, {"dp": 2}, True),  # each group has all of the dense weights
+        ([80], 16, {"dtype": "float32"}, True),
         ([], 8, {}, False),
         ([], 10, {}, True),
     ],
@@ -71,7 +76,12 @@ def test_two_copies_of_the_weights_may_take_three_quarters(
     free += gigabytes
     monkeypatch.setattr(gpus, "_SMALL_WEIGHTS", 0)
     monkeypatch.setattr(gpus, "host_memory", lambda root: 24)
-    assert gpus.is_crowded([EngineConfig(**options)] * 2, weights) == crowded
+    spec = parse_spec(LlamaConfig(dtype="bfloat16").to_dict())
+    size = ParameterCounts.of(spec, 2).size
+    monkeypatch.setattr(
+        gpus, "_MOST_IN_WEIGHTS", gpus._MOST_IN_WEIGHTS * size / weights
+    )  # as if it had that size
+    assert gpus.is_crowded([EngineConfig(**options)] * 2, spec) == crowded
 
 
 @pytest.mark.parametrize(

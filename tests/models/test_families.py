@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 from tests.engine.local import LocalEngine
 from tests.seeded import hybrids, packing
 from tests.seeded.oracle import assert_greedy, random_tokens
-from transom.checkpoint.files import weights_size
 from transom.errors import SetupError
 from transom.families import FAMILIES, read_spec
 from transom.models.load import weight_bytes
@@ -105,7 +104,7 @@ def test_a_loaded_model_takes_what_its_file_does_and_what_the_doctor_and_the_pla
         "gemma4-dense int4": {"text_config": hybrids.GEMMA4_DENSE | wide},
     }[name]
     folder = hybrids.publish(name, tmp_path, **changes)[0]
-    spec, stored = read_spec(folder), weights_size(folder)
+    spec, stored = read_spec(folder), (folder / "model.safetensors").stat().st_size
     head = spec.vocab_size * spec.hidden_size * 4 * ("gemma" in name)  # a CPU packs a tied head anew
     model = LocalEngine(folder, **ROOM).runner.model
     assert held_bytes(model) - head == pytest.approx(stored, rel=0.06)
@@ -219,6 +218,27 @@ def test_a_stored_copy_of_a_tied_head_takes_no_memory(copied, monkeypatch):
     assert prepared[-2] is prepared[-1].embedding.table
 
 
+@pytest.mark.parametrize("packed", ["q_proj|up_proj", r"router\.proj"])
+def test_any_matrices_may_be_the_quantised_ones(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_PROJECTION", rf".*({packed})\.weight")
+    folder, model = hybrids.publish(
+        "gemma4-moe int4", tmp_path, attention_bias=True, moe_intermediate_size=32
+    )
+    assert_matches(folder, model)
+    held = held_bytes(LocalEngine(folder, **ROOM).runner.model) - model.lm_head.weight.nbytes
+    assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.1)
+
+
+def test_the_outer_config_may_tie_the_head(tmp_path):
+    assert_matches(*hybrids.publish("muse-glimmer", tmp_path, tie_word_embeddings=True))
+
+
+def test_yarn_needs_no_count_of_trained_positions(tmp_path):
+    folder, model = hybrids.publish("qwen3-yarn", tmp_path, max_position_embeddings=256)
+    change_config(folder, lambda config: config["rope_parameters"].pop("original_max_position_embeddings"))
+    assert_matches(folder, model)
+
+
 def test_int4_groups_may_be_larger(tmp_path):
     assert_matches(*hybrids.publish("qwen3 int4-wide", tmp_path, intermediate_size=128))
 
@@ -229,6 +249,11 @@ def test_int4_groups_may_be_larger(tmp_path):
         ("gemma4-small", {"num_kv_shared_layers": 6}, "leaves some layers no KV"),
         ("gemma4-dense", {"per_layer_config": {"2": {"head_dim": 64}}}, "alike in all layers of a kind"),
         ("gemma4-dense", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all'"),
+        ("gemma4-small", {"num_kv_shared_layers": "2"}, "num_kv_shared_layers must be"),
+        ("gemma4-moe", {"num_experts": None}, "lacks num_experts"),
+        ("gpt-oss", {"swiglu_limit": None}, "swiglu_limit must be a number"),
+        ("qwen3-moe", {"decoder_sparse_step": 0}, "decoder_sparse_step must be"),
+        ("qwen3", {"quantization_config": {"quant_algo": "NVFP4"}}, "quant_algo = 'NVFP4'"),
         ("gemma4-moe", {"top_k_experts": 7}, "cannot choose 7 of 6 experts"),
         (
             "qwen3",

@@ -69,10 +69,13 @@ def test_an_image_is_hit_only_by_itself(server, kind):
 
 def test_a_branch_at_an_images_end(server, kind):
     """The last page that the prompts share ends inside the image, for all but one length of the lead."""
+    hits = []
     for lead in ("A", "Abcd"):
         for question in ("Who?", "Is it?", "Look."):
             response, image = ask(server, kind, lead, TALL, question)
-            assert kind == "gemma4-e" or cached(response) not in image[1:]
+            hits.append(cached(response))
+            assert kind == "gemma4-e" or hits[-1] not in image[1:]
+    assert any(hits)
 
 
 def test_several_images(server, kind):

@@ -12,17 +12,13 @@ from transom.paths import cache_folder
 
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 MTP_FILE = "model_mtp.safetensors"  # an index need not list it
+PLAIN_TYPES = ("F32", "BF16", "F16")  # in safetensors' words
 BPE_FILES = ("vocab.json", "merges.txt")  # what older models have in place of tokenizer.json
 
 
 def weight_files(folder: Path) -> list[Path]:
     paths = set(_files_holding(folder, ".*"))
     return sorted(paths | {folder / MTP_FILE} if (folder / MTP_FILE).exists() else paths)
-
-
-def weights_size(folder: Path) -> int:
-    """A missing file is left for the loader to report."""
-    return sum(path.stat().st_size for path in weight_files(folder) if path.exists())
 
 
 def tower_files(folder: Path, spec: ModelSpec) -> list[Path]:

@@ -17,15 +17,15 @@ class GrammarError(Exception):
 
 
 class GrammarCompiler:
-    """Its end token is one that the model lacks, since each request has end tokens of its own."""
+    """Its end token is one that the tokenizer lacks, since each request has end tokens of its own."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.known_tokens = 0
         self._tokenizer: LLTokenizer | str
         try:
             tokenizer = load_tokenizer(folder)
-            size = max(tokenizer.get_vocab().values()) + 1
-            end = max(vocab_size, size)
-            tokenizer.add_special_tokens([f"<|spare {token}|>" for token in range(size, end + 1)])
+            self.known_tokens = end = max(tokenizer.get_vocab().values()) + 1
+            tokenizer.add_special_tokens([f"<|spare {end}|>"])
             self._tokenizer = LLTokenizer(tokenizer.to_str(), eos_token=end)
         except (SetupError, ValueError) as error:  # requests without a grammar can still be served
             self._tokenizer = f"grammars cannot be used with this model's tokenizer: {error}"

@@ -61,6 +61,7 @@ class ModelSpec:
     config: Config = field(repr=False, compare=False)
     family: str = ""
     quantisations: tuple[Quantisation, ...] = field(default=(), compare=False)
+    is_tied: bool = False  # whether the embeddings are also the head, if no other is stored
     sharing_layers: int = 0  # so many at the end read the KV of the last layer of their kind that has any
     published_drafts: int = 0  # the draft layers that checkpoints usually have, as no config lists them
     draft_layers: int = 0  # `windowed.layers` counts them, and `windowed_layers` does not
@@ -83,6 +84,12 @@ class ModelSpec:
     @property
     def codings(self) -> frozenset[Coding]:
         return frozenset(quantisation.coding for quantisation in self.quantisations)
+
+    @property
+    def is_stored_in_bfloat16(self) -> bool:
+        """The CPU kernels keep such weights narrow, whatever --dtype is. gpt-oss's config names no type."""
+        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        return stored == "bfloat16" or (stored is None and bool(self.quantisations))
 
     def with_drafts(self, layers: int) -> "ModelSpec":
         windowed = replace(self.windowed, layers=self.windowed.layers - self.draft_layers + layers)

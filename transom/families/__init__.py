@@ -1,4 +1,4 @@
-"""The model families, one file each. None imports PyTorch, since the router reads them too."""
+"""The model families, one file each, and their helpers. The router reads them, so none imports PyTorch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from transom.checkpoint.spec import Config, ModelSpec, read_json
-from transom.checkpoint.towers import without_absent_towers
+from transom.checkpoint.towers import without_unusable_towers
 from transom.errors import SetupError
 from transom.families.usual import usual_spec
 from transom.quantisations import check_quantisation, declared_quantisations
@@ -25,14 +25,14 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss",),
     "llama": ("llama",),
     "mimo_v2": ("mimo_v2", "mimo_v2_flash"),
-    "muse_glimmer": ("muse_glimmer", "muse_glimmer_text"),
+    "muse_glimmer": ("muse_glimmer",),
     "qwen3": ("qwen3", "qwen3_moe"),
     "smolvlm": ("smolvlm",),
 }
 
 
 class Family(Protocol):
-    def describe(self, config: Config) -> ModelSpec: ...
+    def describe(self, config: Config, /) -> ModelSpec: ...
 
     def build(self, spec: ModelSpec, parts: Parts) -> Decoder: ...
 
@@ -44,7 +44,7 @@ def load_family(name: str) -> Family:
 def read_spec(folder: Path) -> ModelSpec:
     """Of a model that can be served."""
     check_supported(config := read_json(folder / "config.json"))
-    return without_absent_towers(folder, parse_spec(config))
+    return without_unusable_towers(folder, parse_spec(config))
 
 
 def parse_spec(config: Config) -> ModelSpec:

@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
 from transom.families.gemma_images import gemma3_media
-from transom.families.usual import (
-    attention_shape,
-    usual_spec,
-    with_text_keys,
-)
+from transom.families.usual import attention_shape, usual_spec, with_text_keys
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder
@@ -33,11 +29,11 @@ _DEFAULTS = {
 _TOWERS = r"(model\.)?(vision_tower|multi_modal_projector)\..*"
 
 
-def describe(config: Config) -> ModelSpec:
-    config = with_text_keys(config, _DEFAULTS)
+def describe(outer: Config) -> ModelSpec:
+    config = with_text_keys(outer, _DEFAULTS)
     sees = bool(config.get("vision_config"))
     shape = replace(attention_shape(config), sees_whole_images=sees)
-    spec = usual_spec(config, full=shape, windowed=shape, tied=True)
+    spec = usual_spec(config, full=shape, windowed=shape, tied=True, outer=outer)
     return replace(spec, media_kinds=gemma3_media(config), tower_tensors=_TOWERS)
 
 
@@ -61,7 +57,7 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
         return parts.sandwich(name, attention, mlp)
 
     blocks = [block(*layer) for layer in parts.layers(f"{stem}.layers")]
-    return parts.decoder(stem, blocks, tied=True, head=head, scale=spec.hidden_size**0.5)
+    return parts.decoder(stem, blocks, head=head, scale=spec.hidden_size**0.5)
 
 
 def _rope(config: Config, windowed: bool) -> Config:

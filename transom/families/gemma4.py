@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING
 from transom.checkpoint.spec import AttentionShape, Config, KVSlot, ModelSpec, WeightCounts
 from transom.errors import SetupError
 from transom.families.gemma_images import gemma4_media
-from transom.families.usual import (
-    attention_shape,
-    layer_kinds,
-    size,
-    usual_spec,
-    with_text_keys,
-)
+from transom.families.usual import attention_shape, layer_kinds, size, usual_spec, with_text_keys
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder
@@ -47,11 +41,11 @@ _ROPES: Config = {
 _TOWERS = r"(model\.)?(vision_tower|vision_embedder|embed_vision)\..*"
 
 
-def describe(config: Config) -> ModelSpec:
-    config = with_text_keys(config, _UNIFIED_DEFAULTS if "unified" in config["model_type"] else _DEFAULTS)
+def describe(outer: Config) -> ModelSpec:
+    config = with_text_keys(outer, _UNIFIED_DEFAULTS if "unified" in outer["model_type"] else _DEFAULTS)
     kinds = [*layer_kinds(config, period=6)[:-1], False]  # transformers makes the last layer full
-    sharing = config.get("num_kv_shared_layers") or 0
-    if not 0 <= sharing < len(kinds) or set(kinds[: len(kinds) - sharing]) != set(kinds):
+    sharing = size(config, "num_kv_shared_layers", default=0, least=0)
+    if sharing >= len(kinds) or set(kinds[: len(kinds) - sharing]) != set(kinds):
         raise SetupError(f"config.json: num_kv_shared_layers = {sharing} leaves some layers no KV to read")
     sees = bool(config.get("vision_config"))
     both_ways = sees and config.get("use_bidirectional_attention") == "vision"
@@ -62,6 +56,7 @@ def describe(config: Config) -> ModelSpec:
         windowed=replace(_shape(config, kinds, windowed=True), sees_whole_images=both_ways),
         sharing_layers=sharing,
         tied=True,
+        outer=outer,
     )
     return replace(spec, counts=_counts(spec), media_kinds=gemma4_media(config), tower_tensors=_TOWERS)
 
@@ -129,7 +124,7 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
         return replace(parts.sandwich(name, attention, mlp), beside=beside, output_scale=scale)
 
     blocks = [block(*layer) for layer in parts.layers(f"{stem}.layers")]
-    model = parts.decoder(stem, blocks, tied=True, head=head, scale=spec.hidden_size**0.5)
+    model = parts.decoder(stem, blocks, head=head, scale=spec.hidden_size**0.5)
     model = replace(model, head=replace(model.head, cap=config.get("final_logit_softcapping")))
     if width := config["hidden_size_per_layer_input"]:
         model = replace(model, layer_inputs=parts.layer_inputs(stem, width))
@@ -139,10 +134,12 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
 def _experts(spec: ModelSpec, parts: Parts, name: str) -> MixtureOfExperts:
     """The router and the experts read the state from before the MLP's norm, each through its own norm."""
     config, hidden = spec.config, spec.hidden_size
-    mixture = parts.mixture(config["num_experts"])
+    mixture = parts.mixture(size(config, "num_experts"))
     routing = replace(
         mixture.routing(f"{name}.router.proj", config["top_k_experts"], normalise=True),
-        expert_scales=parts.weights.tensor(f"{name}.router.per_expert_scale", config["num_experts"]).float(),
+        expert_scales=parts.weights.tensor(
+            f"{name}.router.per_expert_scale", size(config, "num_experts")
+        ).float(),
     )
     matrices = mixture.matrices(f"{name}.experts", size(config, "moe_intermediate_size"))
     return replace(

@@ -34,16 +34,20 @@ def is_unified(config: Config) -> bool:
 
 
 def gemma3_media(config: Config) -> frozenset[MediaKind]:
-    """A model whose image could not run in transformers either is served as one for text."""
+    """A model whose tower could not run is served as one for text."""
     sees = config.get("vision_config") and gemma3_tokens(config) and gemma3_pooling(config)
-    return frozenset(["image"] if sees else [])
+    return frozenset(["image"] if sees and _has_usual_gelu(config, "hidden_act") else [])
 
 
 def gemma4_media(config: Config) -> frozenset[MediaKind]:
     if not (vision := config.get("vision_config")) or not gemma4_tokens(config):
         return frozenset()
     fits = not is_unified(config) or vision.get("mm_embed_dim", 3840) == vision.get("output_proj_dims", 3840)
-    return frozenset(["image"] if fits else [])
+    return frozenset(["image"] if fits and _has_usual_gelu(config, "hidden_activation") else [])
+
+
+def _has_usual_gelu(config: Config, key: str) -> bool:
+    return config["vision_config"].get(key) in (None, "gelu_pytorch_tanh")
 
 
 def _tokens(config: Config, defaults: ImageTokens) -> ImageTokens | None:

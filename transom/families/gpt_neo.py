@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
 from transom.errors import SetupError
-from transom.families.usual import (
-    attention_shape,
-    layer_kinds,
-    size,
-    usual_spec,
-)
+from transom.families.usual import attention_shape, layer_kinds, size, usual_spec
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder
@@ -47,6 +42,6 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
 
     blocks = [block(*layer) for layer in parts.layers("transformer.h")]
     norm = weights.layer_norm("transformer.ln_f", hidden, eps)
-    model = parts.decoder("transformer", blocks, tied=True, table="wte", norm=norm)
+    model = parts.decoder("transformer", blocks, table="wte", norm=norm)
     positions = weights.tensor("transformer.wpe.weight", spec.max_positions, hidden)
     return replace(model, position_embeddings=positions)

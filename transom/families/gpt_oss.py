@@ -5,12 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
-from transom.families.usual import (
-    layer_kinds,
-    rope_parameters,
-    size,
-    usual_spec,
-)
+from transom.families.usual import layer_kinds, number, rope_parameters, size, usual_spec
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder, FeedForward
@@ -37,13 +32,13 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
         )
         form = mixture.form(
             "capped",
-            limit=config.get("swiglu_limit", 7.0),
-            slope=config.get("swiglu_alpha", 1.702),
+            limit=number(config, "swiglu_limit", 7.0),
+            slope=number(config, "swiglu_alpha", 1.702),
             biases=mixture.alternating_biases(f"{name}.experts", width),
         )
         # A softmax of the chosen logits is a softmax of all, normalised over the chosen.
         routing = mixture.routing(
-            f"{name}.router", config["num_experts_per_tok"], normalise=True, biased=True
+            f"{name}.router", size(config, "num_experts_per_tok"), normalise=True, biased=True
         )
         return mixture.build(routing, *mixture.alternating_matrices(f"{name}.experts", width), form)
 
@@ -51,4 +46,4 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
         attention = parts.attention(f"{name}.self_attn", slot, rope=rope, sinks="sinks")
         return parts.block(name, attention, experts(f"{name}.mlp"))
 
-    return parts.decoder("model", [block(*layer) for layer in parts.layers("model.layers")], tied=False)
+    return parts.decoder("model", [block(*layer) for layer in parts.layers("model.layers")])

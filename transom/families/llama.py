@@ -5,19 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
-from transom.families.usual import (
-    layer_count,
-    rope_parameters,
-    usual_spec,
-)
+from transom.families.usual import layer_count, rope_parameters, usual_spec
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder
     from transom.models.parts import Parts
 
 
-def describe(config: Config) -> ModelSpec:
-    return usual_spec(config, [False] * layer_count(config))
+def describe(config: Config, outer: Config | None = None) -> ModelSpec:
+    return usual_spec(config, [False] * layer_count(config), outer=outer)
 
 
 def build(spec: ModelSpec, parts: Parts, stem: str = "model") -> Decoder:
@@ -28,4 +24,4 @@ def build(spec: ModelSpec, parts: Parts, stem: str = "model") -> Decoder:
         attention = parts.attention(f"{name}.self_attn", slot, rope=rope)
         return parts.block(name, attention, parts.gated_mlp(f"{name}.mlp", spec.config["intermediate_size"]))
 
-    return parts.decoder(stem, [block(*layer) for layer in parts.layers(f"{stem}.layers")], tied=False)
+    return parts.decoder(stem, [block(*layer) for layer in parts.layers(f"{stem}.layers")])

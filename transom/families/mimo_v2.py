@@ -7,20 +7,14 @@ from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import AttentionShape, Config, KVSlot, MediaKind, ModelSpec
 from transom.errors import SetupError
-from transom.families.usual import (
-    attention_shape,
-    layer_kinds,
-    rope_parameters,
-    size,
-    usual_spec,
-)
+from transom.families.mimo_qkv import mimo_qkv
+from transom.families.usual import attention_shape, layer_kinds, rope_parameters, size, usual_spec
 
 if TYPE_CHECKING:
     from transom.models.layers import Attention, Block, Decoder, DraftLayer, FeedForward
     from transom.models.parts import Parts
     from transom.models.rope import Rope
 
-from transom.families.mimo_qkv import mimo_qkv
 
 _TOWERS = r"(visual|audio_encoder|speech_embeddings)\..*"
 
@@ -74,7 +68,7 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
     drafts = [
         draft_layer(f"model.mtp.layers.{k}", slot) for k, slot in enumerate(spec.kv_slots[len(layers) :])
     ]
-    return replace(parts.decoder("model", blocks, tied=False), draft_layers=drafts)
+    return replace(parts.decoder("model", blocks), draft_layers=drafts)
 
 
 def _rope(config: Config, windowed: bool) -> Config:

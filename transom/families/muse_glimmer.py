@@ -24,9 +24,9 @@ _DEFAULTS = {
 }
 
 
-def describe(config: Config) -> ModelSpec:
-    config = with_text_keys(config, _DEFAULTS)
-    spec = usual_spec(config, None if config.get("layer_types") else _usually_windowed(config))
+def describe(outer: Config) -> ModelSpec:
+    config = with_text_keys(outer, _DEFAULTS)
+    spec = usual_spec(config, None if config.get("layer_types") else _usually_windowed(config), outer=outer)
     gates = layer_count(config) * spec.hidden_size * spec.full.query_heads * spec.full.value_dim
     return replace(spec, counts=spec.counts._replace(dense=spec.counts.dense + gates))
 
@@ -62,6 +62,6 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
     gains = (
         parts.weights.tensor(f"{stem}.norm.weight", spec.hidden_size).float() * config["output_multiplier"]
     )
-    model = parts.decoder(stem, blocks, tied=False, head=head, norm=parts.norm_by(gains))
+    model = parts.decoder(stem, blocks, head=head, norm=parts.norm_by(gains))
     capped = replace(model.head, cap=config["final_logit_softcapping"])
     return replace(model, head=capped, embedding_norm=parts.norm_by(gains.new_ones(spec.hidden_size)))

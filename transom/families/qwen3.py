@@ -6,11 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from transom.checkpoint.spec import Config, KVSlot, ModelSpec
-from transom.families.usual import (
-    layer_count,
-    rope_parameters,
-    usual_spec,
-)
+from transom.families.usual import layer_count, number, rope_parameters, size, usual_spec
 
 if TYPE_CHECKING:
     from transom.models.layers import Block, Decoder, FeedForward
@@ -27,7 +23,9 @@ def describe(config: Config) -> ModelSpec:
     spec = usual_spec(config if has_experts else {"head_dim": 128, **config}, kinds)
     # Qwen's advice for long contexts adds YaRN to the config, and leaves its count of positions alone.
     rope = rope_parameters(config, 10_000.0)
-    stretched = (rope.get("original_max_position_embeddings") or 0) * (rope.get("factor") or 1)
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return spec
+    stretched = size(rope, "original_max_position_embeddings") * number(rope, "factor")
     return replace(spec, max_positions=max(spec.max_positions, int(stretched)))
 
 
@@ -39,11 +37,11 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
 
     def feed_forward(name: str, layer: int) -> FeedForward:
         skipped = layer in (config.get("mlp_only_layers") or ())
-        if not experts or skipped or (layer + 1) % config.get("decoder_sparse_step", 1):
+        if not experts or skipped or (layer + 1) % size(config, "decoder_sparse_step", default=1):
             return parts.gated_mlp(name, config["intermediate_size"])
         mixture = parts.mixture(experts)
         routing = mixture.routing(
-            f"{name}.gate", config["num_experts_per_tok"], normalise=config.get("norm_topk_prob", False)
+            f"{name}.gate", size(config, "num_experts_per_tok"), normalise=config.get("norm_topk_prob", False)
         )
         return mixture.build(routing, *mixture.matrices(f"{name}.experts", config["moe_intermediate_size"]))
 
@@ -53,4 +51,4 @@ def build(spec: ModelSpec, parts: Parts) -> Decoder:
         return parts.block(name, attention, feed_forward(f"{name}.mlp", layer))
 
     blocks = [block(number, *layer) for number, layer in enumerate(parts.layers("model.layers"))]
-    return parts.decoder("model", blocks, tied=False)
+    return parts.decoder("model", blocks)

@@ -19,8 +19,13 @@ def usual_spec(
     windowed: AttentionShape | None = None,
     sharing_layers: int = 0,
     tied: bool = False,
+    outer: Config | None = None,
 ) -> ModelSpec:
-    """A family passes what it spells otherwise. The shapes get their counts of layers here."""
+    """A family passes what it spells otherwise. The shapes get their counts of layers here.
+
+    `tied` is its default. `outer` is the config that `with_text_keys` was given, which may tie the head too.
+    """
+    tied = bool(config.get("tie_word_embeddings", tied) or (outer or {}).get("tie_word_embeddings"))
     kinds = tuple(layer_kinds(config) if windowed_layers is None else windowed_layers)
     full, windowed = full or attention_shape(config), windowed or attention_shape(config)
     owners = kinds[: len(kinds) - sharing_layers]
@@ -34,6 +39,7 @@ def usual_spec(
         windowed=replace(windowed, layers=owners.count(True), window=window),
         counts=_counts(config, len(kinds), tied),
         config=config,
+        is_tied=tied,
         sharing_layers=sharing_layers,
     )
 
@@ -43,15 +49,21 @@ def with_text_keys(config: Config, defaults: Config) -> dict[str, Any]:
     return {**defaults, **config, **(config.get("text_config") or {})}
 
 
-def size(config: Config, *keys: str, default: int | None = None) -> int:
+def size(config: Config, *keys: str, default: int | None = None, least: int = 1) -> int:
     for key in keys:
         if (value := config.get(key)) is not None:
-            if not isinstance(value, int) or value < 1:
+            if not isinstance(value, int) or value < least:
                 raise SetupError(f"config.json: {key} must be a positive integer, not {value!r}")
             return value
     if default is None:
         raise SetupError(f"config.json lacks {keys[0]}")
     return default
+
+
+def number(config: Config, key: str, default: float | None = None) -> float:
+    if not isinstance(value := config.get(key, default), int | float):
+        raise SetupError(f"config.json: {key} must be a number, not {value!r}")
+    return value
 
 
 def attention_shape(config: Config) -> AttentionShape:
@@ -83,7 +95,8 @@ def layer_kinds(config: Config, *keys: str, period: int = 1) -> list[bool]:
 def rope_parameters(config: Config, theta: float) -> dict[str, Any]:
     """For a family whose layers share them. Older configs spell them in two keys."""
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return {"rope_theta": config.get("rope_theta", theta), **scaling}
+    trained = {"original_max_position_embeddings": config.get("max_position_embeddings")}
+    return {"rope_theta": config.get("rope_theta", theta), **trained, **scaling}
 
 
 def _counts(config: Config, layers: int, tied: bool) -> WeightCounts:
@@ -95,7 +108,7 @@ def _counts(config: Config, layers: int, tied: bool) -> WeightCounts:
     sparse = sparse if experts else 0
     return WeightCounts(
         dense=(layers - sparse) * 3 * hidden * width,
-        tables=(1 if config.get("tie_word_embeddings", tied) else 2) * size(config, "vocab_size") * hidden,
+        tables=(1 if tied else 2) * size(config, "vocab_size") * hidden,
         expert=sparse * 3 * hidden * size(config, "moe_intermediate_size", default=width),
         experts=experts or 1,
         experts_per_token=config.get("num_experts_per_tok") or 1,

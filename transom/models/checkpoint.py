@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from transom.checkpoint.files import PLAIN_TYPES
 from transom.errors import SetupError
 from transom.kernels.operands import FP8
 
-_PLAIN_TYPES = ("F32", "BF16", "F16")
 _PACKED_TYPES = {FP8: "F8_E4M3", torch.uint8: "U8", torch.int32: "I32"}
 _MOST_NAMED = 5
 _MOST_COPIED = 1 << 22  # values
@@ -92,7 +92,7 @@ class Checkpoint:
 
     def _misfit(self, name: str) -> str | None:
         stored, (shape, dtype) = self._files[name].get_slice(name), self.expected[name]
-        supported = (_PACKED_TYPES[dtype],) if dtype in _PACKED_TYPES else _PLAIN_TYPES
+        supported = (_PACKED_TYPES[dtype],) if dtype in _PACKED_TYPES else PLAIN_TYPES
         if (kind := stored.get_dtype()) not in supported:
             return f"{name} is {kind}, and only {' or '.join(supported)} is supported there"
         if tuple(stored.get_shape()) != shape:

@@ -25,7 +25,7 @@ class MixtureParts:
         if not 1 <= choices <= count:
             raise SetupError(f"config.json: a token cannot choose {choices} of {count} experts")
         return Routing(
-            weights.tensor(f"{module}.weight", count, self._hidden, stored_as=torch.float32).float(),
+            weights.unpacked(module, count, self._hidden),
             torch.zeros(count, device=weights.device),
             experts_per_token=choices,
             normalise=normalise,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.checkpoint.spec import AttentionShape, Config, KVSlot, ModelSpec
+from transom.errors import SetupError
 from transom.kernels.operands import HeadNorms
 from transom.kernels.reference import Linear
 from transom.models.layer_inputs import LayerInputs, Mixer
@@ -197,15 +198,14 @@ class Parts:
         stem: str,
         blocks: Sequence[Block],
         *,
-        tied: bool,
         head: str = "lm_head",
         table: str = "embed_tokens",
         scale: float = 1.0,
         norm: Norm | None = None,
     ) -> Decoder:
-        """`tied` is the family's default for configs that do not say. `scale` multiplies the embeddings."""
+        """`scale` multiplies the embeddings."""
         weights, vocab, hidden = self.weights, self.spec.vocab_size, self.spec.hidden_size
-        tied, has = self.spec.config.get("tie_word_embeddings", tied), weights.checkpoint.has
+        tied, has = self.spec.is_tied, weights.checkpoint.has
         name = f"{stem}.{table}"
         if tied and not has(f"{name}.weight") and has(f"{head}.weight"):
             name = head  # a writer may keep either name of a shared tensor
@@ -222,6 +222,8 @@ class Parts:
 
     def _embedding(self, name: str, vocab: int, width: int, scale: float) -> Embedding:
         weights, group = self.weights, self.weights.mesh.tensor
+        if weights.matrix(name, vocab, width, usually_plain=True).storage:
+            raise SetupError(f"{name} is quantised, and embeddings must be unquantised")
         run = -(-vocab // group.size)
         own = range(vocab)[group.rank * run : (group.rank + 1) * run]
         rounded = torch.tensor(scale).to(weights.dtype).item()  # as it was in training

@@ -1,6 +1,6 @@
 """The smallest pieces of a model, which hide how it is split among ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,15 @@ class Summed:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.group.sum(self.linear(x, None if self.group.rank else residual))
+
+
+@dataclass(frozen=True, slots=True)
+class SideBySide:
+    linears: Sequence[Linear]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = torch.cat([linear(x) for linear in self.linears], dim=1)
+        return out if residual is None else out.add_(residual)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ from transom.kernels.operands import NIBBLE_GROUP, SCALE_BLOCK, Fp8Weight, Nibbl
 from transom.kernels.reference import Kernels, Linear
 from transom.models.checkpoint import Checkpoint, Expected
 from transom.models.parallel import Mesh
-from transom.models.pieces import Norm, Summed
-from transom.quantisations.base import Quantisation, Storage
+from transom.models.pieces import Norm, SideBySide, Summed
+from transom.quantisations.base import Coding, Quantisation, Storage
 
 
 class Rows(NamedTuple):
@@ -28,6 +28,10 @@ class Rows(NamedTuple):
     shape: tuple[int, int]  # of the whole matrix
     storage: Storage | None  # if it is quantised
     grid_row: int = 0  # in FP8, the run's row i takes row (grid_row + i) // SCALE_BLOCK of the scales
+
+    @property
+    def coding(self) -> Coding | None:
+        return self.storage.coding if self.storage else None
 
     @property
     def input_unit(self) -> int:
@@ -72,6 +76,12 @@ class Weights:
         if not self.reads:
             return torch.zeros(()).expand(len(share), *shape[1:])
         return self.checkpoint.read_to_keep(name, share).to(self.device)
+
+    def unpacked(self, module: str, outputs: int, inputs: int) -> Tensor:
+        """A small matrix in float32, however it is stored."""
+        if (rows := self.matrix(module, outputs, inputs, usually_plain=True)).storage:
+            return plain(self.join([rows]))
+        return self.tensor(f"{module}.weight", outputs, inputs, stored_as=torch.float32).float()
 
     def is_copy(self, name: str, original: str) -> bool:
         """Nothing is read before the checkpoint is verified, so until then no tensor is a copy."""
@@ -130,8 +140,19 @@ class Weights:
         self.checkpoint.unused.update(storage.unused)
 
     def linear(self, runs: Sequence[Rows]) -> Linear:
-        """One product, whose outputs are those of the runs in turn."""
-        return self.kernels.linear(self.join(runs), self._bias(runs), self.dtype)
+        """The outputs are those of the runs in turn. It is one product, if they are quantised alike."""
+        bias, runs = self._bias(runs), [run for run in runs if run.span] or runs[:1]
+        alike = [list(group) for _, group in groupby(runs, lambda run: run.coding)]
+        biases = (
+            [None] * len(alike)
+            if bias is None
+            else bias.split([sum(len(run.span) for run in group) for group in alike])
+        )
+        linears = [
+            self.kernels.linear(self.join(group), own, self.dtype)
+            for group, own in zip(alike, biases, strict=True)
+        ]
+        return linears[0] if len(linears) == 1 else SideBySide(linears)
 
     def summed_linear(self, rows: Rows, columns: range) -> Linear:
         """A product of which each tensor-parallel rank has some of the inputs."""
@@ -153,7 +174,7 @@ class Weights:
         runs = [run for run in runs if run.span] or runs[:1]
         outputs, codings = (
             sum(len(run.span) for run in runs),
-            {run.storage and run.storage.coding for run in runs},
+            {run.coding for run in runs},
         )
         if len(codings) > 1:
             return torch.cat([plain(self.join([run], columns)).float() for run in runs])

@@ -26,7 +26,8 @@ def check_quantisation(settings: object) -> None:
     except AttributeError as error:
         raise SetupError(f"config.json: quantization_config is malformed: {error}") from error
     if unsupported or not kinds:
-        key, value = unsupported[0] if kinds else ("quant_method", settings.get("quant_method"))
+        named = "quant_method" if "quant_method" in settings else next(iter(settings))
+        key, value = unsupported[0] if kinds else (named, settings[named])
         raise SetupError(
             f"the checkpoint is quantised with {key} = {value!r}, which is not supported; weights must be "
             f"unquantised, or one of: {'; '.join(kind.description for kind in _KINDS)}"

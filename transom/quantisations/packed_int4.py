@@ -21,7 +21,9 @@ class PackedInt4(Quantisation):
 
     def unsupported(self) -> dict[str, object]:
         found = differing(self.settings, _PACKED)
-        found |= {key: "..." for key in ("sparsity_config", "transform_config") if self.settings.get(key)}
+        found |= differing(self.settings.get("sparsity_config") or {}, {"format": "dense"})
+        if transforms := self.settings.get("transform_config"):
+            found["transform_config"] = list(transforms)
         if not self._schemes:
             found["config_groups"] = None
         for scheme in self._schemes:

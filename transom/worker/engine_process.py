@@ -66,7 +66,7 @@ class EngineProcess:
         if role.samples and not meeting.mesh.tensor.rank:
             threading.stack_size(STACK_BYTES)
             size = self._engine.spec.vocab_size
-            self._engine.runner.guides = Guides(GrammarCompiler(folder, size), size)
+            self._engine.runner.guides = Guides(GrammarCompiler(folder), size)
         if start.service.on_loopback:
             os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL's port has no authentication
         self._rank = Rank(self._engine, role, meeting.config, meeting.worker_id, meeting.rank, start.service)

@@ -50,8 +50,10 @@ class _Sizer:
     def fit(self, tp: int, dp: int) -> _Fit:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
         dtype = choose_dtype(engine.dtype, torch.device("cuda" if on_gpu else "cpu"))
-        held_as = torch.bfloat16 if not on_gpu and _is_bfloat16(spec) else dtype
+        held_as = torch.bfloat16 if not on_gpu and spec.is_stored_in_bfloat16 else dtype
         weights = weight_bytes(spec, held_as, tp, dp)
+        if spec.is_tied and not on_gpu:  # the C kernels lay the head out anew
+            weights += spec.vocab_size * spec.hidden_size * held_as.itemsize // tp
         room = self.budget - weights
         # The flags count all of a worker's ranks.
         ranks, (kv, window) = tp * dp, engine.memory_bytes()
@@ -118,9 +120,3 @@ def _remedy(sizer: _Sizer, fit: _Fit, wanted: int) -> str:
                 flags += ", without --kv-memory" if engine.kv_memory else ""
                 return f"The smallest layout that fits {wanted:,} tokens is {flags}."
     return "No layout fits. Use larger GPUs, a smaller model or a shorter --max-context."
-
-
-def _is_bfloat16(spec: ModelSpec) -> bool:
-    """The CPU kernels keep such weights narrow, whatever --dtype is. gpt-oss's config names no type."""
-    stored = spec.config.get("dtype") or spec.config.get("torch_dtype")
-    return stored == "bfloat16" or (stored is None and bool(spec.codings))

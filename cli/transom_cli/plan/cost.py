@@ -74,6 +74,10 @@ class ParameterCounts:
     def size(self) -> int:
         return int(self._bytes(self.counts.experts, self.counts.tables))
 
+    def held(self, dp: int) -> float:
+        """Data-parallel groups share the experts, and each has the rest."""
+        return self.size + (dp - 1) * self._bytes(0, self.counts.tables)
+
     def bytes_read(self, tokens: float) -> float:
         experts, chosen = self.counts.experts, self.counts.experts_per_token
         return self._bytes(experts * (1 - (1 - chosen / experts) ** tokens), self.head)

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
 from transom.settings.engine import DeviceConfig, EngineConfig
 from transom_cli.doctor.host import host_memory
+from transom_cli.plan.cost import ParameterCounts
 
 _ASKING_SECONDS = 300
 _MOST_IN_WEIGHTS = 0.75  # of a device's memory; each worker also needs room for its steps and its KV
@@ -59,15 +61,18 @@ def place(workers: list[EngineConfig], encoders: int) -> Placement:
     return placed
 
 
-def is_crowded(workers: list[EngineConfig], weights: int) -> bool:
+def is_crowded(workers: list[EngineConfig], spec: ModelSpec) -> bool:
     """Whether workers that share a GPU, or the host's memory, would fill it with their weights."""
-    if weights < _SMALL_WEIGHTS:
+    if ParameterCounts.of(spec, 4).size < _SMALL_WEIGHTS:
         return False
     placed = place(workers, encoders=0).workers
-    if not (tenants := _tenants(placed)):
-        return len(workers) * weights > _MOST_IN_WEIGHTS * host_memory(Path("/"))
+    tenants, wanted = _tenants(placed), workers[0].dtype
+    is_narrow = wanted == "bfloat16" or (wanted == "auto" if tenants else spec.is_stored_in_bfloat16)
+    weights = ParameterCounts.of(spec, 2 if is_narrow else 4)
+    if not tenants:
+        return sum(weights.held(worker.dp) for worker in placed) > _MOST_IN_WEIGHTS * host_memory(Path("/"))
     return any(
-        sum(weights / worker.ranks for worker in placed if gpu in _gpus(worker))
+        sum(weights.held(worker.dp) / worker.ranks for worker in placed if gpu in _gpus(worker))
         > _MOST_IN_WEIGHTS * min(free, workers[0].gpu_share * total)
         for gpu, free, total in _memory_of([gpu for gpu, count in tenants.items() if count > 1])
     )

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from transom.checkpoint.files import weights_size
+from transom.checkpoint.spec import ModelSpec
 from transom.errors import SETUP_EXIT_STATUS, SetupError
 from transom.families import read_spec
 from transom.hub import commit_of, fetch_model
@@ -149,7 +149,10 @@ def supervise(
         if service.revision:
             logger.info("%s is at commit %s", model, service.revision)
 
-        takes_media = bool(read_spec(folder).media_kinds)
+        spec = read_spec(folder)
+        takes_media = bool(spec.media_kinds)
+        if spec.config.get("vision_config") and not takes_media:
+            logger.warning("serving text only, as this checkpoint has no vision tower that Transom can load")
         if encoders and not takes_media:
             raise SetupError(f"--encoder is set, but {model} takes no images, video or audio")
 
@@ -165,7 +168,7 @@ def supervise(
             engines = {role: replace(config, store=store) for role, config in engines.items()}
         roles = [role for role, count in counts.items() for _ in range(count)]
         if "prefill" not in counts:
-            roles = _with_a_prefiller_if_it_fits(roles, engines, folder)
+            roles = _with_a_prefiller_if_it_fits(roles, engines, spec)
         placement = place([engines[role] for role in roles], takes_media if encoders is None else encoders)
         for role, config in zip(roles, placement.workers, strict=True):
             add(
@@ -179,15 +182,12 @@ def supervise(
 
 
 def _with_a_prefiller_if_it_fits(
-    roles: list[Role], engines: Mapping[Role, EngineConfig], folder: Path
+    roles: list[Role], engines: Mapping[Role, EngineConfig], spec: ModelSpec
 ) -> list[Role]:
     both: list[Role] = ["prefill", *roles]
-    if not is_crowded([engines[role] for role in both], size := weights_size(folder)):
+    if not is_crowded([engines[role] for role in both], spec):
         return both
-    logger.info(
-        "starting no prefill worker, as another %.1f GiB of weights would leave too little memory",
-        size / 2**30,
-    )
+    logger.info("starting no prefill worker, as another copy of the weights would leave too little memory")
     return roles
 
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +49,8 @@ async def run(
     metrics_bound = http.bind(service.host, settings.metrics_port) if settings.metrics_port else None
     folder = fetch_model(model, service.revision, weights=False)
     spec = read_spec(folder)
+    if not (urls["encoder"] or workers_file or kubernetes.kubernetes_selector):
+        spec = replace(spec, media_kinds=frozenset())  # no encoder can ever join
     fleet = Fleet(spec.config_digest, time.monotonic, origin_of(folder))
     dispatcher = Dispatcher(fleet, Placer(fleet), settings, service.queue_timeout)
     metrics, drain = Metrics(dispatcher), Drain(settings.drain_delay, service.drain_timeout)

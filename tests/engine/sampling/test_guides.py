@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.engine.local import LocalEngine
+from tests.seeded import hybrids
 from tests.seeded.drafting_mimo import prompt
 from tests.seeded.oracle import random_tokens
 from tests.seeded.small_mimo import END_OF_TURN, VOCAB_SIZE
@@ -21,13 +22,22 @@ ASCII = [token % 80 for token in prompt(150, seed=0)]
 
 def guided(folder, **settings):
     engine = LocalEngine(folder, **settings)
-    engine.runner.guides = Guides(GrammarCompiler(folder, VOCAB_SIZE), VOCAB_SIZE)
+    engine.runner.guides = Guides(GrammarCompiler(folder), VOCAB_SIZE)
     return engine
 
 
 def is_whole(folder, grammar, output):
-    matcher = GrammarCompiler(folder, VOCAB_SIZE).compile(grammar)
+    matcher = GrammarCompiler(folder).compile(grammar)
     return output[-1] == END_OF_TURN and matcher.consume_tokens(output[:-1]) and matcher.is_accepting()
+
+
+def test_a_vocabulary_far_larger_than_the_tokenizers_gives_only_its_tokens(tmp_path):
+    folder, _ = hybrids.publish("qwen3", tmp_path, vocab_size=262_144)
+    engine = LocalEngine(folder, max_running=2)
+    engine.runner.guides = Guides(GrammarCompiler(folder), 262_144)
+    sampling = Sampling(30, 1.0, seed=0, stop_token_ids=(END_OF_TURN,))
+    [output] = engine.generate([ASCII[:9]], [sampling], grammar=DIGITS)
+    assert is_whole(folder, DIGITS, output)
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])

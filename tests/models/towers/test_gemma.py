@@ -221,6 +221,14 @@ def test_a_checkpoint_without_its_towers_is_one_for_text(copy, kind):
     assert not read_spec(folder).media_kinds
 
 
+def test_a_checkpoint_with_a_quantised_tower_is_one_for_text(copy):
+    def quantise(tensors):
+        return tensors | {n: each.to(torch.float8_e4m3fn) for n, each in tensors.items() if "fc1.weight" in n}
+
+    rewrite(folder := copy("gemma3"), quantise)
+    assert not read_spec(folder).media_kinds
+
+
 def test_a_part_of_a_tower_is_an_error(copy):
     rewrite(
         folder := copy("gemma4"), lambda tensors: {n: each for n, each in tensors.items() if "std_" not in n}
@@ -235,6 +243,7 @@ def test_a_part_of_a_tower_is_an_error(copy):
         ("gemma3", {"boi_token_index": 255_999}),
         ("gemma3", {"mm_tokens_per_image": 1024}),
         ("gemma3", {"mm_tokens_per_image": 80}),
+        ("gemma3", {"vision_config": {"hidden_act": "gelu", "image_size": 144}}),
         ("gemma4", {"eoi_token_id": None}),
         ("gemma4", {"vision_config": None}),
         ("gemma4-unified", {"vision_config": {"mm_embed_dim": 40}}),

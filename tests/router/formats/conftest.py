@@ -22,7 +22,7 @@ class Model:
         self.vocabulary = Vocabulary(folder, read_spec(folder))
         self.preparer = Preparer(self.vocabulary, ChatEncoder(folder, self.vocabulary))
         self.writes_xml = isinstance(self.vocabulary.format, Mimo)
-        self.compiler = GrammarCompiler(folder, self.vocabulary.size)
+        self.compiler = GrammarCompiler(folder)
         tag = "</atem:parameter>" if isinstance(self.vocabulary.format, Muse) else "</parameter>"
         self.closers = self.vocabulary.encode_literally([tag, '"', "]", "}", "@", ":", "."], 99)
 
@@ -42,7 +42,7 @@ class Model:
                 assert matcher.consume_tokens(closer)
                 tokens += closer
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            allowed = np.flatnonzero(bits[: self.vocabulary.size]).tolist()
+            allowed = np.flatnonzero(bits[: self.compiler.known_tokens]).tolist()
             markers = [token for token in self.vocabulary.markers.ids.values() if token in allowed]
             if allowed:
                 tokens.append(rng.choice(markers if markers and rng.random() < 0.3 else allowed))

@@ -113,7 +113,7 @@ def test_schemas_that_would_crash_stall_or_fetch_are_named_and_the_check_goes_on
     wide = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(30_000)}}
 
     async def problems(schemas):
-        check = GrammarCheck(mimo_folder, 258)
+        check = GrammarCheck(mimo_folder)
         wanted = [AnswerFormat("a", "json", schema) for schema in schemas]
         return [await check.problem(Grammar(Markers({})).for_text(answer)) for answer in wanted]
 

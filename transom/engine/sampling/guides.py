@@ -32,7 +32,7 @@ class _Guide:
 class Guides:
     def __init__(self, compiler: GrammarCompiler, vocab_size: int) -> None:
         self._compile = lru_cache(_COMPILED_GRAMMARS)(compiler.compile)
-        self._vocab_size = vocab_size
+        self._vocab_size, self._known = vocab_size, min(vocab_size, compiler.known_tokens)
         self._guides: dict[int, _Guide] = {}  # by slot
 
     def prepare(self, grammar: str) -> None:
@@ -90,9 +90,11 @@ class Guides:
         return masks
 
     def _mask(self, matcher: LLMatcher, ends: Collection[int]) -> NDArray[np.uint8]:
-        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: -(-self._vocab_size // 8)].copy()
+        """A model may have more tokens than its tokenizer, and those are never allowed."""
+        allowed, known = np.zeros(-(-self._vocab_size // 8), np.uint8), -(-self._known // 8)
+        allowed[:known] = np.frombuffer(matcher.compute_bitmask(), np.uint8)[:known]
         check(matcher)
-        allowed[-1] &= 0xFF >> (-self._vocab_size % 8)
+        allowed[known - 1] &= 0xFF >> (-self._known % 8)
         for token in ends if matcher.is_accepting() else ():
             allowed[token >> 3] |= 1 << (token & 7)
         if not allowed.any():

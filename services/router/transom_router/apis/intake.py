@@ -71,7 +71,7 @@ class Intake:
         self._name, self._spec, self._vocabulary = name, spec, Vocabulary(folder, spec)
         self._chats = ChatEncoder(folder, self._vocabulary)
         self._preparer = Preparer(self._vocabulary, self._chats)
-        self._grammars, self._lanes = GrammarCheck(folder, spec.vocab_size), Lanes()
+        self._grammars, self._lanes = GrammarCheck(folder), Lanes()
         self._skimmer = ThreadPoolExecutor(1)
         self._aliases = ["*".join(map(glob.escape, alias.split("*"))) for alias in aliases]
         self.reasons = self._chats.reasons

@@ -23,8 +23,8 @@ _REMEMBERED_GRAMMARS, _LENGTH_BYTES = 4096, 4
 class GrammarCheck:
     """Its helper starts with the first grammar, and ends with the router."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._arguments = str(folder), str(vocab_size)
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder)
         self._helper: asyncio.subprocess.Process | None = None
         # Only the first of each size awaits the turn, so many large grammars do not hold up a small one.
         self._turn, self._lines = asyncio.Lock(), defaultdict[int, asyncio.Lock](asyncio.Lock)
@@ -54,7 +54,7 @@ class GrammarCheck:
     async def _ask(self, data: bytes) -> str:
         if self._helper is None or self._helper.returncode is not None:
             pipe = asyncio.subprocess.PIPE
-            self._helper = await start_module(__name__, *self._arguments, stdin=pipe, stdout=pipe)
+            self._helper = await start_module(__name__, self._folder, stdin=pipe, stdout=pipe)
         helper, self._helper = self._helper, None  # one whose answer is left unread cannot be used again
         assert helper.stdin and helper.stdout
         try:
@@ -98,7 +98,7 @@ def _summary(problem: str) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    compiler, requests = GrammarCompiler(Path(sys.argv[1]), int(sys.argv[2])), sys.stdin.buffer
+    compiler, requests = GrammarCompiler(Path(sys.argv[1])), sys.stdin.buffer
     while length := int.from_bytes(requests.read(_LENGTH_BYTES)):
         print(_try(compiler, requests.read(length).decode()), flush=True)
 
