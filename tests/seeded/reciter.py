@@ -19,8 +19,8 @@ class Reciter:
     def __init__(self, folder, dialect, scripts):
         model = small_mimo.build_model(pattern=[0, 1], vocab_size=dialects.VOCAB_SIZE)
         self.folder = dialects.dress(small_mimo.save(model, folder), dialect)
-        self._scripts = self._tokenise(scripts)
-        pairs = {pair for tokens in self._scripts.values() for pair in pairwise([None, *tokens])}
+        self.scripts = self._tokenise(scripts)
+        pairs = {pair for tokens in self.scripts.values() for pair in pairwise([None, *tokens])}
         places = {token: place for place, token in enumerate(dict.fromkeys([None, *(a for a, _ in pairs)]))}
         weights = model.state_dict()
         for name, tensor in weights.items():
@@ -33,7 +33,7 @@ class Reciter:
         model.save_pretrained(folder)
 
     def fields(self, script):
-        tokens = self._scripts[script]
+        tokens = self.scripts[script]
         biases = {token: 48 + 2 * tokens.count(token) - place / 32 for place, token in enumerate(tokens)}
         return {"logit_bias": biases, "frequency_penalty": 2, "temperature": 0}
 

@@ -99,7 +99,8 @@ def test_a_tool_loop_in_messages(stage, stream):
     history = [HI, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     second = stage.message("answer", history, stream, thinking={"type": "adaptive"})
     assert (second.content[-1].text, second.stop_reason) == (ANSWER, "end_turn")
-    assert second.usage.cache_read_input_tokens
+    prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens >= prompt // PAGE * PAGE
     assert [block.text for block in stage.message("at once", [HI], stream).content] == [ANSWER]
 
 
@@ -111,7 +112,8 @@ def test_a_tool_loop_in_responses(stage, stream):
     assert "".join(item.content[0].text for item in first.output if item not in calls) == stage.thought
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "ok"} for call in calls]
     second = stage.respond("answer", [HI, *(item.model_dump() for item in first.output), *results], stream)
-    assert second.output_text == ANSWER and second.usage.input_tokens_details.cached_tokens
+    assert second.output_text == ANSWER
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens // PAGE * PAGE
 
 
 @both_ways
@@ -136,5 +138,9 @@ def test_a_schema_holds_the_answer_after_its_reasoning(stage):
 
 
 def test_a_model_that_would_call_cannot_when_no_call_is_wanted(stage):
-    [choice] = stage.chat("calls", [HI], tool_choice="none", max_tokens=30).choices
-    assert not choice.message.tool_calls and choice.finish_reason != "tool_calls"
+    """Without tools, no call would be read anyway. So it is the tokens that show it."""
+    script = stage.reciter.scripts[stage.scripts["calls"]]
+    common = stage.common("calls", return_token_ids=True)
+    for mode in ("auto", "none"):
+        [choice] = stage.chat("calls", [HI], tool_choice=mode, max_tokens=len(script), **common).choices
+        assert (choice.token_ids == script, bool(choice.message.tool_calls)) == (mode == "auto",) * 2

@@ -14,11 +14,12 @@ from transom_router.generation.attachments import Attachments
 from transom_router.prompt.tool_order import ToolOrders
 from transom_router.request.base import validate
 from transom_router.request.chat import ChatBody
+from transom_router.request.toolbox import HOW_TO_CALL_MARK
 
 HI = {"role": "user", "content": "Hi"}
 SCHEMA = {"type": "object"}
-LATE = """You can now call this function: {"name": "late", "parameters": {"type": "object"}}
-To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>"""
+LATE = 'You can now call this function: {"name": "late", "parameters": {"type": "object"}}\n'
+LATE += HOW_TO_CALL_MARK
 
 
 def chat_of(kind, fields):

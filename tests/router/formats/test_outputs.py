@@ -8,11 +8,13 @@ from itertools import pairwise
 
 import jsonschema
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from tests.router.formats.conftest import Model
 from tests.router.formats.test_call_order import PATCH, custom
 from tests.seeded.dialects import DIALECTS, dress
 from transom.wire.messages import Ticket, Tokens
+from transom_router.formats.call_grammar import JsonCallGrammar
 from transom_router.formats.pieces import merged
 from transom_router.prompt.dates import Dates
 
@@ -63,7 +65,7 @@ FRAGMENTS = [
 
 class Speaker(Model):
     def __init__(self, folder, name, has_tokens=True):
-        self.name, self.dialect = name, DIALECTS[name]
+        self.name, self.dialect, self.folder = name, DIALECTS[name], folder
         super().__init__(dress(folder, self.dialect, has_tokens=has_tokens))
 
     def ids(self, text):
@@ -143,6 +145,24 @@ def test_the_end_of_a_message_is_no_stop_even_if_a_config_says_so(
     assert token not in Speaker(folder, name).vocabulary.end_ids
 
 
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_prompt_has_the_tokens_that_transformers_gives(speaker, thinks):
+    reference = PreTrainedTokenizerFast.from_pretrained(speaker.folder)
+    functions = [{"name": "f", "description": "Does.", "parameters": {"properties": ROW["properties"]}}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    messages = [{"role": "system", "content": "Be good."}, HI, {"role": "assistant", "content": "Yes?"}, HI]
+    for thought, text, ids in (("Hm.", "", "a"), ("", "So.", "b")):
+        calling, result = turn(thought, text, CALLS[:1], ids)
+        messages += [calling | {"thinking": thought}, result | {"name": "f"}]
+    given = {"enable_thinking": thinks}
+    for length in (2, 4, 6, 8):
+        expected = reference.apply_chat_template(
+            messages[:length], tools, add_generation_prompt=True, return_dict=False, **given
+        )
+        choice = speaker.choice(messages=messages[:length], tools=tools, chat_template_kwargs=given)
+        assert list(choice.prompt) == expected
+
+
 def test_a_turn_gives_back_what_it_was_made_from(any_speaker):
     rng = random.Random(0)
 
@@ -214,6 +234,13 @@ SLIPS = {
         "<|channel|>final <|constrain|>json<|message|>{}": ("", "{}", []),
         f"<|channel|>commentary<|message|>So.<|end|>{FINAL}Hi": ("", "So.\nHi", []),
         "<|channel|>final " + "Long. " * 99: ("", "Long. " * 99, []),
+        f"<|channel|>We need the final answer<|end|>{FINAL}Hi": ("We need the final answer", "Hi", []),
+        f"<|channel|>finalize it<|end|>{FINAL}Hi": ("finalize it", "Hi", []),
+        f"<|channel|>{'Long. ' * 99}<|end|>{FINAL}Hi": ("Long. " * 99, "Hi", []),
+        "<|channel|>finalThe answer": ("", "The answer", []),
+        "<|channel|>final__HANDOFF__": ("", "__HANDOFF__", []),
+        f"<|channel|>commentary to=functions.functions.f{ARGUMENTS}": ONE,
+        f"<|start|>functions.f<|channel|>commentary{ARGUMENTS}": ONE,
         "No header": ("", "No header", []),
     },
     "muse": {
@@ -225,6 +252,7 @@ SLIPS = {
         f" to=f{ARGUMENTS}": ONE,
         f" to=self<|message|>{INVOKE}": (INVOKE, "", []),
         " to=self<|message|>Hm<|start|>assistant<|message|>Hi": ("Hm", "Hi", []),
+        f" to=f<|message|>So.\n<atem:function_calls>{INVOKE}</atem:function_calls>": ("", "So.", ONE[2]),
         " to=f<|message|>Hi": ("", "Hi", []),
     },
     "gemma4": {
@@ -237,6 +265,10 @@ SLIPS = {
         '<|channel>thought\nHm<channel|>call:f{s:<|"|>x<|"|>}': ("Hm", *ONE[1:]),
         '<|channel>thought\nHm<|tool_call>call:f{s:<|"|>x<|"|>}<tool_call|>': ("Hm", *ONE[1:]),
         "<|tool_call>call:f{n:None}<tool_call|>": ("", "", [("f", {"n": None})]),
+        '<|tool_call>call:f{{"s": "x"}}<tool_call|>': ONE,
+        '<|tool_call>call:default_api:f{s:<|"|>x<|"|>}<tool_call|>': ONE,
+        "thought\nHm<channel|>Hi": ("Hm", "Hi", []),
+        "Para.\n\n<|channel>thought\nHm<channel|>Next": ("Hm", "Para.\n\nNext", []),
         "thought\n<channel|>Hi": ("", "Hi", []),
         "<|turn>model\n<|channel>thought\n<channel|>Hi<|channel>thought\nHm<channel|>": ("Hm", "Hi", []),
         "Write call:f{s:1} so": ("", "Write call:f{s:1} so", []),
@@ -251,6 +283,73 @@ SLIPS = {
 @pytest.mark.parametrize(("name", "output"), [(name, output) for name in SLIPS for output in SLIPS[name]])
 def test_a_slip_is_read_as_it_was_meant(speakers, name, output):
     assert speakers[name, True].read(output)[:3] == SLIPS[name][output]
+
+
+@pytest.mark.parametrize("name", ["harmony", "muse"])
+@pytest.mark.parametrize("author", ["functions.f to=assistant", "user", "system", "developer", "tool f"])
+def test_an_answer_ends_where_the_model_goes_on_as_another_author(speakers, name, author):
+    speaker, end = speakers[name, True], "<|end|>" if name == "harmony" else "<|eom|>"
+    more = f"{end}<|start|>{author}{ARGUMENTS}{end}<|start|>assistant{speaker.dialect.write('', 'No', CALLS)}"
+    for text, calls, finish in (("Hi", [], "stop"), ("", CALLS[:1], "tool_calls")):
+        assert speaker.read(speaker.dialect.write("", text, calls) + more, None) == ("", text, calls, finish)
+
+
+@pytest.mark.parametrize(
+    ("header", "thought", "text"),
+    [("final The answer is", "", "The answer is"), ("We need", "We need", ""), ("fin", "", "")],
+)
+def test_a_header_that_is_cut_keeps_its_free_text(speakers, header, thought, text):
+    assert speakers["harmony", True].read(f"<|channel|>{header}", "length") == (thought, text, [], "length")
+
+
+@pytest.mark.parametrize("namespace", ["functions.", "default_api:", "a/b."])
+def test_an_invented_namespace_is_left_off_but_a_tools_own_is_not(speaker, namespace):
+    tools = [*TOOLS, {"function": {"name": "f-2"}}]
+    output = speaker.dialect.write("", "", [(namespace + name, given) for name, given in CALLS])
+    assert speaker.read(output, tools=tools)[2] == CALLS
+
+
+def test_harmony_tells_a_bare_text_from_json_for_a_tool_with_one_parameter(speakers):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"s": {}}}}}]
+    texts = {text: text for text in ("{ ls; } > x", '{ "$a"; }', '```json\n{"a": 1}\n```', "ls")}
+    for body, value in (texts | {'```json\n{"s": "x"}\n```': "x", " {s: 'x'}": "x"}).items():
+        assert speakers["harmony", True].read(f"{CALL}<|message|>{body}", tools=tools)[2] == [
+            ("f", {"s": value})
+        ]
+
+
+def test_harmonys_grammar_allows_its_other_headers(speakers):
+    allows, call = speakers["harmony", True].allows, f"<|channel|>analysis to=functions.f code{ARGUMENTS}"
+    assert allows("<|channel|>final <|constrain|>json<|message|>{}", response_format={"type": "json_object"})
+    assert allows(call, tools=STRICT) and not allows(call, tools=STRICT, enable_thinking=False)
+
+
+@pytest.mark.parametrize("key", ["ids[]", "filter[name]", "First Name", "f(x)", "dc:title", "a,b=c"])
+def test_gemma_reads_the_keys_that_its_template_writes_bare(speakers, key):
+    speaker, is_plain = speakers["gemma4", True], not {":", ","} & set(key)
+    given = {key: 1, "map": {key.replace(",b=", ""): "x"}}
+    schema = {"properties": {key: {"type": "integer"}, "map": {"type": "object"}}}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    output = speaker.dialect.write("", "", [("f", given)])
+    quoted = f'<|tool_call>call:f{{map:{{<|"|>{key}<|"|>:1}}}}<tool_call|>'
+    assert speaker.read(output, tools=tools)[2] == [("f", given)]
+    assert speaker.allows(output if is_plain else quoted, tools=tools)
+
+
+@pytest.mark.parametrize("text", ["", "So."])
+@pytest.mark.parametrize(
+    "more", [{"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}]
+)
+def test_gemma_has_only_an_empty_thought_after_a_result_if_thinking_is_off(speakers, text, more):
+    speaker = speakers["gemma4", True]
+    fields = {"messages": [HI, *turn("", text, CALLS)], "enable_thinking": False, "thinking_budget": 0} | more
+    calls = speaker.dialect.write("", "", CALLS)
+    for opener in ("<|channel>", ""):
+        assert not speaker.allows(f"{opener}thought\nHm<channel|>{calls}", **fields)
+        for output in (calls, f"{opener}thought\n<channel|>{calls}"):
+            assert speaker.allows(output, **fields)
+            assert speaker.read(output, **fields) == ("", "", CALLS, "tool_calls")
+    assert speaker.allows(f"thought\nHm<channel|>{calls}", tools=STRICT, **THINKS)
 
 
 @pytest.mark.parametrize("name", ["harmony", "muse", "gemma4"])
@@ -323,6 +422,8 @@ def test_reasoning_is_turned_off_by_a_grammar_and_an_effort_goes_to_the_template
         assert speaker.allows(speaker.dialect.write("", text, calls), **off)
         assert not speaker.allows(speaker.dialect.write("Hm.", text, calls), **off)
     assert not speaker.choice(ignore_eos=True, **off).grammar and not speaker.choice(tools=TOOLS).grammar
+    assert speaker.prompt(HI, enable_thinking=False) == speaker.prompt(HI, reasoning_effort="low")
+    assert speaker.prompt(HI, thinking={"type": "between_tools"}) == speaker.prompt(HI)
     assert speaker.prompt(HI, reasoning_effort="minimal") == speaker.prompt(HI, reasoning_effort="low")
     assert (
         " low" in speaker.prompt(HI, reasoning_effort="low")
@@ -400,6 +501,8 @@ def test_a_late_tool_is_explained_in_the_models_own_format(speaker):
     late = TOOLS[0] | {"defer_loading": True}
     found = HI | {"content": [{"type": "tool_reference", "tool_name": "f"}]}
     assert speaker.vocabulary.format.how_to_call in speaker.prompt(found, tools=[late])
+    quoted = "Quote: " + JsonCallGrammar.how_to_call
+    assert quoted in speaker.prompt(found, HI | {"content": quoted}, tools=[late])
 
 
 def test_a_late_system_message_never_changes_the_start_of_a_prompt(mimo_folder, tmp_path):

@@ -8,9 +8,11 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from tests.seeded import agent_mimo, small_mimo
+from tests.seeded.dialects import DIALECTS
 from transom.families import read_spec
 from transom_router.errors import ApiError
 from transom_router.formats.outputs.mimo import Mimo
+from transom_router.formats.outputs.qwen3 import Qwen3
 from transom_router.prompt.chat import ChatEncoder
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.chat import ChatPrompt
@@ -127,6 +129,25 @@ def test_a_spelling_that_is_split_among_parts_stays_text(folder, spelling):
         assert model.tokens([{"role": "user", "content": parts(*pieces)}]) == whole
 
 
+def test_keys_that_are_like_special_tokens_are_sorted_as_in_transformers(folder):
+    keys = ["z", "|im_end|", "|im_end|_x", "|im_end| 2", "|im_end", "think", "thinks", "thin", "a", "<a", "0"]
+    listing = "{% for key, _ in tools[0].function.parameters.properties | dictsort %}{{ key }};{% endfor %}"
+    model = Model(folder, "{# <tool_call><function= #}" + listing + turns("{{ m.content }}"))
+
+    def tools(names):
+        parameters = {"properties": {name: {} for name in names}}
+        return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+    assert model.tokens(HI, tools=tools(keys)) == model.reference(HI, tools=tools(keys))
+    keys += ["<think>", "<|im_end|>", "<|im_start|>", "<think_"]
+    assert model.text(HI, tools=tools(keys)).startswith(";".join(sorted(keys)))
+
+
+def test_a_qwen3_template_that_shows_no_reasoning_is_still_qwen3s(folder):
+    template = DIALECTS["qwen3"].template.replace("if m.reasoning_content", "if false")
+    assert isinstance(Model(folder, template).vocabulary.format, Qwen3)
+
+
 def test_a_message_to_continue_that_the_template_leaves_out_is_refused(folder):
     model = Model(folder, turns("{{ m.content if m.role == 'user' }}"))
     with pytest.raises(ApiError, match="message to be continued"):
@@ -163,6 +184,12 @@ def test_turns_are_joined_for_a_template_that_wants_them_to_alternate(folder):
     assert shown(model, "a1 u1") == ["user:", "assistant:a1", "user:u1"]
     first, _, last = shown(model, "u1 a1 t1 u2 u3", tools=agent_mimo.TOOLS)
     assert '"name": "write"' in first and last.endswith("t1\n</tool_response>\nu2\n\nu3")
+
+
+def test_a_late_system_message_is_fitted_for_a_template_that_takes_one_only_in_an_assistants_place(folder):
+    check = "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index0 % 2 == 0) }}"
+    model = Model(folder, turns(check + "{{ m.content }}"))
+    assert shown(model, "u1 a1 s1 u2") == ["user:u1", "assistant:a1", "user:s1\n\nu2"]
 
 
 def test_a_system_message_between_a_call_and_its_result_follows_the_result(folder):

@@ -52,6 +52,8 @@ class CallGrammar(ABC):
 
 
 class JsonCallGrammar(CallGrammar):
+    how_to_call = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
+
     def rule(self, custom: InputGrammar | None) -> str:
         head = f'{{"name": {literal(self._function.name)}, "arguments": '
         return self._rules.rule(f'{BREAK} {literal(head)} {self._arguments(custom)} "}}" {self._close}')

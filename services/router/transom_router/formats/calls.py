@@ -24,6 +24,12 @@ class Syntax:
     is_forced: bool = False  # a grammar allows only calls, or an answer in some format
     held: Collection[str] = ()  # the tools in whose calls a grammar allows no slip
     is_verbatim: bool = False  # the text goes on from the prompt's, or has a format in which spaces count
+    thinks: bool = True  # the request has not turned reasoning off
+
+    def offered(self, name: str) -> str:
+        """Models put namespaces of their own before the name of a tool."""
+        tails = (tool for tool in self.tools if name.endswith((f".{tool}", f":{tool}", f"/{tool}")))
+        return name if name in self.tools else max(tails, key=len, default=name)
 
 
 class CallReader:
@@ -36,7 +42,7 @@ class CallReader:
 
     def _tool_named(self, written: str) -> str:
         """No tool's name has angle brackets, so a control token that strayed into one is left off."""
-        return next(filter(None, map(str.strip, _TAG.split(written))), "")
+        return self._syntax.offered(next(filter(None, map(str.strip, _TAG.split(written))), ""))
 
     def _begin(self, name: str) -> None:
         self.name = name

@@ -12,7 +12,7 @@ from transom_router.request.base import Json
 
 
 class Sample(NamedTuple):
-    """A chat template, and how it shows a turn that thinks "THOUGHT" and calls `f(KEY="VALUE")`."""
+    """A chat template, and how it shows a turn that thinks THOUGHT, says TEXT and calls `f(KEY="VALUE")`."""
 
     source: str
     shown: str  # empty if it refuses the turn

@@ -33,6 +33,10 @@ class Demand(NamedTuple):
     has_budget: bool
 
     @property
+    def thinks(self) -> bool:
+        return self.chat.template_variables().get("enable_thinking") is not False
+
+    @property
     def must_call(self) -> bool:
         return self.chat.tool_choice.mode == "required"
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from transom_router.formats.call_grammar import CallGrammar
 from transom_router.formats.calls import Opening, Syntax
 from transom_router.formats.format import Format
 from transom_router.formats.grammars import Demand, Grammar
@@ -19,6 +20,8 @@ class HeadedFormat(Format):
     thought: ClassVar[tuple[str, ...]]
     preamble: ClassVar[tuple[str, ...]]
     final: ClassVar[tuple[str, ...]]
+    # For a model that may reason freely, if it may then write a call as it does a thought.
+    thinking_call_grammar: ClassVar[type[CallGrammar] | None] = None
     effort_name: ClassVar[str]  # in the template
     nearest_efforts: ClassVar[Mapping[str, str]]  # for those that the model was not trained to
 
@@ -47,14 +50,15 @@ class HeadedFormat(Format):
 
     def grammar(self, writer: Grammar, demand: Demand) -> str:
         rules, chat = writer.rules, demand.chat
-        thinks = chat.template_variables().get("enable_thinking") is not False
+        forbids_calls = chat.toolbox.listed and not chat.callable
         # After a budget's closing, the model must not begin to reason again.
-        is_steered = (demand.has_budget and chat.callable) or (chat.toolbox.listed and not chat.callable)
-        is_steered = demand.may_steer and demand.opening != "answer" and (is_steered or not thinks)
+        limits_thought = not demand.thinks or (demand.has_budget and chat.callable)
+        is_steered = demand.may_steer and demand.opening != "answer" and (forbids_calls or limits_thought)
         if not (demand.is_forced or is_steered or writer.binds_calls(demand, self.call_grammar)):
             return ""
+        form = (None if limits_thought else self.thinking_call_grammar) or self.call_grammar
         start = f"{rules.marker(START)} {rules.marker(ROLE)}"
-        calls = writer.calls(demand, self.call_grammar, f"{rules.marker(self.reader.end)} {start}")
+        calls = writer.calls(demand, form, f"{rules.marker(self.reader.end)} {start}")
         text, goes_on = f"{TEXT}?", f"{rules.through(self.reader.end)} {start}"
         if demand.opening == "answer":
             return f"{text} | {goes_on} {calls}" if calls else text
@@ -62,12 +66,16 @@ class HeadedFormat(Format):
         if calls and not demand.is_forced:
             ways.append(f"{_header(rules, self.preamble)} {goes_on} {calls}")
         if not demand.must_call:
-            ways.append(
-                f"{_header(rules, self.final)} {writer.answer(demand.answer) if demand.answer else text}"
-            )
-        thought = f"({_header(rules, self.thought)} {goes_on})?" if thinks else ""
+            kind = self._json_kind(rules) if demand.answer and demand.answer.kind == "json" else ""
+            answer = writer.answer(demand.answer) if demand.answer else text
+            ways.append(f"{_header(rules, self.final, kind)} {answer}")
+        thought = f"({_header(rules, self.thought)} {goes_on})?" if demand.thinks else ""
         return f"{'' if chat.add_generation_prompt else start} {thought} ({' | '.join(ways)})"
 
+    def _json_kind(self, rules: Rules) -> str:
+        """The rule for what a header may say of a body that is JSON."""
+        return ""
 
-def _header(rules: Rules, parts: tuple[str, ...]) -> str:
-    return " ".join(map(rules.marker, (*parts, MESSAGE)))
+
+def _header(rules: Rules, parts: tuple[str, ...], kind: str = "") -> str:
+    return " ".join((*map(rules.marker, parts), kind, rules.marker(MESSAGE)))

@@ -11,13 +11,15 @@ from contextlib import suppress
 from typing import ClassVar, Literal, NamedTuple
 
 from transom_router.formats.calls import Syntax
-from transom_router.formats.cursor import Cursor, CutError, Reading
+from transom_router.formats.cursor import Cursor, CutError, Emit, Reading
 from transom_router.formats.parser import Parser
 
 START, MESSAGE = "<|start|>", "<|message|>"
 ROLE = "assistant"
 _MOST_HEADER_CHARACTERS = 512
 _NAME = re.compile(r"[\w.:/-]*\w")
+_CUT_WORD = re.compile(r"[\w.:/<|-]*")
+_OTHER_ROLES = ("user", "system", "developer", "tool")
 
 
 class Route(NamedTuple):
@@ -45,7 +47,7 @@ class HeaderParser(Parser):
         """Each marker in the header has become NUL characters."""
 
     @abstractmethod
-    def _read_calls(self, body: Cursor, recipient: str) -> Reading[None]:
+    def _read_calls(self, body: Cursor, recipient: str, say: Emit) -> Reading[None]:
         """What it leaves unread is shown as the route's kind."""
 
     def _read(self) -> Reading[None]:
@@ -55,10 +57,13 @@ class HeaderParser(Parser):
         while not self.is_done and (yield from cursor.peek(1)):
             if tag := (yield from cursor.take(*self._ends)):
                 self._has_stopped = tag in self.stops
+            elif route := (yield from self._read_header()):
+                yield from self._read_body(route)
             else:
-                yield from self._read_body((yield from self._read_header()))
+                self._has_stopped = True
 
-    def _read_header(self) -> Reading[Route]:
+    def _read_header(self) -> Reading[Route | None]:
+        """None if the model has gone on as another author, which ends its answer."""
         cursor, start = self._cursor, self._cursor.mark()
         if not (
             tag := (yield from cursor.take_spaced(self._start, self._message, *self._inner, "to=", ROLE))
@@ -70,17 +75,30 @@ class HeaderParser(Parser):
         header = cursor.skip(len((yield from cursor.peek(_MOST_HEADER_CHARACTERS, followers))))
         for marker in self._inner:
             header = header.replace(marker, "\0" * len(marker))
-        if (yield from cursor.take(self._message)) or (not (yield from cursor.peek(1)) and cursor.is_cut):
-            return self._route(header)
-        # The body begins where the known words end. If another message follows, it was a false start.
-        is_abandoned = (yield from cursor.sees(self._end, self._start)) and "final" not in header
+        if tag == self._start and self._is_anothers(header):
+            return None
+        # Without its marker, the body begins where the known words end.
         keywords = "|".join((ROLE, *self.words))
-        known = re.match(rf"(?:[\s\0]|(?:{keywords})\b|to=[\w.:/-]*)*", header)
+        known = re.match(rf"(?:[\s\0]|(?:{keywords})(?![a-z])|to=[\w.:/-]*)*", header)
         assert known
+        is_cut = not (yield from cursor.peek(1)) and cursor.is_cut
+        if (yield from cursor.take(self._message)) or (is_cut and _CUT_WORD.fullmatch(header, known.end())):
+            return self._route(header)
+        # It was a false start if another message follows, or may yet follow a channel that has no name.
+        is_nameless = "\0" in known[0] and not any(word in known[0] for word in self.words)
+        may_be_followed = is_nameless and (is_cut or len(header) == _MOST_HEADER_CHARACTERS)
+        is_abandoned = may_be_followed or (yield from cursor.sees(self._end, self._start))
         cursor.rewind(start)
         cursor.skip(known.end())
         route = self._route(known[0])
-        return route._replace(kind="reasoning") if is_abandoned else route
+        return route._replace(kind="reasoning") if is_abandoned and "final" not in known[0] else route
+
+    def _is_anothers(self, header: str) -> bool:
+        """Before any call, a tool in the author's place is a garbled recipient, unless it answers."""
+        author = _NAME.match(header.lstrip())
+        if not author or author[0] == "to" or author[0].startswith((ROLE, *self.words)):
+            return False
+        return author[0] in _OTHER_ROLES or self.calls > 0 or f"to={ROLE}" in header
 
     def _recipient(self, header: str) -> str:
         """The last one that is named. Whatever clings to the name of a tool is left off."""
@@ -93,7 +111,7 @@ class HeaderParser(Parser):
                     if rest[:end] in tools and after_name.match(rest, end):
                         return rest[:end]
             if (name := _NAME.match(whole.removeprefix(self.namespace))) and name[0] != ROLE:
-                return name[0]
+                return self._syntax.offered(name[0])
         return ""
 
     def _read_body(self, route: Route) -> Reading[None]:
@@ -125,7 +143,7 @@ class HeaderParser(Parser):
 
         if route.recipient and self._syntax.tools:
             with suppress(CutError):
-                yield from self._read_calls(body, route.recipient)
+                yield from self._read_calls(body, route.recipient, say)
         if not (self.is_done or self.in_call):
             self.is_reasoning = route.kind == "reasoning"
             yield from body.until((), say)

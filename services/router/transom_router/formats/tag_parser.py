@@ -159,22 +159,24 @@ class TrimmingParser(TagParser):
     def __init__(self, syntax: Syntax) -> None:
         super().__init__(syntax)
         self._kind: Kind | None = "text" if syntax.is_verbatim and syntax.opening == "answer" else None
-        self._breaks = ""  # which are shown only if more of that kind follows
+        # For each kind that has begun. They are shown only if more of that kind follows.
+        self._breaks = dict[Kind | None, str]({self._kind: ""})
 
     def _read(self) -> Reading[None]:
         yield from super()._read()
         self._end_text()
 
     def _end_text(self) -> None:
-        if self._kind == "text" and self._breaks:
-            self._pieces.append(Piece("text", self._breaks))
+        if self._kind == "text" and (breaks := self._breaks["text"]):
+            self._pieces.append(Piece("text", breaks))
 
     def _shown(self, kind: Kind, text: str) -> str:
-        if kind != self._kind:
+        if kind not in self._breaks:
             is_kept = kind == "text" and self._syntax.is_verbatim
             if not (text := text if is_kept else text.lstrip("\n")):
                 return ""
-            self._kind, self._breaks = kind, ""
-        text = self._breaks + text
-        self._breaks = text[len(shown := text.rstrip("\n")) :]
+            self._kind, self._breaks[kind] = kind, ""
+        text = self._breaks[kind] + text
+        self._breaks[kind] = text[len(shown := text.rstrip("\n")) :]
+        self._kind = kind if shown else self._kind
         return shown

@@ -43,7 +43,7 @@ class TaggedFormat(Format):
             ways += [writer.answer(demand.answer)] if demand.answer and not demand.must_call else []
             # A gap would be part of the answer, which only JSON can bear.
             gap = r"/\n\n?/?" if self.is_spaced and not demand.is_verbatim else ""
-            return f"{self._reasoning(rules, demand.opening, gap)} ({' | '.join(ways)})"
+            return f"{self._reasoning(rules, demand, gap)} ({' | '.join(ways)})"
         if not writer.binds_calls(demand, self.call_grammar):
             return ""
         calls = self._calls(writer, demand)
@@ -51,11 +51,11 @@ class TaggedFormat(Format):
             thinking = "".join(f" | {rules.marker(tag)}" for tag in (think, think_end) if tag in ids)
             return f"({TEXT}{thinking})* ({rules.through(call)} {calls})?"
         # No call begins within reasoning, where a thinking budget may end it at any point.
-        thought = self._reasoning(rules, demand.opening, "") if think_end in ids else ""
+        thought = self._reasoning(rules, demand, "") if think_end in ids else ""
         return f"{thought} {TEXT}? ({rules.marker(call)} {calls})?"
 
-    def _reasoning(self, rules: Rules, opening: Opening, gap: str) -> str:
-        if opening == "answer":
+    def _reasoning(self, rules: Rules, demand: Demand, gap: str) -> str:
+        if (opening := demand.opening) == "answer":
             return ""
         thought = f"{rules.through(self.brackets.think_end)} {gap}"
         return thought if opening == "reasoning" else f"({rules.marker(self.brackets.think)} {thought})?"

@@ -29,7 +29,7 @@ from transom_router.prompt.turns import alternate, place_system_messages
 from transom_router.prompt.vocabulary import Vocabulary
 from transom_router.request.base import Json
 from transom_router.request.chat import ChatPrompt
-from transom_router.request.toolbox import HOW_TO_CALL, OWN_TAGS
+from transom_router.request.toolbox import HOW_TO_CALL_MARK, OWN_TAGS
 from transom_router.request.tools import Function
 
 
@@ -40,11 +40,14 @@ class Prompt(NamedTuple):
 
 
 class _Masks:
-    """Stand in for spellings while the template runs. They are plain, so that no filter changes them."""
+    """Break spellings while the template runs. They are plain, so that no filter changes them.
+
+    Templates sort keys, so a mask sorts as what it replaces: `=` is next to `>`, and spaces next to nothing.
+    """
 
     def __init__(self, spellings: re.Pattern[str], cores: Collection[str]) -> None:
-        self._spellings, self._cores, self._secret = spellings, cores, secrets.token_hex(12)
-        self.used: dict[str, str] = {}
+        self._spellings, self._cores, self._secret = spellings, cores, f"={secrets.randbits(96)}"
+        self.used: dict[str, str] = {}  # by the text that each replaces
 
     def hide(self, fields: Json, kept: Collection[str] = ()) -> Json:
         def mask(found: re.Match[str]) -> str:
@@ -58,9 +61,9 @@ class _Masks:
 
         def mask(text: str) -> str:
             before, bracket, last = text.rpartition("<")
-            text = before + bracket + self._mask(last) if last in self._cores else text
+            text = before + bracket + last + self._mask("") if last in self._cores else text
             first, bracket, after = text.partition(">")
-            return self._mask(first) + bracket + after if first in self._cores else text
+            return first + self._mask("") + bracket + after if first in self._cores else text
 
         for owner in owners:
             owner["function"] = {key: map_strings(value, mask) for key, value in owner["function"].items()}
@@ -74,11 +77,15 @@ class _Masks:
         return text
 
     def reveal(self, texts: Iterable[str]) -> list[str]:
-        spellings, masks = list(self.used), re.compile(rf"{self._secret}(\d+)x")
-        return [masks.sub(lambda found: spellings[int(found[1])], text) for text in texts]
+        hidden = {mask: text for text, mask in self.used.items()}
+        masks = re.compile(rf"  {self._secret}=|{self._secret}\d+=")
+        return [masks.sub(lambda found: hidden.get(found[0], ""), text) for text in texts]
 
     def _mask(self, spelling: str) -> str:
-        return self.used.setdefault(spelling, f"{self._secret}{len(self.used)}x")
+        """In place of its last character, unless the others are a spelling too."""
+        kept = "" if self._spellings.search(spelling[:-1] + "=") else spelling[:-1]
+        mask = f"{self._secret}{len(self.used)}=" if spelling else f"  {self._secret}="
+        return kept + self.used.setdefault(spelling[len(kept) :], mask)
 
 
 class ChatEncoder:
@@ -131,10 +138,9 @@ class ChatEncoder:
             for part in as_parts(content)[:-1]:
                 if "text" in part:
                     part["text"] = masks.hide_end(part["text"], self._starts, self._longest_start)
-            if chat.toolbox.has_told_how and message.role != "assistant":
-                content = map_strings(
-                    content, lambda text: text.replace(HOW_TO_CALL, self._format.how_to_call)
-                )
+            content = map_strings(
+                content, lambda text: text.replace(HOW_TO_CALL_MARK, self._format.how_to_call)
+            )
             fields = to_fields(message, content)
             own = {} if message.role in ("user", "tool") else {"content": fields.pop("content")}
             hidden = masks.hide(fields)
@@ -176,7 +182,8 @@ def _render(
     if chat.continue_final_message:
         messages[-1]["content"] = join(messages[-1]["content"], end)
 
-    for_effort = form.effort_variables(chat.effort) if chat.effort else {}
+    effort = chat.effort or ("none" if chat.never_thinks else "")
+    for_effort = form.effort_variables(effort) if effort else {}
     variables = masks.hide(chat.template_variables(for_effort)) | ({"tools": tools} if tools else {})
     variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
     try:

@@ -112,6 +112,7 @@ class Preparer:
             is_forced=demand.is_forced,
             held=writer.held,
             is_verbatim=demand.is_verbatim,
+            thinks=demand.thinks,
         )
 
     def _budget(self, body: ChatBody, max_tokens: int) -> ThinkingBudget | None:

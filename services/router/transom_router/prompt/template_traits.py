@@ -39,7 +39,8 @@ def read_format(folder: Path) -> type[Format]:
     source, shown = for_tools or template_source(folder) or "", ""
     template = compile_template(source, read_named_tokens(folder))
     call = _CALL | {"function": {"name": "f", "arguments": {"KEY": "VALUE"}}}
-    messages = [_USER, _CALLING | {"reasoning_content": "THOUGHT", "tool_calls": [call]}, _RESULT]
+    turn = {"reasoning_content": "THOUGHT", "content": "TEXT", "tool_calls": [call]}
+    messages = [_USER, _CALLING | turn, _RESULT]
     with suppress(Exception):  # a template is a program, and refuses in any way
         tools = [{"type": "function", "function": _TOOL}]
         shown = template.render(messages=messages, tools=tools, strftime_now=_TRIAL_TIME.strftime)
@@ -84,7 +85,9 @@ class ChatTemplate:
         shown = self._try(place, _FIRST, has_tools) or ""
         if place == "system":
             alone = self._render_or_none(_TRIALS[place][0][:1], has_tools) or shown
-            if not shown.startswith(alone.partition(_EARLIER)[0]):
+            later = [_USER, *(_USER | {"role": role} for role in ("assistant", "system", "user"))]
+            is_refused_later = self._render_or_none(later, has_tools) is None
+            if is_refused_later or not shown.startswith(alone.partition(_EARLIER)[0]):
                 return False
         return shown.find(_FIRST) > shown.find(_EARLIER)
 

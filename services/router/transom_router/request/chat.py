@@ -118,6 +118,11 @@ class ChatPrompt(WholeBody, Formatted, ThinkingOptions):
         return self.tool_choice.is_single or not self.parallel_tool_calls
 
     @property
+    def never_thinks(self) -> bool:
+        """In any turn. A template's own variable does not count, so it renders as in transformers."""
+        return self.thinks(after_tool=True) is False and not self.chat_template_kwargs.get("enable_thinking")
+
+    @property
     def is_follow_up(self) -> bool:
         return any(message.role == "assistant" for message in self.messages)
 

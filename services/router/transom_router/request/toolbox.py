@@ -6,6 +6,7 @@ the prompt up to there stays as it was.
 
 import json
 import re
+import secrets
 
 from transom_router.errors import ApiError
 from transom_router.request.tools import Function, HostedTool
@@ -13,8 +14,8 @@ from transom_router.request.tools import Function, HostedTool
 _MOST_OFFERED, _MOST_CHANGES, _MOST_CHARACTERS = 8192, 8192, 4 << 20
 # The markers that become tokens in the system's and the assistant's text, where the model has them.
 OWN_TAGS = re.compile(r"<(?=/?(?:think|tool_call|tool_response)>)")
-# In the common format. A model that has another is told of its own instead.
-HOW_TO_CALL = 'To call it, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
+# A request is read apart from any model, so the prompt's encoder puts its format's words in place of this.
+HOW_TO_CALL_MARK = secrets.token_hex(12)
 
 
 class Toolbox:
@@ -23,7 +24,6 @@ class Toolbox:
         self.callable: dict[str, Function] = {}
         self.deferred: dict[str, Function] = {}
         self.left_out: list[str] = []
-        self.has_told_how = False
         self._changes = self._characters = 0
 
     def offer(self, tool: Function | HostedTool, *, is_deferred: bool = False) -> None:
@@ -43,8 +43,8 @@ class Toolbox:
             return self._tell(left_out_note([tool.label]))
         if self.callable.get(tool.name) == tool:
             return self._tell(tool.name)
-        how = "" if self.listed or self.callable else f"\n{HOW_TO_CALL}"
-        self.callable[tool.name], self.has_told_how = tool, self.has_told_how or bool(how)
+        how = "" if self.listed or self.callable else f"\n{HOW_TO_CALL_MARK}"
+        self.callable[tool.name] = tool
         described = _as_text(json.dumps(tool.model_dump(exclude_unset=True), ensure_ascii=False))
         return self._tell(f"You can now call this function: {described}{how}")
 

@@ -6,11 +6,10 @@
 from transom_router.formats.call_grammar import JsonCallGrammar
 from transom_router.formats.format import Sample
 from transom_router.formats.tagged import TaggedFormat
-from transom_router.request.toolbox import HOW_TO_CALL
 
 
 class Common(TaggedFormat):
-    how_to_call = HOW_TO_CALL
+    how_to_call = JsonCallGrammar.how_to_call
     call_grammar = JsonCallGrammar
     is_spaced = True
 

@@ -4,7 +4,7 @@ r"""Gemma 4's format. Keys are bare, and nothing in a string is escaped, so argu
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from transom_router.formats.call_grammar import CallGrammar
@@ -13,7 +13,8 @@ from transom_router.formats.cursor import Cursor, CutError, Emit, Reading
 from transom_router.formats.format import Sample
 from transom_router.formats.grammars import Demand, Grammar
 from transom_router.formats.json_grammar import JsonGrammar, Spacing, is_plain_text, text_limits
-from transom_router.formats.lark import ANY, TEXT, literal
+from transom_router.formats.json_schema import Signature
+from transom_router.formats.lark import ANY, TEXT, Rules, literal
 from transom_router.formats.mended_json import Mender, quote
 from transom_router.formats.parser import Parser
 from transom_router.formats.pieces import Brackets, Kind, Markers
@@ -26,7 +27,9 @@ from transom_router.request.tools import CUSTOM_INPUT, InputGrammar
 _BRACKETS = Brackets("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>")
 _QUOTE, _TURN, _STOPS = '<|"|>', "<|turn>", ("<turn|>", "<|tool_response>")
 _THOUGHT, _MODEL, _CALL = "thought\n", "model\n", "call:"
-_BARE_KEY = r"[^\s\x22',:={}\[\]()<>]+"
+_BARE_KEY = r"[^\s\x22',:={}\[\]()<>](?: *[^\s\x22,:={}<>])*"
+# It may have colons if the last of them is just before a string or an object.
+_KEY = re.compile(rf"{_BARE_KEY}(?:(?::{_BARE_KEY})+(?=:\Z)|(?=:))")
 _NAME = re.compile(r"[\w.:/-]+")
 _MOST_NAME_CHARACTERS = 300
 
@@ -34,9 +37,9 @@ _MOST_NAME_CHARACTERS = 300
 class _Arguments(Mender):
     """It also reads JSON's strings and bare words. Only the format's own strings keep a control token."""
 
-    def __init__(self, cursor: Cursor, markers: Markers) -> None:
+    def __init__(self, cursor: Cursor, markers: Markers, keys: Collection[str]) -> None:
         super().__init__(cursor, (markers.call, markers.call_end), markers.drop)
-        self._markers, [self._quote] = markers, markers.seen(_QUOTE)
+        self._markers, [self._quote], self._keys = markers, markers.seen(_QUOTE), keys
 
     def value(self, emit: Emit) -> Reading[None]:
         if (yield from self._cursor.take_spaced(self._quote)):
@@ -47,8 +50,17 @@ class _Arguments(Mender):
             yield from super().value(emit)
 
     def _key(self, emit: Emit) -> Reading[None]:
-        is_quoted = yield from self._cursor.take(self._quote)
-        yield from (self._read_text(emit) if is_quoted else super()._key(emit))
+        """The template writes any key bare, so the tool's own are tried first."""
+        cursor = self._cursor
+        if (yield from cursor.take(self._quote)):
+            yield from self._read_text(emit)
+            return
+        ahead = yield from cursor.peek(_MOST_NAME_CHARACTERS, (self._quote, "{", *self._stops))
+        known = (len(key) for key in self._keys if ahead.startswith(f"{key}:"))
+        if length := max(known, default=found.end() if (found := _KEY.match(ahead)) else 0):
+            emit(self._spell(cursor.skip(length)))
+        else:
+            yield from super()._key(emit)
 
     def _read_text(self, emit: Emit) -> Reading[None]:
         """One that is left open ends with its call, if the output ends there or another call begins."""
@@ -71,7 +83,7 @@ class _Call(CallReader):
         """From its name."""
         cursor, syntax, markers = self._cursor, self._syntax, self._markers
         head = yield from cursor.peek(_MOST_NAME_CHARACTERS, ("{", "(", markers.call, markers.call_end))
-        name = markers.drop(head).strip()
+        name = syntax.offered(markers.drop(head).strip())
         if name not in syntax.tools and (is_bare or not _NAME.fullmatch(name)):
             return
         start = cursor.mark()
@@ -81,7 +93,9 @@ class _Call(CallReader):
             cursor.rewind(start)
             return
         self._begin(name)
-        yield from _Arguments(cursor, markers).object(self._arguments, ")" if opener == "(" else "}")
+        yield from cursor.take("{")  # around JSON, which has braces of its own
+        keys = {key for variant in syntax.tools.get(name, Signature()).variants for key in variant.parameters}
+        yield from _Arguments(cursor, markers, keys).object(self._arguments, ")" if opener == "(" else "}")
         self.is_whole = True
         while (yield from cursor.take("}")):
             pass
@@ -96,11 +110,14 @@ class _Parser(TrimmingParser):
         return super()._shown(kind, text if kind == "arguments" else self._syntax.markers.drop(text))
 
     def _read(self) -> Reading[None]:
-        cursor, markers = self._cursor, self._syntax.markers
+        cursor, syntax, markers = self._cursor, self._syntax, self._syntax.markers
         [turn], stops = markers.seen(_TURN), [stop for stop in _STOPS if stop not in markers.ids]
-        if self._syntax.opening in ("undecided", "outside"):
+        if syntax.opening in ("undecided", "outside"):
             yield from cursor.take_spaced(turn + _MODEL)
-            yield from cursor.take_spaced(_THOUGHT + markers.think_end)
+            empty = [_THOUGHT + markers.think_end]
+            empty += [] if syntax.thinks else [markers.think + empty[0]]  # which no budget may cut
+            if not (yield from cursor.take_spaced(*empty)) and syntax.thinks and not syntax.is_forced:
+                self.is_reasoning = bool((yield from cursor.take(_THOUGHT)))
         while not self.is_done:
             if (yield from cursor.take(markers.think)):
                 yield from cursor.take(_THOUGHT, _THOUGHT.strip())
@@ -133,7 +150,8 @@ class _Values(JsonGrammar):
         return literal(name) if re.fullmatch(_BARE_KEY, name) else super()._key(name)
 
     def _keys(self, branches: Sequence[Json]) -> str:
-        return self.any_key if branches == [{"type": "string"}] else super()._keys(branches)
+        quoted = super()._keys(branches)
+        return f"({self.any_key} | {quoted})" if branches == [{"type": "string"}] else quoted
 
     def _constant(self, branch: Json) -> str:
         return self._branch(branch) or self._compiled(branch)
@@ -188,9 +206,21 @@ class Gemma4(TaggedFormat):
         return self.reader(syntax)
 
     def grammar(self, writer: Grammar, demand: Demand) -> str:
-        """Outside its turn, a free model could stop at once, or speak as the user."""
-        rules, whole = writer.rules, super().grammar(writer, demand)
-        if demand.opening != "outside" or not (whole or demand.may_steer):
-            return whole
-        anything = " | ".join([TEXT, *map(rules.marker, (*_BRACKETS, _QUOTE))])
-        return f"({rules.marker(_TURN)} {literal(_MODEL)})? ({whole or f'({anything})+'})"
+        """Outside its turn, a free model could stop at once, or speak as the user. After a tool's result,
+        the template writes no empty thought to keep it from reasoning."""
+        rules, whole, is_outside = writer.rules, super().grammar(writer, demand), demand.opening == "outside"
+        forbids_thought = not demand.thinks and demand.opening in ("undecided", "outside")
+        if not whole and demand.may_steer and (is_outside or forbids_thought):
+            tags = (_BRACKETS.call, _BRACKETS.call_end, _QUOTE, *(_BRACKETS[:2] if demand.thinks else ()))
+            thought = self._reasoning(rules, demand, "") if forbids_thought else ""
+            whole = f"{thought} ({' | '.join([TEXT, *map(rules.marker, tags)])}){'+' if is_outside else '*'}"
+        return f"({rules.marker(_TURN)} {literal(_MODEL)})? ({whole})" if whole and is_outside else whole
+
+    def _reasoning(self, rules: Rules, demand: Demand, gap: str) -> str:
+        """As its parser reads it, with or without the opener."""
+        usual, (think, end) = super()._reasoning(rules, demand, gap), map(rules.marker, _BRACKETS[:2])
+        if demand.opening in ("answer", "reasoning") or (demand.thinks and demand.is_forced):
+            return usual
+        if not demand.thinks:
+            return f"({think}? {literal(_THOUGHT)} {end})?"
+        return f"({usual} | {rules.terminal(f'{literal(_THOUGHT)} {ANY}')} {end})"

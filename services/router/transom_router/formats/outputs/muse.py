@@ -9,7 +9,7 @@
 
 from types import MappingProxyType
 
-from transom_router.formats.cursor import Cursor, Reading, discard
+from transom_router.formats.cursor import Cursor, Emit, Reading, discard
 from transom_router.formats.format import Sample
 from transom_router.formats.headed import HeadedFormat
 from transom_router.formats.header_parser import MESSAGE, START, HeaderParser, Route
@@ -28,13 +28,6 @@ _TAGS = XmlTags(
 )
 
 
-class _Call(XmlCall):
-    def _tool_named(self, written: str) -> str:
-        """The prompt lists a tool without a namespace as `NAME.*`, which invites `NAME.NAME`."""
-        name = super()._tool_named(written)
-        return next((each for each in (name, name.partition(".")[2]) if each in self._syntax.tools), name)
-
-
 class _Parser(HeaderParser):
     end, stops = "<|eom|>", ("<|eot|>",)
 
@@ -45,12 +38,22 @@ class _Parser(HeaderParser):
         may_call = recipient in self._syntax.tools or not is_said
         return Route("reasoning" if recipient == "self" else "text", recipient if may_call else "")
 
-    def _read_calls(self, body: Cursor, recipient: str) -> Reading[None]:
-        markers, calls = self._syntax.markers, self.calls
+    def _read_calls(self, body: Cursor, recipient: str, say: Emit) -> Reading[None]:
+        markers, calls, start = self._syntax.markers, self.calls, body.mark()
+        is_to_tool = recipient in self._syntax.tools.keys() - {"self", "user"}
+        if is_to_tool and (yield from body.take_spaced("{")):
+            self._emit("call", recipient)
+            yield from Mender(body, (), markers.spell).object(lambda text: self._emit("arguments", text))
+            self.in_call = False
+            yield from body.until((), discard)
+        elif is_to_tool and (yield from body.before((markers.call, *_TAGS.functions), discard)):
+            say(body.since(start).strip())
+        else:
+            body.rewind(start)
         while not self.is_done:
             start = body.mark()
             yield from body.take_spaced(markers.call)
-            call = _Call(body, self._syntax, self._emit, _TAGS)
+            call = XmlCall(body, self._syntax, self._emit, _TAGS)
             if (yield from body.take_spaced(*_TAGS.functions)):
                 yield from call.read()
             if not call.name:
@@ -60,11 +63,6 @@ class _Parser(HeaderParser):
             yield from body.take_spaced(markers.call_end)
         if self.calls > calls:
             yield from body.spaces()
-        elif recipient in self._syntax.tools.keys() - {"self", "user"} and (yield from body.take_spaced("{")):
-            self._emit("call", recipient)
-            yield from Mender(body, (), markers.spell).object(lambda text: self._emit("arguments", text))
-            self.in_call = False
-            yield from body.until((), discard)
 
 
 class _CallGrammar(XmlCallGrammar):

@@ -7,16 +7,17 @@ from transom_router.formats.call_grammar import JsonCallGrammar
 from transom_router.formats.format import Sample
 from transom_router.formats.tag_parser import TrimmingParser
 from transom_router.formats.tagged import TaggedFormat
-from transom_router.request.toolbox import HOW_TO_CALL
 
 
 class Qwen3(TaggedFormat):
     stops = ("<|im_end|>", "<|endoftext|>")
-    how_to_call = HOW_TO_CALL
+    how_to_call = JsonCallGrammar.how_to_call
     call_grammar = JsonCallGrammar
     reader = TrimmingParser
     is_spaced = True
 
     @classmethod
     def fits(cls, sample: Sample) -> bool:
-        return "<think>\nTHOUGHT\n</think>\n\n<tool_call>\n{" in sample.shown
+        """Its Instruct templates show no reasoning."""
+        is_spaced = "<think>\nTHOUGHT\n</think>\n\n" in sample.shown or "THOUGHT" not in sample.shown
+        return is_spaced and "TEXT\n<tool_call>\n{" in sample.shown
