@@ -35,6 +35,7 @@ class Setup(NamedTuple):
     system_tokens: int = 0
     rewrites: bool = False  # the next prompt has other tokens for the answer, as when reasoning is dropped
     shuffled: bool = False
+    rush_pause: float = 0  # with this mean pause in seconds, and all starting at once
 
 
 SETUPS = {
@@ -44,6 +45,8 @@ SETUPS = {
     "random": Setup(shuffled=True),
     "host": Setup(host=2),
     "prefiller": Setup(prefillers=1),
+    "rush": Setup(shuffled=True, rush_pause=15),
+    "rush-prefiller": Setup(prefillers=1, shuffled=True, rush_pause=15),
 }
 CONTEXTS = (2000, 10_000, 35_000)
 OCCUPANCIES = (0.25, 0.8, 0.9, 1.1, 1.5)
@@ -59,9 +62,12 @@ def conversations(setup: Setup, context: int, number: int) -> list[Session]:
     lengths = [setup.system_tokens + context + turn * step for turn in range(TURNS)]
     for index in range(number):
         blocks = np.repeat(np.array([0, 1 + index], np.uint64), [setup.system_tokens, context + TURNS * step])
-        pauses = [number * slot * (rng.expovariate(1) if setup.shuffled else 1) for _ in lengths]
+        pauses = [
+            (setup.rush_pause or number * slot) * (rng.expovariate(1) if setup.shuffled else 1)
+            for _ in lengths
+        ]
         turns = [Turn(n, ANSWER_TOKENS, blocks, 1, pause) for n, pause in zip(lengths, pauses, strict=True)]
-        sessions.append(Session(index * slot, turns))
+        sessions.append(Session(0 if setup.rush_pause else index * slot, turns))
     return sessions
 
 
