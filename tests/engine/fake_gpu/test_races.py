@@ -75,7 +75,7 @@ class Accesses(TorchFunctionMode):
     def copy_pages(self, target, target_pages, source, source_pages):
         self._streams.access("load", self._layers(source, source_pages), self._layers(target, target_pages))
 
-    def rope_and_write(self, qkv, rotation, kv, batch):
+    def rope_and_write(self, qkv, rotation, kv, batch, norms):
         pages = batch.write_slots[batch.write_slots >= 0] // kv.keys.shape[2]
         self._streams.access("write", writes=self._heads(kv, pages.unique()))
 
