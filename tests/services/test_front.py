@@ -27,7 +27,8 @@ SMALL_REQUEST = {"prompt": "Hi", "max_tokens": 1}
 def server(tmp_path_factory):
     write_checkpoint(folder := tmp_path_factory.mktemp("seeded"), CheckpointSettings())
     flags = ("--encoder=0", f"--max-context={CONTEXT}", f"--max-requests={PLACES}", "--link-timeout=120")
-    with Server(folder, *SMALL, *flags) as running:
+    (workers := folder / "workers").touch()  # an encoder could join, so media waits for one
+    with Server(folder, *SMALL, *flags, TRANSOM_WORKERS_FILE=str(workers)) as running:
         yield running
         wait_for(lambda: not running.metric("body_bytes"))
         assert "Traceback" not in running.log()
