@@ -58,7 +58,7 @@ class Returns:
         self.answers_kept = 0.5  # the share of follow-ups that go on from the end of the last answer
         self._answers_seen = 0
         self._size, self._window_frames = size, (window_pages + bool(window_pages)) / size.window_per_frame
-        self._now = self._departed = self._in_use = 0.0
+        self._now = self._departed = self._in_use = self._lost = 0.0
         self._returned = np.zeros(len(_GAPS))
         self._marks: OrderedDict[bytes, _Departure] = OrderedDict()
         self._outlooks: dict[int, Outlook] = {}
@@ -84,13 +84,17 @@ class Returns:
             last.awaited = False
             gap = (self._now if last.back_at is None else last.back_at) - last.at
             bucket = min(int(_GAPS.searchsorted(gap)), len(_GAPS) - 1)
-            self._returned[bucket] += self._frames(visit.known - visit.common)
+            self._returned[bucket] += self.frames(visit.known - visit.common)
             self.returning_pages += visit.known
             self.missed_pages += max(0, visit.known - reused)
             self._outlooks.clear()
             if last.was_answered:
                 self._answers_seen = min(self._answers_seen + 1, _ANSWERS_REMEMBERED)
                 self.answers_kept += (visit.goes_on_from_end - self.answers_kept) / self._answers_seen
+
+    def lose(self, pages: int) -> None:
+        """A follow-up found so many of its full pages in no tier."""
+        self._lost += pages / self._size.full_per_frame
 
     def depart(self, visit: Visit, keys: Sequence[bytes], in_use: float, *, was_answered: bool) -> None:
         """`in_use` is the frames that running requests have or may borrow, and so can hold nothing else.
@@ -99,9 +103,10 @@ class Returns:
         """
         if not keys:
             return
-        frames = self._frames(max(0, len(keys) - visit.common))
+        frames = self.frames(max(0, len(keys) - visit.common))
         fading = 0.5 ** (frames / (_HALF_LIFE_ARENAS * self._size.frames))
         self._returned *= fading
+        self._lost *= fading
         self._departed = self._departed * fading + frames
         self._in_use += (in_use - self._in_use) * (frames / self._departed if frames else 0)
         self._now += frames
@@ -119,6 +124,15 @@ class Returns:
         if frames not in self._outlooks:
             self._outlooks[frames] = self._look_out(max(1.0, frames - self._in_use))
         return self._outlooks[frames]
+
+    def quick_share(self) -> float:
+        """Of what requests leave behind, the share that is wanted again before it has filled the device."""
+        quick = self._returned[: _GAPS.searchsorted(self._size.frames)].sum()
+        return float(quick / self._departed) if self._departed else 0.0
+
+    def lost_share(self) -> float:
+        """Of what requests leave behind, the share that was gone from every tier when it was wanted."""
+        return self._lost / self._departed if self._departed else 0.0
 
     def _look_out(self, frames: float) -> Outlook:
         """Holding each conversation up to a gap earns some hits, and occupies some memory.
@@ -141,5 +155,6 @@ class Returns:
         longest = good[-1] if len(good) else hits.searchsorted(_MOST_RETURNS * hits[-1])
         return Outlook(self._now, _MARGIN * float(_GAPS[longest]), is_overloaded=len(good) > 0, grace=grace)
 
-    def _frames(self, pages: int) -> float:
+    def frames(self, pages: int) -> float:
+        """For so many full pages and a window."""
         return pages / self._size.full_per_frame + self._window_frames

@@ -87,6 +87,9 @@ class Scheduler(ABC):
     def _advanced(self, request: Request, seat: Seat, sampled: list[int]) -> None:
         """One of the request's steps was committed."""
 
+    def _turns(self) -> list[Request]:
+        return self._queue.to_compute()
+
     def _found_no_room(self, request: Request) -> None:  # noqa: B027
         """It is the request's turn, and it cannot be admitted."""
 
@@ -252,7 +255,7 @@ class Scheduler(ABC):
         budget = self.config.chunk_size
         # Pages that are about to come free are owed to the requests that stalled.
         admitting = not any(request.ticket in self.requests for request in self._leaving)
-        for request in self._queue.to_compute():
+        for request in self._turns():
             if request in self._waiting and (budget > 0 or request.pulls_kv):
                 if self._store and self._store.fetcher.holds_back(request):
                     admitting = admitting and not self._store.fetcher.lacks_room(request)

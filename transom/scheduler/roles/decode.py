@@ -12,6 +12,7 @@ from transom.scheduler.core import Scheduler
 from transom.scheduler.loans.lender import Lender
 from transom.scheduler.request import Request, Seat
 from transom.scheduler.roles.handover import Handover, prefills_locally
+from transom.scheduler.roles.misses import MissLimit
 from transom.settings.limits import SchedulerConfig
 from transom.wire.messages import (
     Abort,
@@ -60,6 +61,7 @@ class DecodeScheduler(Scheduler):
         self._handovers: dict[Ticket, Handover] = {}
         self._open_reads: dict[int, _OpenRead] = {}
         self._unsent_compiles: list[Compile] = []
+        self._misses = MissLimit(cache, config)
         self.lender = Lender(config, self.tiers, clock, self._send)
 
     def handle(self, sender: str, message: Message | Ended) -> None:
@@ -188,7 +190,11 @@ class DecodeScheduler(Scheduler):
             for page in read.local_pages:
                 pool.lift_quarantine(page)
 
+    def _turns(self) -> list[Request]:
+        return self._misses.allowed(super()._turns(), self.clock())
+
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
+        self._misses.follow(request)
         if handover := self._handovers.get(request.ticket):
             self._pull(request, handover)
             return

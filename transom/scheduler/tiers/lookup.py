@@ -120,6 +120,8 @@ class Tiers:
         known, hit_pages = pages.visit.known, request.images.hit_pages
         unusable = known - hit_pages(min(known, request.reusable_pages))  # no cache would have spared those
         self.device.returns.arrive(pages.visit, resume.pages + unusable)
+        if pages.visit.follows:
+            self.device.returns.lose(max(0, known - unusable - match.full))
         host_full, host_window = self.host.full.page_of, self.host.window.page_of
         loads = self._loads(
             pages,
