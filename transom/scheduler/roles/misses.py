@@ -25,6 +25,8 @@ class MissLimit:
 
     def allowed(self, turns: list[Request], now: float) -> list[Request]:
         """A miss is held back only until it is due, and for at most half of the queue's timeout."""
+        if not turns:  # as in most steps, which should do no work for each running request
+            return turns
         self._seated = {request for request in self._seated if request.seat}
         if not self._is_reached():
             return turns
