@@ -43,7 +43,7 @@ class WatchedKernels(TritonKernels):
         if self.run:
             super().launch(kernel, grid, *arguments, **options)
             if kernel.__name__ == "merge_kernel":
-                self.splits += arguments[0].blocks[:, 3].tolist()
+                self.splits += arguments[0].runs[:, 3].tolist()
 
 
 @pytest.fixture
@@ -93,12 +93,12 @@ def random_spans(rng, requests, query_counts, longest_past):
     ],
 )
 def test_a_mixed_batch_matches_for_each_head_shape(check, shape, rotary_dim, sinks, dtype):
-    check(shape, [Span(1, 66), Span(5, 9)], dtype, rotary_dim=rotary_dim, sinks=sinks)
+    check(shape, [Span(1, 66), Span(9, 13)], dtype, rotary_dim=rotary_dim, sinks=sinks)
 
 
 def test_requests_end_on_and_around_page_and_tile_edges(check):
-    decoding = [Span(1, 1), Span(1, 64), Span(1, 65), Span(4, 4), Span(4, 66)]
-    check(TINY, [*decoding, Span(5, 67), Span(5, 68), Span(5, 69)])
+    decoding = [Span(1, 1), Span(1, 64), Span(1, 65), Span(8, 8), Span(8, 66)]
+    check(TINY, [*decoding, Span(9, 71), Span(9, 72), Span(9, 73)])
 
 
 def test_a_token_s_heads_may_straddle_two_blocks(check):
@@ -108,13 +108,13 @@ def test_a_token_s_heads_may_straddle_two_blocks(check):
 
 @pytest.mark.parametrize("page_size", [4, 32, 256])
 def test_pages_may_be_smaller_or_larger_than_tiles(check, page_size):
-    check(TINY, [Span(2, 258, 130), Span(6, 260, 125)], page_size=page_size, multiprocessors=1)
+    check(TINY, [Span(2, 258, 130), Span(9, 260, 125)], page_size=page_size, multiprocessors=1)
 
 
 @pytest.mark.parametrize("window", [1, 33])
 def test_windows_start_on_and_around_tile_edges(check, window):
     decoding = [Span(1, 63 + window), Span(1, 64 + window), Span(3, 65 + window)]
-    check(replace(TINY, window=window), [*decoding, Span(50, 50), Span(6, 80, 73)], sinks=True)
+    check(replace(TINY, window=window), [*decoding, Span(50, 50), Span(9, 83, 73)], sinks=True)
 
 
 def test_a_long_window_has_masked_edges_on_both_sides_of_its_interior(check):
@@ -138,11 +138,19 @@ def test_splits_may_be_empty_and_more_than_one_pass_of_the_merge(check):
 def test_split_requests_may_have_more_rows_than_a_block(check):
     shape = AttentionShape(2, 40, 2, 24, 16)
     kernels = check(shape, [Span(1, 3), Span(4, 514, 460)], sinks=True, multiprocessors=4)
-    assert kernels.splits == [1, 1, 2, 2]
+    assert kernels.splits == [1, 2]
+
+
+def test_room_for_drafts_takes_no_splits_from_requests_that_have_none(device):
+    case = make_case(AttentionShape(2, 16, 1, 24, 16), [Span(1, 1024, 1000), Span(1, 9)], 64, HALF, device)
+    kernels = WatchedKernels(multiprocessors=2)
+    assert_matches_reference(kernels, replace(case, batch=replace(case.batch, decode_query_len=8)))
+    assert kernels.splits == [4, 1]
+    assert dict(kernels.launches)["decode_kernel"] == (4 + 2,)
 
 
 def test_a_short_prefill_after_a_long_prefix_is_split(check):
-    kernels = check(TINY, [Span(5, 5), Span(45, 1030, 800)], sinks=True, multiprocessors=6)
+    kernels = check(TINY, [Span(9, 9), Span(45, 1030, 800)], sinks=True, multiprocessors=6)
     assert kernels.splits == [1, 2, 2]
 
 
@@ -151,11 +159,11 @@ def test_a_short_prefill_after_a_long_prefix_is_split(check):
 def test_random_ragged_batches(check, dtype, seed):
     rng = random.Random(seed)
     shape, page_size = replace(TINY, window=[None, 33, 1][seed % 3]), [4, 64, 64][seed % 3]
-    spans = random_spans(rng, 4, [1, 2, 4, 7, 23], 130)
+    spans = random_spans(rng, 4, [1, 2, 8, 9, 23], 130)
     check(shape, spans, dtype, page_size=page_size, rotary_dim=8, sinks=True, seed=seed)
 
 
-@pytest.mark.parametrize("spans", [[Span(1, 5), PADDING], [Span(1, 5), Span(6, 6), PADDING], [PADDING]])
+@pytest.mark.parametrize("spans", [[Span(1, 5), PADDING], [Span(1, 5), Span(9, 9), PADDING], [PADDING]])
 def test_tokens_that_no_request_owns_come_out_as_zeros(device, spans, monkeypatch):
     case = make_case(TINY, spans, 64, HALF, device)
     slots = torch.cat([case.batch.write_slots, case.batch.write_slots.new_full([13], -1)])
@@ -186,15 +194,15 @@ def test_rope_covers_more_heads_than_one_program_takes(device):
 
 @pytest.mark.parametrize("page_size", [4, 64])
 def test_stale_table_entries_are_never_followed(device, page_size):
-    case = make_case(replace(TINY, window=33), [Span(2, 190), Span(6, 190)], page_size, HALF, device)
+    case = make_case(replace(TINY, window=33), [Span(2, 190), Span(9, 190)], page_size, HALF, device)
     wild = 2**31 - 1  # following this would fault
-    case.batch.page_table[:, : 152 // page_size] = wild
+    case.batch.page_table[:, : 149 // page_size] = wild
     case.batch.page_table[:, 192 // page_size :] = wild
     assert_matches_reference(TritonKernels(), case)
 
 
 def test_page_offsets_may_exceed_32_bits(device):
-    case = make_case(TINY, [Span(1, 70), Span(5, 5)], 64, HALF, device)
+    case = make_case(TINY, [Span(1, 70), Span(9, 9)], 64, HALF, device)
     pages, page_stride = len(case.pool), 3 * 2**28  # the last of the four pages starts beyond 2**31
     # Only the touched parts of this take memory on a CPU.
     storage = torch.empty((pages - 1) * page_stride + case.pool.stride(0), dtype=HALF, device=device)
@@ -208,7 +216,7 @@ def test_page_offsets_may_exceed_32_bits(device):
 
 
 def test_extreme_logits_stay_finite(device):
-    case = make_case(TINY, [Span(1, 70), Span(5, 70)], 64, torch.float32, device, sinks=True)
+    case = make_case(TINY, [Span(1, 70), Span(9, 70)], 64, torch.float32, device, sinks=True)
     case.sinks.copy_(torch.tensor([-torch.inf, 500.0, -500.0]))
     actual, expected = attend(TritonKernels(), case, scale=10), attend(Kernels(), case, scale=10)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
@@ -249,12 +257,12 @@ def test_the_other_cards_tables_give_the_same_results(device, capability):
     "spans",
     [
         pytest.param([Span(1, 100_000), *[Span(1, 300)] * 40], id="skewed-decode"),
-        pytest.param([Span(4, 9000), Span(3, 4097), PADDING, Span(1, 64)], id="drafts"),
+        pytest.param([Span(8, 9000), Span(3, 4097), PADDING, Span(1, 64)], id="drafts"),
         pytest.param([Span(1, 300)] * MAX_SPLIT_REQUESTS.value, id="largest-split-batch"),
         pytest.param([Span(1, 300)] * (MAX_SPLIT_REQUESTS.value + 1), id="unsplit-batch"),
         pytest.param([Span(2048, 2048), Span(1000, 5000)], id="prefill"),
         pytest.param([Span(20, 50_000)], id="short-turn"),
-        pytest.param(random_spans(random.Random(0), 40, [1, 2, 4, 17, 300], 3000), id="ragged"),
+        pytest.param(random_spans(random.Random(0), 40, [1, 2, 8, 17, 300], 3000), id="ragged"),
     ],
 )
 def test_mimo_at_full_size(check, shape, spans, dtype):

@@ -37,7 +37,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 )
 def test_normed_heads_match_with_kv_and_without(device, shape, rotary_dim, of_values, dtype, kv_dtype):
     case = make_case(
-        shape, [Span(1, 35), Span(5, 9)], 16, dtype, device, rotary_dim=rotary_dim, kv_dtype=kv_dtype
+        shape, [Span(1, 35), Span(9, 13)], 16, dtype, device, rotary_dim=rotary_dim, kv_dtype=kv_dtype
     )
     case = with_norms(case, of_values=of_values)
     assert_queries_alone_match(TritonKernels(), case)

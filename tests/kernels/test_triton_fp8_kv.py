@@ -35,7 +35,7 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], 
     ],
 )
 def test_a_mixed_batch_matches(device, dtype, shape, page_size):
-    spans = [Span(1, 140), PADDING, Span(5, 70, 3)]
+    spans = [Span(1, 140), PADDING, Span(9, 70, 3)]
     case = make_case(shape, spans, page_size, dtype, device, rotary_dim=6, sinks=True, kv_dtype=FP8)
     assert_matches_reference(TritonKernels(), case)
 

@@ -182,11 +182,12 @@ def check_attention(
     """Raise AssertionError if a layer of this shape is wrong, with or without sinks and norms of heads."""
     make = partial(make_case, shape, page_size=page_size, dtype=dtype, device=device, kv_dtype=kv_dtype)
     images = (range(3, 9), range(20, 149)) if shape.sees_whole_images else ()
-    spans = [Span(1, 1500), Span(1 + drafts, 5), Span(150, 700, images=images)]
+    # Any model may verify the most drafts, beside requests that have its own layers' or none.
+    spans = [Span(1, 1500), Span(1 + drafts, 9), Span(MAX_DECODE_TOKENS, 520), Span(150, 700, images=images)]
     sinks = shape.window is not None
     assert_matches_reference(kernels, make(spans, rotary_dim=shape.key_dim // 6 * 2, sinks=sinks))
     for of_values in (False, True):
-        case = make([Span(1, 300), Span(6, 9)], rotary_dim=shape.key_dim // 2 * 2, sinks=not sinks)
+        case = make([Span(1, 300), Span(10, 13)], rotary_dim=shape.key_dim // 2 * 2, sinks=not sinks)
         case = with_norms(case, of_values=of_values)
         assert_matches_reference(kernels, case)
     assert_queries_alone_match(kernels, case)

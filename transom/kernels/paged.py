@@ -9,7 +9,7 @@ from torch import Tensor
 from transom.checkpoint.spec import AttentionShape
 
 # Requests with at most this many query tokens count as decoding: one token, or one plus drafts.
-MAX_DECODE_TOKENS = 4
+MAX_DECODE_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from benchmarks.gpu.tiles.products import Experts, Linear, Mixture, Pointwise, R
 from benchmarks.gpu.tiles.trial import Workload
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.operands import SCALE_BLOCK
+from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.triton.shapes import FAMILY_LAYERS
 from transom.kernels.triton.tables import MIN_FP8_CAPABILITY, AnyTiling, ProductTiling
 from transom.kernels.triton.tuning import Card
@@ -86,6 +87,7 @@ def mimo_suite() -> Suite:
 
         # At tp 4, and in Pro, a verify step has twice the rows, and the same entry must serve it.
         verifies = decodes(4) + steps(replace(full, query_heads=16), (32, 4, 32768))
+        verifies += steps(full, (8, MAX_DECODE_TOKENS, 32768))  # drafts from suffix matches
         prefills = steps(full, (1, 8192, 0), (1, 2048, 32768), (1, 64, 32768))
         windows = steps(window, (1, 8192, 2048), (1, 2048, 2048))
         keys, stages = (32, 64, 128), range(2, 7)
@@ -134,7 +136,7 @@ def toy_suite() -> Suite:
     """Every kind of workload and peer. It is float16, as the interpreter gets bfloat16 products wrong."""
     full = AttentionShape(1, 2, 1, 32, 16)
     window, mixture = replace(full, window=9), Mixture(128, experts=4, choices=2, held=2, width=128)
-    prefills = (Attention(full, 1, 8, 0), Attention(full, 1, 8, 8))
+    prefills = (Attention(full, 1, 9, 0), Attention(full, 1, 9, 8))
     products = (Linear("down", 128, 128, SCALE_BLOCK, True, 4), Experts(mixture, 4))
     decodes = (Attention(window, 2, 1, 16), Attention(window, 2, 4, 16))
     contests = [
@@ -143,7 +145,7 @@ def toy_suite() -> Suite:
         Contest("attention.decode", decodes, ((16,), (32,), (8,), (2,))),
     ]
     untuned: tuple[Workload, ...] = (
-        Attention(window, 1, 8, 16),
+        Attention(window, 1, 9, 16),
         Attention(full, 1, 1, 8, fp8_kv=True),
         Rope(Attention(window, 1, 2, 0)),
         Router(mixture, 2),

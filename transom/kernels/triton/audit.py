@@ -107,7 +107,7 @@ def run_attention(kernels: Kernels, layer: LayerKind, dtype: str, page_size: int
     shape, rotary_dim, sinks, normed = layer
     (element, stored), cpu = DTYPES[dtype], torch.device("cpu")
     steps = [[Span(queries, 8)] * queries for queries in range(1, MAX_DECODE_TOKENS + 1)]
-    steps += [[Span(5, 5)], [Span(1, 1)] * 16 + [Span(16, 16), Span(224, 224)]]
+    steps += [[Span(9, 9)], [Span(1, 1)] * 16 + [Span(16, 16), Span(224, 224)]]
     steps.append([Span(9, 9, images=(range(2, 8),))])
     for spans in steps:
         case = make_case(

@@ -148,15 +148,18 @@ class TritonKernels(Kernels):
     def _decode(self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry) -> None:
         requests = batch.decode_requests
         row_blocks = -(-batch.decode_query_len * g.group // g.rows)
-        shared_slots = self.card.multiprocessors * g.tiling.resident // (g.kv_heads * row_blocks)
+        shared_slots = self.card.multiprocessors * g.tiling.resident // g.kv_heads
+        slots = requests * row_blocks
         if not g.long_range or shared_slots < 2 or requests > MAX_SPLIT_REQUESTS.value:
             shared_slots = 0
-        slots = requests + shared_slots
+        else:
+            slots = shared_slots + min(slots, requests + layer.out.shape[0] * g.group // g.rows)
         # In a mixed batch the later tokens are the prefill kernel's, spare ones included.
         tokens = layer.out.shape[0] if requests == batch.lengths.shape[0] else 0
-        partials = self._partials(layer, requests * row_blocks if shared_slots else 0, slots * row_blocks, g)
-        arguments = (layer, sinks, partials, *_batch_arguments(batch), requests, shared_slots, tokens, g)
-        self.launch(decode_kernel, (slots * g.kv_heads, row_blocks), *arguments, **launch_options(g.tiling))
+        partials = self._partials(layer, requests if shared_slots else 0, slots, g)
+        counts = (requests, row_blocks, shared_slots, tokens)
+        arguments = (layer, sinks, partials, *_batch_arguments(batch), *counts, g)
+        self.launch(decode_kernel, (slots * g.kv_heads,), *arguments, **launch_options(g.tiling))
         if shared_slots:
             self._merge(partials, layer.out, g)
 
@@ -174,28 +177,26 @@ class TritonKernels(Kernels):
             self._merge(partials, layer.out, g)
 
     def _merge(self, partials: Partials, out: Tensor, g: Geometry) -> None:
-        blocks = partials.blocks.shape[0]
+        runs = partials.runs.shape[0]
         programs = self.card.multiprocessors * MERGE.resident
-        row_sharers = min(max(1, programs // (blocks * g.kv_heads)), g.rows)
-        self.launch(
-            merge_kernel, (blocks, g.kv_heads, row_sharers), partials, out, g, **launch_options(MERGE)
-        )
+        row_sharers = min(max(1, programs // (runs * g.kv_heads)), g.rows)
+        self.launch(merge_kernel, (runs, g.kv_heads, row_sharers), partials, out, g, **launch_options(MERGE))
 
-    def _partials(self, layer: Layer, split_blocks: int, slots: int, g: Geometry) -> Partials:
+    def _partials(self, layer: Layer, runs: int, slots: int, g: Geometry) -> Partials:
         """Scratch for one launch. Without splits the kernel needs only pointers of the right types."""
         device = layer.out.device
-        if split_blocks:
-            return _allocate_partials(split_blocks, slots * g.kv_heads * g.rows, g.value_width, device)
+        if runs:
+            return _allocate_partials(runs, slots * g.kv_heads * g.rows, g.value_width, device)
         if device not in self._no_partials:
             self._no_partials[device] = _allocate_partials(0, 0, 0, device)
         return self._no_partials[device]
 
 
-def _allocate_partials(blocks: int, rows: int, width: int, device: torch.device) -> Partials:
+def _allocate_partials(runs: int, rows: int, width: int, device: torch.device) -> Partials:
     return Partials(
         outputs=torch.empty((rows, width), dtype=torch.float32, device=device),
         log_totals=torch.empty(rows, dtype=torch.float32, device=device),
-        blocks=torch.empty((blocks, 4), dtype=torch.int32, device=device),
+        runs=torch.empty((runs, 4), dtype=torch.int32, device=device),
     )
 
 

@@ -32,7 +32,7 @@ class Partials(NamedTuple):
 
     outputs: tl.tensor  # float32 [slots, kv heads, rows, value width]
     log_totals: tl.tensor  # float32 [slots, kv heads, rows]
-    blocks: tl.tensor  # int32 [blocks, 4]: first row, rows to merge, first slot, splits
+    runs: tl.tensor  # int32 [runs, 4]: first row, rows to merge, first slot, splits
 
 
 class Batch(NamedTuple):
@@ -49,13 +49,20 @@ class Lookahead(NamedTuple):
     present: tl.tensor  # decided at run time, so that a step with an image needs no variant of its own
 
 
+class Run(NamedTuple):
+    """Blocks that are merged together: one of a prompt's, or all of a decoding request's."""
+
+    number: tl.tensor  # where in `Partials.runs` to describe it, or -1 if that is not this block's job
+    most_rows: tl.tensor
+
+
 class Work(NamedTuple):
     request: tl.tensor
     kv_head: tl.tensor
     first_row: tl.tensor  # within the request; a block past its last row does nothing
     split: tl.tensor
     splits: tl.tensor
-    block: tl.tensor  # where in `Partials.blocks` to describe the block, or -1 if no merge follows
+    run: Run
     first_slot: tl.tensor
 
 
@@ -180,10 +187,11 @@ def attend_block(
     step_row = first_token * g.group + work.first_row
     row_count = tl.minimum(tokens * g.group - work.first_row, g.rows)
 
-    if g.long_range and (work.block >= 0) & (work.kv_head == 0) & (work.split == 0):
-        description = partials.blocks + 4 * work.block
+    if g.long_range and (work.run.number >= 0) & (work.kv_head == 0) & (work.split == 0):
+        description = partials.runs + 4 * work.run.number
+        run_rows = tl.minimum(tokens * g.group - work.first_row, work.run.most_rows)
         tl.store(description, step_row)
-        tl.store(description + 1, tl.where(work.splits > 1, row_count, 0))
+        tl.store(description + 1, tl.where(work.splits > 1, run_rows, 0))
         tl.store(description + 2, work.first_slot)
         tl.store(description + 3, work.splits)
 

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from transom.kernels.triton.block import Batch, Layer, Partials, Work, attend_block, zero_spare_tokens
+from transom.kernels.triton.block import Batch, Layer, Partials, Run, Work, attend_block, zero_spare_tokens
 
 # Every program plans the whole batch in one vector. Larger batches fill a card without splitting.
 MAX_SPLIT_REQUESTS = tl.constexpr(512)
@@ -13,28 +13,30 @@ MAX_SPLIT_REQUESTS = tl.constexpr(512)
 @triton.jit
 def _find_split(
     batch: Batch, requests: tl.tensor, slot: tl.tensor, shared_slots: tl.tensor, g: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The slot's request (`requests` or more if it is spare), that request's first slot, and its splits.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The slot's request (`requests` or more if it is spare), and its first slot, blocks of rows and splits.
 
-    A request gets its share of `shared_slots`, rounded down, and at least one. So all fit in
-    `shared_slots + requests`, whatever the lengths.
+    A block gets its share of `shared_slots`, rounded down, and at least one. So all fit in `shared_slots`
+    and a slot for each block, whatever the lengths. Only rows that are there make blocks.
     """
     each = tl.arange(0, MAX_SPLIT_REQUESTS)
     present = each < requests
     starts = tl.load(batch.query_starts + each, present, other=0)
     stops = tl.load(batch.query_starts + each + 1, present, other=0)
     keys = tl.where(stops > starts, tl.load(batch.lengths + each, present, other=0), 0)
+    blocks = tl.maximum(tl.cdiv((stops - starts) * g.group, g.rows), 1)
     most_splits = tl.minimum(keys, g.window) // g.min_split_keys
-    splits = most_splits * shared_slots // tl.maximum(tl.sum(most_splits), shared_slots)
+    splits = most_splits * shared_slots // tl.maximum(tl.sum(most_splits * blocks), shared_slots)
     splits = tl.maximum(splits, 1)
-    earlier = tl.cumsum(splits) <= slot
+    earlier = tl.cumsum(blocks * splits) <= slot
     request = tl.sum(earlier.to(tl.int32))
-    return request, tl.sum(tl.where(earlier, splits, 0)), tl.sum(tl.where(each == request, splits, 0))
+    first_slot, own = tl.sum(tl.where(earlier, blocks * splits, 0)), each == request
+    return request, first_slot, tl.sum(tl.where(own, blocks, 0)), tl.sum(tl.where(own, splits, 0))
 
 
 # Whatever changes from step to step is unspecialised, so that no step can cause a compilation.
 @triton.jit(
-    do_not_specialize=["table_stride", "requests", "shared_slots", "tokens"],
+    do_not_specialize=["table_stride", "requests", "row_blocks", "shared_slots", "tokens"],
     do_not_specialize_on_alignment=["query_starts", "lengths", "first_positions", "table_rows", "page_table"],
 )
 def decode_kernel(
@@ -48,24 +50,27 @@ def decode_kernel(
     page_table: tl.tensor,
     table_stride: tl.tensor,
     requests: tl.tensor,
+    row_blocks: tl.tensor,
     shared_slots: tl.tensor,
     tokens: tl.tensor,
     g: tl.constexpr,
 ) -> None:
-    """The grid is ((requests + shared slots) * KV heads, blocks of rows in a request)."""
+    """The grid is (slots * KV heads). With no shared slots, each request has `row_blocks` of its own."""
     owned_tokens = tl.load(query_starts + requests)
     batch = Batch(query_starts, lengths, first_positions, table_rows, page_table, table_stride)
     slot, kv_head = tl.program_id(0) // g.kv_heads, tl.program_id(0) % g.kv_heads
-    row_block, row_blocks = tl.program_id(1), tl.num_programs(1)
 
-    request, first_slot, splits, described = slot, slot, 1, -1
+    request, first_slot, splits = slot // row_blocks, slot - slot % row_blocks, 1
     if g.long_range and shared_slots > 0:
-        request, first_slot, splits = _find_split(batch, requests, slot, shared_slots, g)
-        described = request * row_blocks + row_block
+        request = requests
+        # The grid allows for every draft. What this step's tokens cannot need leaves without a search.
+        if slot < shared_slots + requests + owned_tokens * g.group // g.rows:
+            request, first_slot, row_blocks, splits = _find_split(batch, requests, slot, shared_slots, g)
     if request < requests:
-        split = slot - first_slot
-        first_slot = first_slot * row_blocks + row_block * splits
-        work = Work(request, kv_head, row_block * g.rows, split, splits, described, first_slot)
+        # Neighbouring programs read the same keys, so the L2 cache serves all but the first.
+        row_block, split = (slot - first_slot) % row_blocks, (slot - first_slot) // row_blocks
+        run = Run(tl.where((shared_slots > 0) & (row_block == 0), request, -1), row_blocks * g.rows)
+        work = Work(request, kv_head, row_block * g.rows, split, splits, run, first_slot + row_block * splits)
         # Decoding waits on memory, so masks are free, and one loop fills the load pipeline only once.
         attend_block(layer, sinks, partials, batch, None, work, False, g)
     zero_spare_tokens(layer.out, owned_tokens, tokens, g)

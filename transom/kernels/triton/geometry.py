@@ -44,6 +44,10 @@ class Geometry:
         return max(128, 4 * self.rows)
 
 
+# Equal geometries are one object, and so one variant, however many query lengths lead to them.
+_one_of_each = cache(Geometry)
+
+
 def padded(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
@@ -69,7 +73,7 @@ def configure(
     else:
         tiling = table.decode if group * decode_query_len <= table.decode.rows else table.wide_decode
     key_front = max(MIN_TILE, 1 << (key_dim.bit_length() - 1))
-    return Geometry(
+    return _one_of_each(
         kv_heads=kv_heads,
         group=group,
         key_dim=key_dim,

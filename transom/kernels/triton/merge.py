@@ -12,8 +12,8 @@ SPLITS_AT_ONCE = tl.constexpr(MERGE.keys)
 
 @triton.jit
 def merge_kernel(partials: Partials, out: tl.tensor, g: tl.constexpr) -> None:
-    """The grid is (blocks, KV heads, programs that share a block's rows)."""
-    description, kv_head = partials.blocks + 4 * tl.program_id(0), tl.program_id(1)
+    """The grid is (runs, KV heads, programs that share a run's rows)."""
+    description, kv_head = partials.runs + 4 * tl.program_id(0), tl.program_id(1)
     step_row, row_count = tl.load(description), tl.load(description + 1)
     first_slot, splits = tl.load(description + 2), tl.load(description + 3)
     columns = tl.arange(0, g.value_width)
@@ -25,7 +25,9 @@ def merge_kernel(partials: Partials, out: tl.tensor, g: tl.constexpr) -> None:
         weighted = tl.full([g.value_width], 0.0, tl.float32)
         for start in range(0, splits, at_once):
             each = start + tl.arange(0, at_once)
-            slots = ((first_slot + each) * g.kv_heads + kv_head) * g.rows + row
+            slots = (
+                (first_slot + row // g.rows * splits + each) * g.kv_heads + kv_head
+            ) * g.rows + row % g.rows
             log_totals = tl.load(partials.log_totals + slots, each < splits, other=-float("inf"))
             pointers = partials.outputs + slots[:, None] * g.value_width + columns[None, :]
             outputs = tl.load(pointers, (each < splits)[:, None], other=0.0)

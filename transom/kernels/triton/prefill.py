@@ -9,6 +9,7 @@ from transom.kernels.triton.block import (
     Layer,
     Lookahead,
     Partials,
+    Run,
     Work,
     attend_block,
     zero_spare_tokens,
@@ -77,8 +78,8 @@ def prefill_kernel(
         split, most_splits = tl.program_id(1), tl.num_programs(1)
         keys = tl.minimum(tl.load(lengths + request), g.window)
         splits = tl.minimum(tl.maximum(keys // g.min_split_keys, 1), most_splits)
-    described = tl.where(most_splits > 1, block, -1)
-    work = Work(request, index % g.kv_heads, first_row, split, splits, described, block * most_splits)
+    run = Run(tl.where(most_splits > 1, block, -1), g.rows)
+    work = Work(request, index % g.kv_heads, first_row, split, splits, run, block * most_splits)
     batch = Batch(query_starts, lengths, first_positions, table_rows, page_table, table_stride)
     attend_block(
         layer, sinks, partials, batch, Lookahead(lookahead, has_lookahead), work, g.unmask_interior, g
