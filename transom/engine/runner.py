@@ -63,6 +63,7 @@ class ModelRunner:
         window_layers = layer_views(self.pools["window"], spec.windowed, config.page_size)
         self.embeddings = torch.empty(limits.embedding_pages, 1, PAGE_ROWS, spec.hidden_size, device=device)
         self._kv = [(window_layers if slot.windowed else full_layers)[slot.place] for slot in spec.kv_slots]
+        self._kernels, self._full_layers, self._full_heads = kernels, full_layers, spec.full.query_heads
         self._sees_images = [
             shape.sees_whole_images and limits.embedding_pages > 0 for shape in (spec.full, spec.windowed)
         ]
@@ -153,6 +154,9 @@ class ModelRunner:
         # Draft layers read the output, and other domains need this rank's experts in every layer.
         wants_output = wants_output or self._drafter is not None or self._domains > 1
         full, window = self._slots.resolve(batch)
+        if self._full_layers:
+            dtype = self.model.embedding.dtype
+            full = self._kernels.find_prefixes(full, self._full_layers[0], self._full_heads, dtype)
         # Prompts without an image take the same path, so the warm-up has compiled the one kernel for both.
         if batch.shape.prompt_rows and any(self._sees_images):
             ahead = batch.rest_of_image.int()

@@ -24,6 +24,8 @@ class Span(NamedTuple):
     length: int
     first_position: int = 0
     images: tuple[range, ...] = ()  # runs of its queries that see each other
+    shared: int = 0  # its whole pages among this many first keys, which it must have already, are those of
+    source: int = 0  # this earlier request
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,17 @@ def make_case(
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    page_counts = [-(-span.length // page_size) for span in spans]
+    page_counts = [-(-span.length // page_size) - span.shared // page_size for span in spans]
     pool, layers = allocate_pool(shape, 1 + sum(page_counts), page_size, kv_dtype or dtype, device)
     pool.fill_(torch.nan)
     kv = layers[-1]
     scattered = 1 + torch.randperm(sum(page_counts), generator=generator, device=device)
-    table = torch.zeros(len(spans), max(page_counts) + 1, dtype=torch.int32, device=device)
+    widest = max(-(-span.length // page_size) for span in spans)
+    table = torch.zeros(len(spans), widest + 1, dtype=torch.int32, device=device)
     rows = list(reversed(range(len(spans))))
     write_slots = []
-    for span, row, pages in zip(spans, rows, scattered.split(page_counts), strict=True):
+    for span, row, own_pages in zip(spans, rows, scattered.split(page_counts), strict=True):
+        pages = torch.cat([table[rows[span.source], : span.shared // page_size], own_pages])
         table[row, : len(pages)] = pages
         start = span.length - span.queries
         first = max(span.first_position, start - shape.window + 1 if shape.window else 0)
@@ -148,7 +152,8 @@ def assert_matches_reference(kernels: Kernels, case: Case) -> None:
     case.pool.copy_(before)
     queries = kernels.rope_and_write(case.qkv.clone(), *writing)
     # Both attend to the same pool, since a key that rounds the other way in FP8 moves the output visibly.
-    arguments = (case.kv, case.batch, case.shape.key_dim**-0.5, case.shape.window, case.sinks)
+    batch = kernels.find_prefixes(case.batch, case.kv, case.shape.query_heads, queries.dtype, any_gain=True)
+    arguments = (case.kv, batch, case.shape.key_dim**-0.5, case.shape.window, case.sinks)
     actual = {"queries": queries, "output": kernels.attention(queries, *arguments)}
     expected = {"queries": expected_queries, "output": reference.attention(expected_queries, *arguments)}
     if case.pool.dtype == FP8:

@@ -42,6 +42,7 @@ class PagedBatch:
     decode_requests: int  # the leading requests, which have at most `decode_query_len` queries each
     decode_query_len: int  # at most MAX_DECODE_TOKENS
     lookahead: Tensor | None = None  # int32 [tokens]
+    prefixes: Tensor | None = None  # from `Kernels.find_prefixes`, in the back end's own form
 
 
 def page_shape(shape: AttentionShape, page_size: int) -> tuple[int, int, int]:

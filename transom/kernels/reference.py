@@ -1,5 +1,6 @@
 """The kernel interface, in plain PyTorch. A back end overrides what it can do faster."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -54,6 +55,13 @@ class Kernels:
             return out if residual is None else out.add_(residual)
 
         return apply
+
+    def gated_linear(
+        self, weight: Weight, bias: Tensor | None, dtype: torch.dtype, *, gelu: bool
+    ) -> Callable[[Tensor], Tensor]:
+        """Like `linear` for a weight of [gate rows | up rows, inputs], followed by the gate."""
+        linear, gate = self.linear(weight, bias, dtype), self.gelu_gate if gelu else self.silu_gate
+        return lambda x: gate(linear(x))
 
     def router(self, routing: Routing) -> Router:
         """Its arithmetic is float32, whatever the activations are."""
@@ -164,6 +172,16 @@ class Kernels:
             view[slots // page_size, :, slots % page_size] = stored
         queries: Tensor = queries_and_keys[:, :query_heads]
         return queries.contiguous()
+
+    def find_prefixes(
+        self, batch: PagedBatch, kv: LayerKV, query_heads: int, dtype: torch.dtype, *, any_gain: bool = False
+    ) -> PagedBatch:
+        """Let a back end note, once in a step, which decode requests start with the same pages.
+
+        The result serves each layer that has no window, KV like `kv`, and such queries. It changes only how
+        attention rounds. With `any_gain`, which is for checks, a step is not too small to be worth it.
+        """
+        return batch
 
     def attention(
         self,
