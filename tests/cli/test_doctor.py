@@ -78,6 +78,7 @@ def test_a_missing_gpu_is_explained(tree, files, survey, device, status, words):
         ([T4, A100], {"device": "cuda:1"}, False, "ok", "1 x A100"),
         ([H100, A100], {"tp": 2}, True, "failed", "FP8 weights need sm_90"),
         ([A100], {"kv_dtype": "fp8"}, False, "failed", "FP8 KV needs sm_90"),
+        ([H100], {"weight_dtype": "int8"}, False, "failed", "only for a CPU"),
     ],
 )
 def test_gpus_must_suit_the_settings(tree, gpus, settings, fp8_weights, status, words):

@@ -68,6 +68,8 @@ def test_workers_split_what_is_free_on_their_tightest_gpu(free, gigabytes, ranks
         ([80], 16, {"dtype": "float32"}, True),
         ([], 8, {}, False),
         ([], 10, {}, True),
+        ([], 16, {"weight_dtype": "int8"}, False),
+        ([], 20, {"weight_dtype": "int8"}, True),
     ],
 )
 def test_two_copies_of_the_weights_may_take_three_quarters(

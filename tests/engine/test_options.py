@@ -25,6 +25,18 @@ def test_fp8_kv_holds_more_and_changes_the_logits_a_little(mimo_folder):
     assert narrow.generate([PROMPT]) == narrow.generate([PROMPT]) and narrow.hits[-1].device_tokens == 88
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_int8_weights_have_their_own_kv_and_give_one_answer_however_it_is_batched(mimo_folder, dtype):
+    exact, narrow = (LocalEngine(mimo_folder, dtype=dtype, weight_dtype=name) for name in ("auto", "int8"))
+    assert narrow.scheduler.config.kv_format == exact.scheduler.config.kv_format + " weight-dtype=int8"
+    expected = exact.logits(PROMPT)
+    errors = (narrow.logits(PROMPT) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert 0 < errors.median() < 0.1
+    assert (
+        narrow.generate([PROMPT], salt="alone")[0] == narrow.generate([PROMPT, PROMPT[:20]], replay=False)[0]
+    )
+
+
 def test_the_window_can_be_one_key_shorter_as_in_other_servers(mimo_folder):
     engine = LocalEngine(mimo_folder, window_keys=small_mimo.WINDOW - 1)
     assert_greedy(small_mimo.build_model(small_mimo.WINDOW - 1), PROMPT, *engine.generate([PROMPT]))

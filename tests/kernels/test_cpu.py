@@ -143,6 +143,18 @@ def test_packed_products_match_the_reference(build, weight_dtype):
             assert_close(packed(x, residual), plain(x, residual))
 
 
+@pytest.mark.parametrize("gelu", [False, True])
+def test_a_gated_product_matches_the_reference(build, gelu):
+    kernels, dtype = build
+    torch.manual_seed(0)
+    for width, inputs in [(1, 3), (21, 139), (64, 256)]:
+        weight, bias = (torch.randn(2 * width, inputs) / inputs**0.5).bfloat16(), torch.randn(2 * width)
+        fused, plain = (each.gated_linear(weight, bias, dtype, gelu=gelu) for each in (kernels, Kernels()))
+        for rows in (0, 1, 13, 110):
+            x = torch.randn(rows, inputs).to(dtype)
+            assert_close(fused(x), plain(x))
+
+
 def test_a_product_does_not_depend_on_its_batch(build):
     kernels, dtype = build
     torch.manual_seed(0)

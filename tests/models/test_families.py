@@ -21,6 +21,7 @@ from tests.seeded.oracle import assert_greedy, random_tokens
 from transom.errors import SetupError
 from transom.families import FAMILIES, read_spec
 from transom.models.load import weight_bytes
+from transom.settings.engine import EngineConfig
 from transom.wire.messages import Sampling
 from transom_cli.plan.cost import ParameterCounts
 
@@ -93,6 +94,23 @@ def test_bfloat16_stays_close(saved, name):
     folder, model = saved(name)
     logits = LocalEngine(folder, graphs="off", dtype="bfloat16", **ROOM).logits(PROMPT)
     assert (logits - reference_logits(model)).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("name", [*hybrids.MODELS, "gpt-oss mxfp4"])
+def test_int8_weights_stay_close(saved, name):
+    folder, model = saved(name)
+    logits = LocalEngine(folder, graphs="off", weight_dtype="int8", **ROOM).logits(PROMPT)
+    assert TOLERANCE < (logits - reference_logits(model)).abs().median() < 0.1
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "gpt-oss"])
+def test_int8_weights_take_what_the_doctor_says(name, tmp_path):
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 192)
+    folder = hybrids.publish(name, tmp_path, **sizes)[0]
+    spec, model = read_spec(folder), LocalEngine(folder, weight_dtype="int8", **ROOM).runner.model
+    expected = weight_bytes(spec, torch.float32, 1, 1, EngineConfig(weight_dtype="int8").matrix_bytes)
+    assert held_bytes(model) == pytest.approx(expected, rel=0.06)
+    assert expected < 0.4 * weight_bytes(spec, torch.float32, 1, 1)
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe fp8", "gpt-oss mxfp4", "gemma4-dense int4"])

@@ -92,8 +92,9 @@ def build_engine(
     if spec.published_drafts and config.mtp is None and not spec.draft_layers:
         logger.warning("serving without MTP, as the checkpoint has no model_mtp.safetensors or MTP tensors")
     threads = config.threads or max(1, len(os.sched_getaffinity(0)) // config.local_ranks)
-    kernels = select_kernels(config.kernels, device, dtype, threads)
-    logger.info("loading weights: %s on %s, %s kernels", dtype_name(dtype), device, kernels.name)
+    kernels = select_kernels(config.kernels, device, dtype, threads, config.weight_dtype)
+    precision = dtype_name(dtype) + (" with int8 weights" if config.weight_dtype == "int8" else "")
+    logger.info("loading weights: %s on %s, %s kernels", precision, device, kernels.name)
     value_bytes = choose_kv_dtype(config.kv_dtype, dtype).itemsize
     own = rank_share(spec, mesh.tensor)
     try:
@@ -205,6 +206,8 @@ def _kv_format(folder: Path, spec: ModelSpec, config: EngineConfig, dtype: torch
         _KV_LAYOUT_VERSION,
     )
     words = ["config={} weights={} dtype={} page-size={} layout={}".format(*identity)]
+    if config.weight_dtype != "auto":
+        words.append(f"weight-dtype={config.weight_dtype}")
     if config.kv_dtype != "auto":
         words.append(f"kv-dtype={config.kv_dtype}")
     if config.window_keys and spec.windowed.window != read_spec(folder).windowed.window:

@@ -90,12 +90,11 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class MLP:
-    up: Linear
-    activation: Callable[[Tensor], Tensor]
+    up: Callable[[Tensor], Tensor]  # with its activation
     down: Linear
 
     def __call__(self, x: Tensor, residual: Tensor | None, live: Tensor | None) -> Tensor:
-        return self.down(self.activation(self.up(x)), residual)
+        return self.down(self.up(x), residual)
 
 
 @dataclass(frozen=True, slots=True)

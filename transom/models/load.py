@@ -41,10 +41,13 @@ def expected_tensors(spec: ModelSpec) -> dict[str, Expected]:
     return _survey(Checkpoint(None), spec, Mesh()).checkpoint.expected
 
 
-def weight_bytes(spec: ModelSpec, dtype: torch.dtype, tp: int, dp: int) -> int:
-    """Roughly what the fullest rank holds. Unquantised weights count as `dtype`."""
+def weight_bytes(
+    spec: ModelSpec, dtype: torch.dtype, tp: int, dp: int, matrix_bytes: float | None = None
+) -> int:
+    """Roughly what the fullest rank holds. Unquantised weights count as `dtype`, but for `matrix_bytes`."""
     weights = _survey(Checkpoint(None), spec, Mesh(Group(tp - 1, tp), Group(dp - 1, dp)))
     sizes: dict[str, float] = {kind.coding: kind.bytes_per_weight for kind in spec.quantisations}
+    sizes["matrix"] = matrix_bytes or dtype.itemsize
     return int(sum(count * sizes.get(coding, dtype.itemsize) for coding, count in weights.held.items()))
 
 

@@ -119,19 +119,19 @@ class Parts:
         return self.weights.matrix(f"{name}.{part}_proj", heads * dim, self.spec.hidden_size).cut(span, dim)
 
     def gated_mlp(self, name: str, width: int, *, gelu: bool = False) -> MLP:
-        weights, hidden, kernels = self.weights, self.spec.hidden_size, self.weights.kernels
+        weights, hidden = self.weights, self.spec.hidden_size
         ups = [weights.matrix(f"{name}.{part}_proj", width, hidden) for part in ("gate", "up")]
         down = weights.matrix(f"{name}.down_proj", hidden, width)
         inner = weights.mesh.tensor.share(width, down.input_unit)
-        output, gate = weights.summed_linear(down, inner), kernels.gelu_gate if gelu else kernels.silu_gate
-        return MLP(weights.linear([up.cut(inner) for up in ups]), gate, output)
+        output = weights.summed_linear(down, inner)
+        return MLP(weights.gated_linear([up.cut(inner) for up in ups], gelu=gelu), output)
 
     def gelu_mlp(self, up: str, down: str, width: int) -> MLP:
         weights, hidden = self.weights, self.spec.hidden_size
         rows = weights.matrix(down, hidden, width)
         inner = weights.mesh.tensor.share(width, rows.input_unit)
         first = weights.linear([weights.matrix(up, width, hidden).cut(inner)])
-        return MLP(first, partial(F.gelu, approximate="tanh"), weights.summed_linear(rows, inner))
+        return MLP(lambda x: F.gelu(first(x), approximate="tanh"), weights.summed_linear(rows, inner))
 
     def mixture(self, experts: int) -> MixtureParts:
         return MixtureParts(self.weights, self.spec.hidden_size, experts)

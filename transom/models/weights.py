@@ -63,7 +63,9 @@ class Weights:
     ) -> None:
         self.checkpoint, self.kernels, self.mesh = checkpoint, kernels, mesh
         self.dtype, self.device = dtype, device
-        self.held = Counter[str]()  # this rank's weights, by coding or as "plain"
+        self.held = Counter[
+            str
+        ]()  # this rank's weights, by coding, as an unquantised "matrix", or as "other"
         self._quantisations, self.reads = quantisations, reads
 
     def tensor(
@@ -72,7 +74,7 @@ class Weights:
         """On the device, in the checkpoint's own dtype. `share` cuts the first dimension."""
         self.checkpoint.expected[name] = Expected(shape, stored_as)
         share = range(shape[0]) if share is None else share
-        self.held["plain"] += len(share) * math.prod(shape[1:])
+        self.held["matrix" if len(shape) == 3 else "other"] += len(share) * math.prod(shape[1:])
         if not self.reads:
             return torch.zeros(()).expand(len(share), *shape[1:])
         return self.checkpoint.read_to_keep(name, share).to(self.device)
@@ -154,6 +156,13 @@ class Weights:
         ]
         return linears[0] if len(linears) == 1 else SideBySide(linears)
 
+    def gated_linear(self, runs: Sequence[Rows], *, gelu: bool) -> Callable[[Tensor], Tensor]:
+        """The first run's outputs gate the second's."""
+        if runs[0].coding == runs[1].coding:
+            return self.kernels.gated_linear(self.join(runs), self._bias(runs), self.dtype, gelu=gelu)
+        linear, gate = self.linear(runs), self.kernels.gelu_gate if gelu else self.kernels.silu_gate
+        return lambda x: gate(linear(x))
+
     def summed_linear(self, rows: Rows, columns: range) -> Linear:
         """A product of which each tensor-parallel rank has some of the inputs."""
         group, bias = self.mesh.tensor, self._bias([rows])
@@ -178,7 +187,7 @@ class Weights:
         )
         if len(codings) > 1:
             return torch.cat([plain(self.join([run], columns)).float() for run in runs])
-        self.held[(coding := codings.pop()) or "plain"] += outputs * len(columns)
+        self.held[(coding := codings.pop()) or "matrix"] += outputs * len(columns)
         if not self.reads:
             return torch.zeros(()).expand(outputs, len(columns))
         if coding is None:

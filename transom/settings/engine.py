@@ -101,6 +101,9 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     """A worker fills this fraction of its GPU's memory, unless --kv-memory is given."""
     bucket: str | None = None
     """A prefill worker is meant for these prompt lengths, such as 0-64K or 256K-. The default is all."""
+    weight_dtype: Literal["auto", "int8"] = "auto"
+    """Weights are kept in this type. auto keeps them exact. On a CPU, int8 quantises them as they load, which
+    is faster and changes the output a little. Weights that are stored in FP8 or 4 bits stay so."""
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """KV is kept in this type. auto follows --dtype. fp8 holds more, and changes the output a little."""
     graphs: Literal["auto", "on", "off"] = "auto"
@@ -108,7 +111,7 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
     mtp: int | None = None
     """This many MTP layers, from 0 to 3, make draft tokens. The default is all that the checkpoint has."""
     drafting: Drafting = "auto"
-    """This says when to make draft tokens. auto stops while they are slower than plain decoding."""
+    """Draft tokens come from MTP layers and from text that repeats. auto makes them while they gain time."""
     prefill_mtp: Literal["on", "off"] = "on"
     """With off, the MTP layers get no KV for the prompt. Use it to measure how much that KV helps."""
     mtp_state: Literal["normed", "raw"] = "normed"
@@ -128,6 +131,11 @@ class EngineConfig(SchedulingConfig, StoreConfig, ParallelConfig):
             raise SetupError(f"--gpu-share must be above 0 and at most 1, not {self.gpu_share}")
         require_at_least(self, 1, "window_keys")
         parse_bucket(self.bucket)
+
+    @property
+    def matrix_bytes(self) -> float | None:
+        """What a weight takes once --weight-dtype has quantised it, with its share of a scale."""
+        return 1 + 2 / 192 if self.weight_dtype == "int8" else None
 
     def device_config(self) -> DeviceConfig:
         return DeviceConfig(device=self.device, dtype=self.dtype, threads=self.threads)

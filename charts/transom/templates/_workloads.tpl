@@ -78,6 +78,9 @@
 {{- if and (not $values.prefill.enabled) (eq (toString (get $flags "local-prefill-tokens")) "0") -}}
   {{- fail "without prefill workers, local-prefill-tokens must be above 0" -}}
 {{- end -}}
+{{- if and (eq (toString (get $flags "weight-dtype")) "int8") (hasPrefix "cuda" (toString (get $flags "device"))) -}}
+  {{- fail "weight-dtype int8 is only for workers with device: cpu" -}}
+{{- end -}}
 {{- range $name, $value := $flags -}}
   {{- /* YAML reads a bare on or off as a boolean, and Go would print a million as 1e+06. */ -}}
   {{- if kindIs "bool" $value }}{{ $value = ternary "on" "off" $value }}{{ end -}}

@@ -51,9 +51,10 @@ class _Sizer:
         spec, engine, on_gpu = self.spec, self.engine, bool(self.memory.gpus)
         dtype = choose_dtype(engine.dtype, torch.device("cuda" if on_gpu else "cpu"))
         held_as = torch.bfloat16 if not on_gpu and spec.is_stored_in_bfloat16 else dtype
-        weights = weight_bytes(spec, held_as, tp, dp)
+        matrix_bytes = None if on_gpu else engine.matrix_bytes
+        weights = weight_bytes(spec, held_as, tp, dp, matrix_bytes)
         if spec.is_tied and not on_gpu:  # the C kernels lay the head out anew
-            weights += spec.vocab_size * spec.hidden_size * held_as.itemsize // tp
+            weights += int(spec.vocab_size * spec.hidden_size * (matrix_bytes or held_as.itemsize)) // tp
         room = self.budget - weights
         # The flags count all of a worker's ranks.
         ranks, (kv, window) = tp * dp, engine.memory_bytes()

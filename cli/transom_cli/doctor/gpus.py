@@ -59,6 +59,10 @@ def check_gpus(survey: GpuSurvey, engine: EngineConfig, root: Path, *, fp8_weigh
     if oldest.capability < 80:
         remedy = "Use an A100, an RTX 30 or newer, or --device cpu."
         return Finding("failed", f"{card}, and the kernels need sm_80", remedy)
+    if engine.weight_dtype == "int8":
+        return Finding(
+            "failed", "int8 weights are only for a CPU", "Drop --weight-dtype, or add --device cpu."
+        )
     if oldest.capability < 90 and fp8_weights:
         remedy = "Use an H100 or newer, or an unquantised checkpoint."
         return Finding("failed", f"{card}, and FP8 weights need sm_90", remedy)

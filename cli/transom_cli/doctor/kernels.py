@@ -7,6 +7,7 @@ import torch
 from transom.checkpoint.spec import ModelSpec
 from transom.engine.readiness import check_kernels
 from transom.families import parse_spec
+from transom.kernels.cpu.check import check_int8
 from transom.kernels.device import choose_device, choose_dtype, dtype_name, use_in_this_thread
 from transom.kernels.reference import Kernels
 from transom.kernels.select import select_kernels
@@ -38,6 +39,11 @@ def _compare(spec: ModelSpec, engine: EngineConfig) -> tuple[str, str]:
     device = choose_device(engine.device)
     dtype = choose_dtype(engine.dtype, device)
     use_in_this_thread(device)
-    kernels = select_kernels(engine.kernels, device, dtype, engine.threads or torch.get_num_threads())
+    threads = engine.threads or torch.get_num_threads()
+    select = partial(select_kernels, engine.kernels, device, dtype, threads)
+    kernels, setting = select(), f"{dtype_name(dtype)} on {device}"
+    if engine.weight_dtype == "int8":
+        check_int8(select(engine.weight_dtype), dtype)
+        setting += ", with int8 weights"
     check_kernels(kernels, spec, engine, dtype, device)
-    return kernels.name, f"{dtype_name(dtype)} on {device}"
+    return kernels.name, setting

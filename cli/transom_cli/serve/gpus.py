@@ -70,6 +70,9 @@ def is_crowded(workers: list[EngineConfig], spec: ModelSpec) -> bool:
     is_narrow = wanted == "bfloat16" or (wanted == "auto" if tenants else spec.is_stored_in_bfloat16)
     weights = ParameterCounts.of(spec, 2 if is_narrow else 4)
     if not tenants:
+        if most := workers[0].matrix_bytes:
+            dense, expert = (min(each, most) for each in (weights.dense_bytes, weights.expert_bytes))
+            weights = replace(weights, dense_bytes=dense, expert_bytes=expert)
         return sum(weights.held(worker.dp) for worker in placed) > _MOST_IN_WEIGHTS * host_memory(Path("/"))
     return any(
         sum(weights.held(worker.dp) / worker.ranks for worker in placed if gpu in _gpus(worker))

@@ -1,8 +1,11 @@
 """Passes tensors to the C kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from transom.kernels.cpu.huge_pages import HugePages
 from transom.kernels.cpu.library import (
     address,
     common_library,
@@ -11,6 +14,7 @@ from transom.kernels.cpu.library import (
     token_library,
 )
 from transom.kernels.cpu.packed import PackedExperts, PackedLinear, PackedRouter
+from transom.kernels.cpu.panels import Packer
 from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
@@ -19,15 +23,25 @@ from transom.kernels.reference import Experts, Kernels, Linear, Router
 class CpuKernels(Kernels):
     name = "cpu"
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, *, int8: bool = False) -> None:
+        """With `int8`, products quantise weights that are not quantised yet. Routers stay exact."""
+        self._int8, self._memory = int8, HugePages()
         common_library().start_threads(threads)
         self._sample = sample_library().sample  # loaded now, as a tape may be its first caller
 
+    def _packer(self, dtype: torch.dtype) -> Packer:
+        return Packer(dtype, self._memory, int8=self._int8)
+
     def linear(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return PackedLinear(weight, bias, dtype)
+        return PackedLinear(self._packer(dtype), weight, bias)
+
+    def gated_linear(
+        self, weight: Weight, bias: Tensor | None, dtype: torch.dtype, *, gelu: bool
+    ) -> Callable[[Tensor], Tensor]:
+        return PackedLinear(self._packer(dtype), weight, bias, "gelu" if gelu else "silu")
 
     def router(self, routing: Routing) -> Router:
-        return PackedRouter(routing)
+        return PackedRouter(Packer(torch.float32, self._memory), routing)
 
     def experts(
         self,
@@ -37,7 +51,7 @@ class CpuKernels(Kernels):
         dtype: torch.dtype,
         form: ExpertForm = SILU_EXPERTS,
     ) -> Experts:
-        return PackedExperts(gate_and_up, down, first, dtype, form)
+        return PackedExperts(self._packer(dtype), gate_and_up, down, first, form)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         assert weight.dtype == torch.float32

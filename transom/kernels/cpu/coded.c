@@ -90,7 +90,16 @@ INLINE void add_levels(vec (*totals)[2], int rows, const operand *x, int64_t str
 #define TILE_CASE(n) \
     case n: add_levels(totals + row, n, x + row * inputs + first, inputs, panel, unpacked, count); break;
 
-void sum_panel(const char *panel, const operand *x, int64_t rows, int64_t inputs, vec (*totals)[2]) {
+int64_t row_bytes(int64_t inputs) { return (inputs + LANES) * sizeof(operand); }
+
+// Rows follow one another, and each overwrites what the one before stored past its end.
+void prepare_row(input_row x, void *operands, int64_t row, int64_t rows) {
+    for (int64_t k = 0; k < x.count; k += LANES)
+        store_operands((operand *)operands + row * x.count + k, load_inputs(x, k));
+}
+
+void sum_panel(const char *panel, const void *operands, int64_t rows, int64_t inputs, vec (*totals)[2]) {
+    const operand *x = operands;
     memset(totals, 0, rows * sizeof *totals);
     switch (rows) { DIRECT_CASE(1) DIRECT_CASE(2) DIRECT_CASE(3) DIRECT_CASE(4) }
     _Alignas(64) levels unpacked[CHUNK / STEP];
@@ -108,7 +117,7 @@ void sum_panel(const char *panel, const operand *x, int64_t rows, int64_t inputs
     }
 }
 
-int64_t coded_panel_bytes(int64_t inputs) {
+int64_t panel_bytes(int64_t inputs) {
     return CEIL_DIV(inputs, GROUP) * PANEL * SCALE_BYTES + CODE_BYTES(inputs);
 }
 

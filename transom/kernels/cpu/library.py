@@ -4,8 +4,8 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ _ELEMENT_FLAGS = {torch.float32: "-DELEMENT_BYTES=4", torch.bfloat16: "-DELEMENT
 _ARGUMENT_COUNTS = {
     "start_threads": (0, 1, 0),
     "copy_pages": (4, 5, 0),
-    "linear": (5, 3, 0),
+    "linear": (5, 5, 0),
+    "quantise_panels": (3, 3, 0),
     "pack": (5, 3, 0),
     "route": (7, 4, 1),
     "experts": (11, 6, 2),
@@ -35,7 +36,9 @@ _functions: list[Any] = []  # of every library that is loaded
 @cache
 def common_library() -> ctypes.CDLL:
     """The thread pool that the others call, and what works on bytes of any type."""
-    return _load(["threads.c", "copy.c"], [_ELEMENT_FLAGS[torch.float32]], shared_symbols=True)
+    return _load(
+        ["threads.c", "grid.c", "copy.c", "replay.c"], [_ELEMENT_FLAGS[torch.float32]], shared_symbols=True
+    )
 
 
 @cache
@@ -47,6 +50,12 @@ def token_library(dtype: torch.dtype) -> ctypes.CDLL:
 def variant_library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
     """What only some models need. A definition is `NAME=value`, for a build flag that `source` describes."""
     return _load([source], [_ELEMENT_FLAGS[dtype], *(f"-D{each}" for each in definitions)])
+
+
+@cache
+def int8_library() -> ctypes.CDLL:
+    """One build reads inputs of either dtype."""
+    return _load(["int8.c"], [_ELEMENT_FLAGS[torch.float32], "-ffp-contract=off"])
 
 
 @cache
@@ -72,6 +81,14 @@ def address(tensor: Tensor | None) -> int | None:
     return tensor.data_ptr()
 
 
+class KernelCall(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> None:
+        self.function(*self.arguments)
+
+
 @contextmanager
 def noting_calls(calls: list[Callable[[], object]]) -> Iterator[None]:
     """Add this thread's calls of kernels to `calls`. Their libraries must be loaded already."""
@@ -79,9 +96,7 @@ def noting_calls(calls: list[Callable[[], object]]) -> Iterator[None]:
 
     def note(result: None, function: Any, arguments: tuple[Any, ...]) -> None:
         if threading.get_ident() == thread:
-            # Converted now, the arguments cost half as much at each repeat.
-            converted = [kind(value) for kind, value in zip(function.argtypes, arguments, strict=True)]
-            calls.append(partial(function, *converted))
+            calls.append(KernelCall(function, arguments))
 
     for function in watched:
         function.errcheck = note  # ctypes' hook after each call

@@ -1,13 +1,13 @@
-"""Puts weights into the panels that `linear.h` and `codes.h` describe."""
+"""Puts weights into the panels that `linear.h`, `codes.h` and `int8.c` describe."""
 
 import ctypes
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from transom.kernels.cpu.library import address, token_library, variant_library
+from transom.kernels.cpu.huge_pages import HugePages
+from transom.kernels.cpu.library import address, int8_library, token_library, variant_library
 from transom.kernels.operands import NIBBLE_GROUP, SCALE_BLOCK, Fp8Weight, NibbleWeight, Weight, plain
 
 _SCALES = {
@@ -25,16 +25,15 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         ("panels", ctypes.c_void_p),
         ("panel_bytes", ctypes.c_int64),
-        ("weight_bytes", ctypes.c_int64),
-        ("multiply_panel", ctypes.c_void_p),
-        ("sum_coded", ctypes.c_void_p),
+        ("row_bytes", ctypes.c_int64),
+        ("prepare_row", ctypes.c_void_p),
+        ("sum_panel", ctypes.c_void_p),
     )
 
-    def __init__(self, panels: Tensor, multiply_panel: Any, sum_coded: Any = None) -> None:
-        size = panels.element_size()
-        panel_bytes = panels.shape[1:].numel() * size
-        functions = (ctypes.cast(each, ctypes.c_void_p) for each in (multiply_panel, sum_coded))
-        super().__init__(address(panels), panel_bytes, size, *functions)
+    def __init__(self, panels: Tensor, library: ctypes.CDLL, inputs: int) -> None:
+        panel_bytes = panels.shape[1:].numel() * panels.element_size()
+        functions = (ctypes.cast(each, ctypes.c_void_p) for each in (library.prepare_row, library.sum_panel))
+        super().__init__(address(panels), panel_bytes, library.row_bytes(ctypes.c_int64(inputs)), *functions)
         self.storage, self.address = panels, ctypes.addressof(self)
 
 
@@ -45,16 +44,18 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
 
 
 class Packer:
-    """Prepares weights for activations of `dtype`."""
+    """Prepares weights for activations of `dtype`. With `int8`, it quantises those that are not yet."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.library, self.dtype = token_library(dtype), dtype
+    def __init__(self, dtype: torch.dtype, memory: HugePages, *, int8: bool = False) -> None:
+        self.library, self.dtype, self._memory, self._int8 = token_library(dtype), dtype, memory, int8
         self.panel_width: int = self.library.panel_width()
 
     def weight(self, weight: Weight, *, gated: bool = False, spare_inputs: int = 0) -> Matrix:
         """Pack [..., outputs, inputs]. `gated` outputs are gate rows, then up rows. Spare inputs get 0."""
+        if isinstance(weight, Tensor) and self._int8:
+            return self._quantised(weight, gated)
         if isinstance(weight, Tensor) or shape_of(weight)[-1] % _QUAD:
-            return Matrix(self._plain(plain(weight), gated, spare_inputs), self.library.multiply_panel)
+            return self._plain(plain(weight), gated, spare_inputs)
         return self._coded(weight, gated, spare_inputs)
 
     def bias(self, bias: Tensor | None, *, gated: bool = False) -> Tensor | None:
@@ -70,7 +71,7 @@ class Packer:
         paired: Tensor = padded.unflatten(-2, (-1, lanes)).transpose(-4, -3).flatten(-4, -2)
         return paired
 
-    def _plain(self, weight: Tensor, gated: bool, spare_inputs: int) -> Tensor:
+    def _plain(self, weight: Tensor, gated: bool, spare_inputs: int) -> Matrix:
         # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
         narrow = torch.bfloat16 in (self.dtype, weight.dtype)
         rows = self._in_order(weight.to(torch.bfloat16 if narrow else torch.float32), gated)
@@ -79,12 +80,30 @@ class Packer:
         if spare_inputs:
             rows = F.pad(rows, (0, spare_inputs))
         if self.library.multiplies_pairs():
-            return rows.reshape(-1, self.panel_width, rows.shape[-1] // 2, 2).transpose(1, 2).contiguous()
-        halves = rows.reshape(-1, 2, self.panel_width // 2, rows.shape[-1])
-        return (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
+            ordered = rows.reshape(-1, self.panel_width, rows.shape[-1] // 2, 2).transpose(1, 2)
+        else:
+            halves = rows.reshape(-1, 2, self.panel_width // 2, rows.shape[-1])
+            ordered = halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)
+        panels = self._memory.empty(*ordered.shape, dtype=ordered.dtype).copy_(ordered)
+        library = variant_library("plain.c", self.dtype, f"WEIGHT_BYTES={panels.element_size()}")
+        return Matrix(panels, library, rows.shape[-1])
+
+    def _row_numbers(self, weight: Weight, gated: bool) -> Tensor:
+        """The row for each output of each panel, or -1. C then moves each weight straight to its place."""
+        leading = torch.Size(shape_of(weight)[:-1])
+        return self._in_order(torch.arange(leading.numel()).view(*leading, 1), gated, padding=-1).flatten()
+
+    def _quantised(self, weight: Tensor, gated: bool) -> Matrix:
+        """Its inputs are padded to whole spans, which covers any spare ones."""
+        library, inputs, rows = int8_library(), weight.shape[-1], self._row_numbers(weight, gated)
+        source = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
+        panels = self._memory.empty(
+            len(rows) // self.panel_width, library.panel_bytes(ctypes.c_int64(inputs))
+        )
+        library.quantise_panels(*map(address, (source, rows, panels)), source.itemsize, len(panels), inputs)
+        return Matrix(panels, library, inputs)
 
     def _coded(self, weight: Fp8Weight | NibbleWeight, gated: bool, spare_inputs: int) -> Matrix:
-        """Only the rows' numbers are put in order here. C moves each code once, straight to its place."""
         *experts, outputs, inputs = shape_of(weight)
         scales = weight.scales if weight.scales.dtype in _SCALES else weight.scales.float()
         if isinstance(weight, Fp8Weight):
@@ -96,16 +115,15 @@ class Packer:
             assert inputs % group == spare_inputs == 0
         assert codes.element_size() == 1
         assert scales.shape == (*experts, -(-outputs // scale_rows), -(-inputs // group))
-        numbers = torch.arange(codes.shape[:-1].numel()).view(*experts, outputs, 1)
-        rows = self._in_order(numbers, gated, padding=-1).flatten()
+        rows = self._row_numbers(weight, gated)
         real = rows.clamp(min=0)
         rows_of_scales = real // outputs * scales.shape[-2] + real % outputs // scale_rows
         library = variant_library(
             "coded.c", self.dtype, f"CODING={coding}", f"SCALES={_SCALES[scales.dtype]}"
         )
-        panel_bytes = library.coded_panel_bytes(inputs + spare_inputs)
-        panels = torch.empty(len(rows) // self.panel_width, panel_bytes, dtype=torch.uint8)
+        panel_bytes = library.panel_bytes(ctypes.c_int64(inputs + spare_inputs))
+        panels = self._memory.empty(len(rows) // self.panel_width, panel_bytes)
         library.pack(
             *map(address, (codes, scales, rows, rows_of_scales, panels)), len(panels), inputs, panel_bytes
         )
-        return Matrix(panels, self.library.multiply_panel, library.sum_panel)
+        return Matrix(panels, library, inputs + spare_inputs)

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(LANES)  // a test asks for narrower vectors
+#elif defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
@@ -30,6 +31,8 @@ typedef union { float value; uint32_t bits; } float_bits;
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE vec widen_halves(hvec bfloat16) { return (vec)(__builtin_convertvector(bfloat16, uvec) << 16); }
 
 INLINE float lane_sum(vec v) {
     typedef float quad __attribute__((vector_size(16)));
@@ -70,7 +73,7 @@ typedef uint16_t element;
 INLINE float widen(element x) { return (float_bits){.bits = (uint32_t)x << 16}.value; }
 INLINE element narrow(float x) { return ROUND_TO_EVEN((float_bits){.value = x}.bits); }
 INLINE element narrow_exact(float x) { return (float_bits){.value = x}.bits >> 16; }
-INLINE vec load(const element *p) { return (vec)(__builtin_convertvector(*(const hvec *)p, uvec) << 16); }
+INLINE vec load(const element *p) { return widen_halves(*(const hvec *)p); }
 INLINE void store(element *p, vec v) { *(hvec *)p = __builtin_convertvector(ROUND_TO_EVEN((uvec)v), hvec); }
 #endif
 
@@ -115,6 +118,7 @@ INLINE void store_some(element *p, vec v, int64_t count) {
 typedef void (*task_function)(const void *job, int64_t task);
 void run_tasks(task_function function, const void *job, int64_t count);
 int64_t thread_count(void);
+void *thread_memory(int64_t bytes);  // the calling thread's own, aligned to 64 bytes, until its next call
 
 // For kernels that treat each token alone.
 #define TASK_TOKENS 32

@@ -1,13 +1,15 @@
 """A CPU's counterpart of a CUDA graph: a function's calls are noted once, and then repeated without it."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from transom.kernels.cpu.library import noting_calls
+from transom.kernels.cpu.library import KernelCall, common_library, noting_calls
 from transom.kernels.cpu.scratch import Scratch
 
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
@@ -32,10 +34,32 @@ class Tape:
         self._recording = _Recording()
         with self._recording, noting_calls(self._recording.calls):
             function()
+        # C repeats each run of kernels, so that Python's lock is free for the scheduler meanwhile.
+        self._calls: list[Callable[[], object]] = []
+        for _, run in groupby(self._recording.calls, type):
+            calls = list(run)
+            kernels = [call for call in calls if isinstance(call, KernelCall)]
+            self._calls += [_as_one_call(kernels)] if kernels else calls
 
     def __call__(self) -> None:
-        for call in self._recording.calls:
+        for call in self._calls:
             call()
+
+
+class _NativeCall(ctypes.Structure):
+    """`call` of replay.c."""
+
+    _fields_ = (("function", ctypes.c_void_p), ("words", ctypes.c_int64 * 32), ("floats", ctypes.c_float * 8))
+
+
+def _as_one_call(calls: Sequence[KernelCall]) -> Callable[[], object]:
+    table = (_NativeCall * len(calls))()
+    for entry, (function, arguments) in zip(table, calls, strict=True):
+        words = len(arguments) - function.argtypes.count(ctypes.c_float)
+        entry.function = ctypes.cast(function, ctypes.c_void_p)
+        entry.words[:words] = [value or 0 for value in arguments[:words]]
+        entry.floats[: len(arguments) - words] = arguments[words:]
+    return partial(common_library().replay, table, ctypes.c_int64(len(calls)))
 
 
 class _Recording(TorchFunctionMode):

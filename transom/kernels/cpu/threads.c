@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "simd.h"
@@ -59,6 +60,22 @@ void start_threads(int64_t threads) {
 }
 
 int64_t thread_count(void) { return helpers + 1; }
+
+static pthread_key_t memory_key;
+static __attribute__((constructor)) void free_memory_with_its_thread(void) { pthread_key_create(&memory_key, free); }
+
+void *thread_memory(int64_t bytes) {
+    static _Thread_local int64_t held;
+    if (bytes > held) {
+        free(pthread_getspecific(memory_key));
+        void *memory = aligned_alloc(64, held = CEIL_DIV(bytes, 64) * 64);
+        if (!memory || pthread_setspecific(memory_key, memory)) {
+            fputs("transom: no memory is left for a kernel's operands\n", stderr);
+            abort();
+        }
+    }
+    return pthread_getspecific(memory_key);
+}
 
 void run_tasks(task_function function, const void *job, int64_t count) {
     if (count == 1) {
