@@ -49,20 +49,36 @@ INLINE vec uniform_noise(uint64_t stream, uvec tokens) {
     return (__builtin_convertvector((ivec)((bits ^ bits >> 16) >> 1), vec) + 0.5f) * UNIFORM_SCALE;
 }
 
-static int64_t first_best(const line *l) {
-    const int run = 8 * LANES;  // few runs hold a new best, so most cost one comparison a vector
-    float best = -INFINITY;
-    int64_t token = 0;
-    for (int64_t first = 0; first < l->size; first += run) {
-        if (first + run <= l->size) {
-            ivec better = {0};
-            UNROLL for (int i = 0; i < run; i += LANES) better |= load(l->logits + first + i) > best;
-            if (!any(better)) continue;
-        }
-        for (int64_t i = first; i < MIN(first + run, l->size); i++)
-            if (l->logits[i] > best) best = l->logits[token = i];
-    }
+// The best value in each lane so far, and the first token of the vector that had it.
+typedef struct { vec values; ivec firsts; } leaders;
+
+INLINE void compete(leaders *best, vec values, int32_t first) {
+    best->firsts = (ivec)choose(values > best->values, (vec)(first + (ivec){0}), (vec)best->firsts);
+    best->values = larger(values, best->values);
+}
+
+INLINE int64_t winner(const leaders *best) {
+    float most = -INFINITY;
+    int32_t token = INT32_MAX;
+    UNROLL for (int i = 0; i < LANES; i++) most = MAX(most, best->values[i]);
+    UNROLL for (int i = 0; i < LANES; i++)
+        token = MIN(token, best->values[i] == most ? best->firsts[i] + i : INT32_MAX);
     return token;
+}
+
+static int64_t first_best(const line *l) {
+    leaders best = {splat(-INFINITY)};
+    for (int32_t first = 0; first < l->size; first += LANES) compete(&best, load_logits(l, first), first);
+    return winner(&best);
+}
+
+// -log(1 - u), with 1 - u as m * 2^e and log m as 2 atanh((m - 1) / (m + 1)). A small u keeps its digits.
+INLINE vec exponential(vec u) {
+    ivec e = ((ivec)(1 - u) - 0x3f3504f3) >> 23;  // the bits of the root of a half
+    vec less_one = choose(e == 0, -u, (vec)((uvec)(1 - u) - ((uvec)e << 23)) - 1);
+    vec s = less_one / (less_one + 2), t = s * s;
+    vec series = (((t * (1.0f / 9) + 1.0f / 7) * t + 1.0f / 5) * t + 1.0f / 3) * t + 1;
+    return -0.69314718056f * __builtin_convertvector(e, vec) - 2 * s * series;
 }
 
 // Bisects, and moves each end on to a logit that exists.
@@ -93,20 +109,15 @@ static float kth_largest(const line *l, int64_t k) {
 static int64_t draw(const line *l, uint64_t stream, float least, float rejected, float min_p) {
     uvec lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
-    float record = 0;
-    int64_t token = 0;
-    for (int64_t first = 0; first < l->size; first += LANES) {
+    leaders best = {0};
+    for (int32_t first = 0; first < l->size; first += LANES) {
         vec x = load_logits(l, first), weights = weigh(l, x);
         vec uniform = uniform_noise(stream, lanes + (uint32_t)first);
         // The noise is at least `uniform`, so only a few tokens need their logarithm.
-        ivec may_win = (x >= least) & (x > rejected) & (weights >= min_p) & (weights > record * uniform);
-        if (!any(may_win)) continue;
-        for (int i = 0; i < LANES; i++) {
-            float score = may_win[i] ? weights[i] / -log1pf(-uniform[i]) : 0;
-            if (score > record) record = score, token = first + i;
-        }
+        ivec may_win = (x >= least) & (x > rejected) & (weights >= min_p) & (weights > best.values * uniform);
+        if (any(may_win)) compete(&best, choose(may_win, weights / exponential(uniform), splat(0)), first);
     }
-    return token;
+    return winner(&best);
 }
 
 static int outside_top_p(const line *l, float logit, float least, float top_p) {
