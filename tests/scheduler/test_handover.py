@@ -141,3 +141,35 @@ def test_a_quarantine_that_stays_large_restarts_the_worker(sim):
     sim.tick(100)
     with pytest.raises(QuarantineOverflow):
         sim.tick(100)
+
+
+def crowd(*tails):
+    sim = Simulation(KVLayout(4, 9, 1000, 1), ArenaSize.split(400, 99), ArenaSize.split(400, 99))
+    prompts = [PROMPT + random_tokens(tail, 1 + seed, VOCAB) for seed, tail in enumerate(tails)]
+    return sim, [sim.submit(prompt, Sampling(20)) for prompt in prompts]
+
+
+def test_prompts_that_arrive_together_read_their_common_prefix_once():
+    sim, tickets = crowd(*[6] * 8)
+    sim.run()
+    pages = [sim.started[ticket].transferred_bytes // 1000 for ticket in tickets]
+    assert pages[0] == 12 and max(pages[1:]) == 2
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_to_bring_their_prefix():
+    sim, (long, short) = crowd(300, 6)
+    while short not in sim.started and long not in sim.started:
+        sim.turn()
+        for request in sim.prefill.scheduler.requests.values():
+            request.due = request.ticket == long  # as patience would order them
+    assert long not in sim.started
+
+
+@pytest.mark.parametrize("turns", range(4, 14))
+def test_prompts_that_wait_for_a_prefix_outlive_the_one_that_brings_it(turns):
+    sim, (first, *others) = crowd(6, 6, 6)
+    for _ in range(turns):
+        sim.turn()
+    sim.abort(first)
+    sim.run()
+    assert [sim.ended[ticket] for ticket in others] == ["length"] * 2 and pinned(sim.decode) == [0, 0]

@@ -191,7 +191,33 @@ class DecodeScheduler(Scheduler):
                 pool.lift_quarantine(page)
 
     def _turns(self) -> list[Request]:
-        return self._misses.allowed(super()._turns(), self.clock())
+        turns = self._misses.allowed(super()._turns(), self.clock())
+        arriving = [
+            (request, handover)
+            for request in turns
+            if request.seat
+            and (handover := self._handovers.get(request.ticket))
+            and handover.ends_within(self.config.chunk_size)
+        ]
+        return [r for r in turns if r.seat or not self._awaits_prefix(r, arriving)] if arriving else turns
+
+    def _awaits_prefix(self, request: Request, arriving: list[tuple[Request, Handover]]) -> bool:
+        """Whether a hand-over that is about to end brings a quarter of its pages, which it can then share."""
+        own, pages = self._handovers.get(request.ticket), request.reusable_pages
+        if (
+            own is None
+            or request not in self._waiting
+            or self.clock() - request.queued_at > self.config.lease_seconds
+        ):
+            return False
+        for other, handover in arriving:
+            assert other.seat is not None
+            page = max(other.seat.pages.shared, pages // 4)
+            if handover.peer == own.peer and page < min(pages, other.reusable_pages):
+                key = request.keys[page]
+                if key == other.keys[page] and key not in self.cache.full.page_of:
+                    return True
+        return False
 
     def _admitted(self, request: Request, seat: Seat, hit: Hit) -> None:
         self._misses.follow(request)

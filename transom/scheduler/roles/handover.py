@@ -35,6 +35,10 @@ class Handover:
     confirming: bool = False
     _full_requested: int = 0
 
+    def ends_within(self, tokens: int) -> bool:
+        """Whether the prefiller has no more than that left to compute."""
+        return self.progress is not None and self.tokens - self.progress.computed <= tokens
+
     def take_readable(
         self, pages: PageTable, layout: KVLayout
     ) -> Iterator[tuple[PoolName, list[int], list[int]]]:
