@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from torch import Tensor
 
 from benchmarks.tiers import write_model
 from transom.engine.build import Engine, build_engine
@@ -32,6 +33,7 @@ from transom.wire.work import Launch, Work
 from transom_decode import DECODE
 
 BATCH, _STEPS, _OWN_TOKENS = 256, 512, 64
+_LINES = 4 * BATCH  # of logits, drawn from at random so that no request repeats itself
 _ROUNDS, _CONTEXTS = 5, (1 << 10, 16 << 10, 120 << 10)
 
 
@@ -62,7 +64,7 @@ def time_steps(engine: Engine, context: int, sampling: Sampling) -> list[float]:
         result = engine.runner.launch(launch.step, launch.outlines)()
         loop.end(0, launch, Outcome(step=result))
         loop.turn()
-        if launch.outlines[0].tokens == launch.outlines[0].rows == BATCH:
+        if launch.outlines[0].rows == BATCH and len(launch.step.rows[-1].tokens) == 1:
             times.append(1000 * (time.perf_counter() - began))
     return times
 
@@ -75,8 +77,12 @@ def main() -> None:
         engine = build_engine(
             Path(folder), DECODE, EngineConfig(device="cpu", threads=1, kv_memory="16GiB", chunk_size=8192)
         )
-    model, logits = engine.runner.model, torch.randn(BATCH, engine.spec.vocab_size)
-    head = replace(model.head, linear=lambda x, residual=None: logits[: len(x)].clone())
+    model, logits = engine.runner.model, torch.randn(_LINES, engine.spec.vocab_size)
+
+    def any_logits(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return logits.narrow(0, random.randrange(_LINES - len(x)), len(x)).clone()
+
+    head = replace(model.head, linear=any_logits)
     engine.runner.model = replace(model, blocks=(), norm=lambda x: x, head=head)
     settle_collector()
     samplings = {"greedy": Sampling(2048), "top-p": Sampling(2048, 0.8, top_p=0.95)}

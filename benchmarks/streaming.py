@@ -29,7 +29,7 @@ from transom.serving import http
 from transom.serving.link_host import HEARTBEAT_SECONDS, LinkHost
 from transom.settings.service import ServiceSettings
 from transom.wire.codec import decode, encode
-from transom.wire.messages import Changes, Generate, Hit, Started, Ticket, Tokens, Watch
+from transom.wire.messages import Changes, Generate, Hit, NextTokens, Started, Ticket, Watch
 from transom.wire.status import EngineInfo, Load, RankMemory
 from transom_cli.main import DEFAULT_MODEL
 
@@ -53,8 +53,8 @@ class InstantDecoder(LinkHost):
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def step(self, number: int) -> None:
-        tokens = (1000 + (number * 7 + row * 13) % 20000 for row in range(len(self.tickets)))
-        self._broadcast(encode([Tokens(t, [token]) for t, token in zip(self.tickets, tokens, strict=True)]))
+        tokens = [1000 + (number * 7 + row * 13) % 20000 for row in range(len(self.tickets))]
+        self._broadcast(encode([NextTokens(self.tickets, tokens)]))
 
     def _deliver(self, sender: str, payload: bytes) -> None:
         for message in decode(payload):

@@ -14,7 +14,7 @@ from transom.models.layers import Decoder
 from transom.models.pieces import Head
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.settings.engine import EngineConfig
-from transom.wire.messages import Failed, Generate, Sampling, Started, Ticket, Tokens
+from transom.wire.messages import Failed, Generate, NextTokens, Sampling, Started, Ticket, Tokens
 from transom.wire.work import Compile
 from transom_decode import DECODE
 
@@ -56,9 +56,10 @@ class LocalEngine:
         self._transfer()
         for _, message in self.scheduler.outbox:
             assert not isinstance(message, Failed), message
-            if isinstance(message, Tokens):
-                outputs[message.ticket] += message.ids
-                self.updates.append(message)
+            if isinstance(message, Tokens | NextTokens):
+                for update in [message] if isinstance(message, Tokens) else message.apart():
+                    outputs[update.ticket] += update.ids
+                    self.updates.append(update)
             elif isinstance(message, Started):
                 self.hits.append(message.hit)
         self.scheduler.outbox.clear()

@@ -11,7 +11,7 @@ from itertools import accumulate, product
 from tests.scheduler.frames import Frames, Pages, check_arena
 from transom.kv.layout import POOLS
 from transom.wire.media import PAGE_ROWS
-from transom.wire.work import FED_BACK, Copy, CopyEnded, Read, StepResult, StoreEnded
+from transom.wire.work import FED_BACK, MOST_GUESSES, Copy, CopyEnded, Read, StepResult, StoreEnded
 
 VOCAB = 50
 
@@ -62,7 +62,7 @@ class Worker:
         self.planned, self.executed = deque(), deque()
         self.transfers, self.overdue = [], set()
         self.embedding_reads, self.embedding_rows = [], {}
-        self.loan_reads = []
+        self.loan_reads, self.accepted_guesses = [], 0
         self._layers = self.cache.layout.window_layers or 1
 
     def plan(self):
@@ -145,7 +145,9 @@ class Worker:
             assert cache.arena.claimed == sum(table.window_share for table in tables[tier])
             assert cache.lent == sum(table.window_share - table.window_claim for table in tables[tier])
         for seat in seats if layout.window else ():
-            in_flight = seat.scheduled - seat.computed + 2 * layout.draft_layers  # and rejected drafts
+            in_flight = (
+                seat.scheduled - seat.computed + 2 * max(layout.draft_layers, layout.page_size)
+            )  # rejected drafts
             images = [stop - start for start, stop in seat.pages.images.spans if start == seat.scheduled]
             in_flight += sum(images)  # it gathers pages for the one that comes next
             assert len(seat.pages.window) <= layout.pages_for(layout.window - 1 + in_flight) + 1
@@ -188,12 +190,12 @@ class Worker:
         history = (
             self.histories[row.slot] if fed_back else as_seen(request.tokens[: row.start], request.media)
         )
-        tokens = [*(upcoming[:1] if fed_back else row.tokens), *upcoming[1 : 1 + row.drafts]]
+        tokens = [*(upcoming[:1] if fed_back else row.tokens), *(row.guesses or upcoming[1 : 1 + row.drafts])]
         for place, source in zip(row.media_tokens, row.media_rows, strict=True):
             tokens[place] = self.embedding_rows[source // PAGE_ROWS][source % PAGE_ROWS]
         digests = [*accumulate([*history, *tokens], extend, initial=0)][1:]
         start, end = len(history), len(digests)
-        assert end - start == len(row.tokens) + row.drafts and 0 <= row.start - start <= draft_layers
+        assert end - start == len(row.tokens) + row.drafts and abs(row.start - start) <= size + MOST_GUESSES
         spans, contents = image_spans(self.cache.layout, request.media), digests.copy()
         for first, stop in (span for span in spans if span[0] < end):
             contents[first:stop] = [(digest, digests[stop - 1]) for digest in digests[first:stop]]
@@ -241,6 +243,7 @@ class Worker:
         while position < end and tokens[position - start] == sampled[-1]:
             sampled.append(digests[position] % VOCAB)
             position += 1
+        self.accepted_guesses += len(sampled) - 1 if row.guesses else 0
         self.histories[row.slot] = [*history, *tokens][:position]
         self.upcoming[row.slot] = guesses(digests[position - 1], draft_layers if drafting else 0)
         return sampled

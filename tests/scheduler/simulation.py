@@ -14,7 +14,18 @@ from transom.scheduler.roles.decode import DecodeScheduler
 from transom.scheduler.roles.prefill import PrefillScheduler
 from transom.settings.limits import SchedulerConfig
 from transom.wire.media import media_marks, whole_images
-from transom.wire.messages import Abort, Failed, Generate, Holder, LinkLost, Sampling, Started, Ticket, Tokens
+from transom.wire.messages import (
+    Abort,
+    Failed,
+    Generate,
+    Holder,
+    LinkLost,
+    NextTokens,
+    Sampling,
+    Started,
+    Ticket,
+    Tokens,
+)
 from transom.wire.work import ReadEnded
 
 
@@ -129,7 +140,8 @@ class Simulation:
         for name, worker in self.workers.items():
             for recipient, message in worker.scheduler.outbox:
                 if recipient == "router":
-                    self._hear(message)
+                    for each in message.apart() if isinstance(message, NextTokens) else [message]:
+                        self._hear(each)
                 else:
                     self.links[name, recipient].append(message)
             worker.scheduler.outbox.clear()

@@ -7,7 +7,7 @@ from transom.kv.cache import KVCache
 from transom.kv.frames import ArenaSize
 from transom.kv.keys import pack_tokens
 from transom.kv.layout import KVLayout
-from transom.scheduler.drafting import DraftPolicy
+from transom.scheduler.drafts.layers import DraftPolicy
 from transom.scheduler.loop import EngineLoop
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.settings.limits import SchedulerConfig

@@ -70,6 +70,8 @@ def simulate(seed, *, whole_images=False):
         if whole_images and earlier and (asked := world.submitted[earlier].media) and rng.random() < 0.5:
             prompt = prefix[: sum(rng.choice(asked).runs[-1])]  # another question about the image
         prompt = (prompt + rng.choices(range(VOCAB), k=rng.randint(0 if prompt else 1, 12)))[:32]
+        if earlier and len(world.submitted) % 8 == 0:  # so that the earlier answer gives right guesses
+            prompt = world.prompts[earlier]
         sampling = Sampling(rng.randint(1, 16), stop_token_ids=(0, 1))
         media = (
             [m for m in world.submitted[earlier].media if sum(m.runs[-1]) <= len(prompt)] if earlier else []
@@ -146,6 +148,7 @@ def simulate(seed, *, whole_images=False):
         seen.update(asdict(started.hit))
     seen["preemption"] += world.decode.scheduler.load().preemptions
     seen["accepted"] += world.decode.scheduler.load().accepted_tokens
+    seen["guessed"] += world.decode.accepted_guesses
     seen["embedded"] += len(world.encoder.served)
     seen["changed kind"] += sum(
         frames.changes for w in world.workers.values() for frames in w.frames.values()
@@ -171,6 +174,7 @@ def test_random_runs_read_only_right_kv_and_conserve_pages(whole_images, seeds):
         "changed kind",
         "preemption",
         "accepted",
+        "guessed",
         "embedded",
         "failure",
         *asdict(Hit(0, 0)),

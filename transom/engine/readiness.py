@@ -68,6 +68,9 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, *, samples: bool) -> N
     for counts in reversed(steps):  # the largest first, so that the others fit in the memory that it leaves
         rows = [_row(slot, count, drafts, limits, samples) for slot, count in enumerate(sorted(counts))]
         runner.launch(Step(rows, drafting=samples), replay=False)()
+    if samples and runner.device.type == "cuda":  # guesses give the head more lines than there are rows
+        for lines in (limits.max_running * MAX_DECODE_TOKENS, *reversed(WARM_UP_TOKENS)):
+            runner.launch(Step(_guessing_rows(lines, drafts, limits), drafting=True), replay=False)()
     for mixture in runner.model.mixtures:
         mixture.tally.zero_()
 
@@ -85,6 +88,14 @@ def _largest_step(limits: SchedulerConfig, verify_len: int) -> list[int]:
         counts.append(min(limits.max_context, verify_len + chunk))
         chunk -= max(0, counts[-1] - verify_len)
     return counts
+
+
+def _guessing_rows(lines: int, drafts: int, limits: SchedulerConfig) -> list[Row]:
+    """As near to that many lines of logits as a step can have."""
+    lines = min(lines, limits.chunk_size + limits.max_running * (1 + drafts))
+    slots = min(lines, limits.max_running)
+    counts = [min((lines + slot) // slots, limits.max_context) for slot in range(slots)]
+    return [_row(slot, count, count - 1, limits, True) for slot, count in enumerate(counts)]
 
 
 def _row(slot: int, count: int, drafts: int, limits: SchedulerConfig, samples: bool) -> Row:

@@ -1,9 +1,10 @@
 """Runs steps on one rank. Nothing here waits for the device, but that a grammar needs the step before."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from transom.engine.step.batch import Batch, Shape, pack
 from transom.engine.step.drafter import Drafter
 from transom.engine.step.graph_plan import GraphPlan
 from transom.engine.step.graphs import Graphs
+from transom.engine.step.numbers import numbers_of
 from transom.engine.step.slots import FULL, WINDOW, Slots
 from transom.kernels.device import choose_kv_dtype, download, mark, upload
 from transom.kernels.paged import layer_views
@@ -74,6 +76,7 @@ class ModelRunner:
         self._sampler = Sampler(kernels, limits.max_running, spec.vocab_size, device, model.head.group)
         draft_kv = self._kv[len(model.blocks) :]
         self._drafter = Drafter(model, kernels, draft_kv, self._slots, config) if draft_kv else None
+        self._most_lines = USUAL_ROWS * (1 + spec.draft_layers)
         self._graphs: Graphs | None = None
         self.guides: Guides | None = None  # only a domain's first rank needs them, as its tokens prevail
 
@@ -90,7 +93,10 @@ class ModelRunner:
         """Queue the step on the device. The returned function waits for its result."""
         rows, outlines = step.rows, outlines or [step.outline()] * self._domains
         domain_tokens, depth = [outline.tokens for outline in outlines], self._depth(rows)
-        graph = self._graphs.choose(outlines) if self._graphs and replay and depth is None else None
+        graph, recorded = None, False
+        if self._graphs and replay and depth is None:
+            known, graph = self._graphs.count, self._graphs.choose(outlines)
+            recorded = self._graphs.count > known
         own = outlines[0] if self._domains == 1 else step.outline()
         shape = graph.batch.shape if graph else Shape.of(own, domain_tokens)
         packed = upload(pack(rows, shape, domain_tokens, self._slots.spare), np.int64, self.device)
@@ -118,11 +124,9 @@ class ModelRunner:
 
         def result() -> StepResult:
             ended.block_thread()
-            lines, scores, errors = iter(sampled.tokens()), sampled.scores(), sampled.errors
-            if self._drafter:
-                lines = ([token for token in line if token >= 0] for line in lines)
+            scores, errors = sampled.scores(), sampled.errors
             return StepResult(
-                [next(lines) if row.sampling else [] for row in rows],
+                _by_row(rows, sampled.tokens()),
                 [
                     Note(
                         number, scores.get(row.slot, ()), prompts.get(row.slot, list)(), errors.get(row.slot)
@@ -131,6 +135,7 @@ class ModelRunner:
                     if row.scoring or row.slot in scores or row.slot in errors
                 ],
                 replayed=graph is not None,
+                recorded=recorded,
             )
 
         return result
@@ -182,24 +187,20 @@ class ModelRunner:
             return _Sampled(list, dict, {})
         if len(sampling) == len(states):  # each row is one token, so its lines need no picking out
             slots, firsts = batch.slots[: len(rows)], batch.positions[: len(rows)]
-            positions = firsts
+            positions, drafts = firsts, None
         else:
-            ends = accumulate(len(row.tokens) + row.drafts for row in rows)
-            spans = [
-                range(end - row.drafts - 1, end) for row, end in zip(rows, ends, strict=True) if row.sampling
-            ]
-            parts = [*chain.from_iterable(spans)], [span[0] for span in spans], [row.slot for row in sampling]
-            lines, first_lines, slots = upload([*chain(*parts)], np.int64, self.device).split(
-                [*map(len, parts)]
+            lines, by_row, slots = _pick_lines(rows, self.device)
+            states, positions, firsts = states[lines], batch.positions[lines], batch.positions[by_row[:, 0]]
+            drafts = batch.tokens[by_row[:, 1:]] if by_row.shape[1] > 1 else None
+        if len(states) <= self._most_lines:
+            return self._draw(sampling, slots, firsts, drafts, states, positions)
+        pieces = [  # as all their logits would take gigabytes
+            self._draw(
+                *(sampling[some], slots[some], firsts[some], None if drafts is None else drafts[some]),
+                *(states[own], positions[own]),
             )
-            states, positions, firsts = states[lines], batch.positions[lines], batch.positions[first_lines]
-        if len(sampling) <= USUAL_ROWS:
-            return self._draw(sampling, slots, firsts, states, positions)
-        starts, pieces = [*accumulate((1 + row.drafts for row in sampling), initial=0)], []
-        for first in range(0, len(sampling), USUAL_ROWS):  # as all their logits would take gigabytes
-            some = slice(first, min(first + USUAL_ROWS, len(sampling)))
-            own = slice(starts[some.start], starts[some.stop])
-            pieces.append(self._draw(sampling[some], slots[some], firsts[some], states[own], positions[own]))
+            for some, own in _in_pieces(sampling, self._most_lines)
+        ]
         return _Sampled(
             lambda: [line for piece in pieces for line in piece.tokens()],
             lambda: {slot: scores for piece in pieces for slot, scores in piece.scores().items()},
@@ -207,17 +208,52 @@ class ModelRunner:
         )
 
     def _draw(
-        self, rows: Sequence[Row], slots: Tensor, firsts: Tensor, states: Tensor, positions: Tensor
+        self,
+        rows: Sequence[Row],
+        slots: Tensor,
+        firsts: Tensor,
+        drafts: Tensor | None,
+        states: Tensor,
+        positions: Tensor,
     ) -> _Sampled:
-        """`slots` and `firsts` go by row, and the others by line of logits."""
+        """`states` and `positions` go by line of logits, and the others by row."""
         logits = self._logits(states)
         asks = [row for row in rows if row.sampling and row.sampling.logprobs is not None]
         scores = OutputScores(rows, logits) if asks else None
         masks, errors = self.guides.masks(rows) if self.guides else ({}, {})
-        drafts = self._slots.upcoming[slots, 1:] if len(logits) > len(rows) else None
         sampled = self._sampler(logits, rows, positions, drafts, masks)
         self._slots.feed_back(slots, firsts, sampled)
         return _Sampled(download(sampled), scores.of(sampled) if scores else dict, errors)
+
+
+def _pick_lines(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """For the rows that sample: the tokens that get logits, the same padded by row, and the slots."""
+    numbers = numbers_of(rows)
+    ends, numbers = numbers["count"].cumsum()[numbers["samples"] > 0], numbers[numbers["samples"] > 0]
+    drafts = numbers["drafts"][:, None]
+    depths = np.arange(1 + drafts.max())
+    by_row = ends[:, None] - 1 - drafts + np.minimum(depths, drafts)
+    parts = [by_row[depths <= drafts], by_row.ravel(), numbers["slot"]]
+    lines, padded, slots = upload(np.concatenate(parts), np.int64, device).split([*map(len, parts)])
+    return lines, padded.view(by_row.shape), slots
+
+
+def _in_pieces(rows: Sequence[Row], most_lines: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of rows, each with its lines."""
+    starts, first = [*accumulate((1 + row.drafts for row in rows), initial=0)], 0
+    while first < len(rows):
+        stop = max(first + 1, bisect_right(starts, starts[first] + most_lines) - 1)
+        yield slice(first, stop), slice(starts[first], starts[stop])
+        first = stop
+
+
+def _by_row(rows: Sequence[Row], lines: list[list[int]]) -> list[list[int]]:
+    if lines and len(lines[0]) > 1:
+        lines = [line if line[-1] >= 0 else line[: line.index(-1)] for line in lines]
+    if len(lines) == len(rows):
+        return lines
+    remaining = iter(lines)
+    return [next(remaining) if row.sampling else [] for row in rows]
 
 
 def _with_starts(rows: Sequence[Row]) -> Iterator[tuple[Row, int]]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from transom.checkpoint.spec import AttentionShape
+from transom.wire.work import MOST_GUESSES
 
 # Requests with at most this many query tokens count as decoding: one token, or one plus drafts.
-MAX_DECODE_TOKENS = 8
+MAX_DECODE_TOKENS = 1 + MOST_GUESSES
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """Continuous batching: admission, chunking and preemption, shared by both roles."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from transom.kv.cache import KVCache
-from transom.scheduler.drafting import DraftPolicy
+from transom.scheduler.drafts.sources import Drafts
 from transom.scheduler.embeddings import Embeddings
 from transom.scheduler.feed import Feed
 from transom.scheduler.intake import Intake
@@ -14,7 +14,7 @@ from transom.scheduler.loans.borrower import Borrower
 from transom.scheduler.meter import Meter
 from transom.scheduler.quarantine import QuarantineWatch
 from transom.scheduler.queue import PromptQueue
-from transom.scheduler.request import Request, Seat
+from transom.scheduler.request import Planned, Request, Seat
 from transom.scheduler.tally import Tally
 from transom.scheduler.tiers.lookup import Tiers
 from transom.scheduler.tiers.store import StoreTraffic
@@ -30,6 +30,7 @@ from transom.wire.messages import (
     Lent,
     LinkLost,
     Message,
+    NextTokens,
     Prefill,
     Released,
     Returned,
@@ -37,8 +38,6 @@ from transom.wire.messages import (
 )
 from transom.wire.status import EngineInfo, Load, RankMemory
 from transom.wire.work import Copy, CopyEnded, Ended, ReadEnded, Row, Step, StepResult, StoreEnded, Transfer
-
-_Planned = tuple[Request, Row]
 
 
 class Scheduler(ABC):
@@ -57,7 +56,7 @@ class Scheduler(ABC):
         self.tiers = Tiers(cache, KVCache(cache.layout, config.host_sizes, cache.returns), self._meter)
         self._queue = PromptQueue(self.tiers, self._meter, config.queue_patience, clock)
         self._feed = Feed(config.domain, self.tiers, self._queue)
-        self._drafts = DraftPolicy(config.drafting, cache.layout.draft_layers)
+        self._drafts = Drafts(config.drafting, cache.layout.draft_layers)
         self._store: StoreTraffic | None = None
         if config.store:
             self._store = StoreTraffic(self.tiers, self._queue, self._meter, clock, config.store_seconds)
@@ -72,11 +71,11 @@ class Scheduler(ABC):
         self._waiting: dict[Request, None] = {}  # for a seat
         self._running: dict[Request, None] = {}  # oldest first
         self._leaving: set[Request] = set()  # ended or preempted, but a step or a load still uses their pages
-        self._in_flight: deque[tuple[Step, list[_Planned]]] = deque()
+        self._in_flight: deque[tuple[Step, list[Planned]]] = deque()
         self._loading: dict[Copy, Request] = {}
         self._free_slots = list(reversed(range(config.max_running)))
         self._last_refusal: tuple[Request, int, tuple[int, ...]] | None = None
-        self._tally = Tally(config.domain, self.tiers, self._meter, self._drafts)
+        self._tally = Tally(config.domain, self.tiers, self._meter)
         self._step_began = self._ticked_at = clock()
 
     @abstractmethod
@@ -167,13 +166,14 @@ class Scheduler(ABC):
     def load(self) -> Load:
         seated = self.config.max_running - len(self._free_slots)
         prompts = self._queue.prompts
-        contexts = [len(request.tokens) for request in self._running if request not in prompts]
+        decoding = self._running.keys() - prompts if prompts else self._running
+        contexts = [len(request.tokens) for request in decoding]
         store = self._store.use() if self._store else None
         return self._tally.load(seated, max(0, len(self.requests) - seated), contexts, store)
 
     def plan(self, drafting: bool | None = None) -> Step | None:
         """`drafting` is another cache domain's choice for the step that they share."""
-        planned: list[_Planned] = []
+        planned: list[Planned] = []
         running, prompts = self._running, self._queue.prompts
         for request in list(running):
             # An older one may just have preempted it.
@@ -182,60 +182,71 @@ class Scheduler(ABC):
                     planned.append((request, row))
                 else:
                     self._plan_row(request, 0, planned)
-        if prompts:
-            self._plan_prompts(planned)
+        room = self._plan_prompts(planned) if prompts else self.config.chunk_size
         if not planned:
             return None
         if [row for _, row in planned if len(row.tokens) > 1]:
             planned.sort(key=lambda entry: (bool(entry[1].images), len(entry[1].tokens)))
         if not self._in_flight:
             self._step_began = self.clock()
-        rows = [row for _, row in planned]
-        drafts = self._drafts.choose(rows, drafting)
-        for request, row in planned if self.cache.layout.draft_layers else ():
-            if request.seat:
-                request.seat.drafts = drafts if row.sampling else 0
-        step = Step(rows, drafts > 0)
+        step = self._drafts.make_step(planned, room, drafting)
         self._in_flight.append((step, planned))
         return step
 
     def commit(self, result: StepResult) -> None:
         """Apply the oldest step in flight."""
         (step, planned), now = self._in_flight.popleft(), self.clock()
-        if step.rows[-1].depth is None:  # a rebuild's skipped layers would skew the rates
-            self._meter.count_step(step.rows, now - self._step_began)
-        self._drafts.count_step(step, result.tokens, now - self._step_began)
-        self._step_began = now
-        self._tally.steps += 1
-        self._tally.replayed_steps += result.replayed
+        seconds, self._step_began = now - self._step_began, now
         for note in result.notes:
             planned[note.row][0].take_note(note)
-        prompts, leaving, computed_tokens = self._queue.prompts, self._leaving, 0
+        leaving, tokens = self._leaving, len(planned)
+        by_client = defaultdict[str, NextTokens](lambda: NextTokens([], []))
         for (request, row), sampled in zip(planned, result.tokens, strict=True):
             seat = request.seat
             assert seat is not None
-            tokens, drafts = len(row.tokens), row.drafts
-            computed_tokens += tokens + drafts
-            seat.computed += tokens
-            if drafts:
-                accepted = max(0, len(sampled) - 1)
-                seat.computed += accepted
-                seat.scheduled -= drafts - accepted
-            recorded = request.record(sampled) if request.ticket in self.requests else None
-            if seat.computed >= seat.pages.next_change:
-                # After its end, a step may still compute tokens that were never recorded.
-                committed = min(seat.computed, request.length)
-                provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
-                self.cache.advance(seat.pages, committed, provisional)
-            if request.media:
-                self.embeddings.advance(request, seat.computed)
-            if request in prompts:
-                self._queue.advance(request, seat.computed)
-            if recorded is not None:
-                self._advanced(request, seat, recorded)
-            if request in leaving:
-                self._vacate(request)
-        self._tally.computed_tokens += computed_tokens
+            # Nearly all rows of a large step only add a token, and the rest would double their time.
+            is_quiet = seat.computed < seat.quiet_until and not (row.drafts or request in leaving)
+            if is_quiet and not request.note and (token := sampled[0]) not in request.stop_tokens:
+                seat.computed += 1
+                request.tokens.append(token)
+                (told := by_client[request.client]).tickets.append(request.ticket)
+                told.ids.append(token)
+            else:
+                tokens += len(row.tokens) + row.drafts - 1
+                self._commit_row(request, seat, row, sampled)
+        self.outbox += by_client.items()
+        if step.rows[-1].depth is None:  # a rebuild's skipped layers would skew the rates
+            self._meter.count_step(step.rows, seconds)
+        self._drafts.count_step(step, result, tokens, seconds)
+        self._tally.steps += 1
+        self._tally.replayed_steps += result.replayed
+        self._tally.computed_tokens += tokens
+
+    def _commit_row(self, request: Request, seat: Seat, row: Row, sampled: Sequence[int]) -> None:
+        seat.computed += len(row.tokens)
+        if row.drafts:
+            accepted = max(0, len(sampled) - 1)
+            seat.computed += accepted
+            seat.scheduled -= row.drafts - accepted
+            self._tally.drafted_tokens += row.drafts
+            self._tally.accepted_tokens += accepted
+        recorded = request.record(sampled) if request.ticket in self.requests else None
+        request.update_keys()
+        if seat.computed >= seat.pages.next_change:
+            # After its end, a step may still compute tokens that were never recorded.
+            committed = min(seat.computed, request.length)
+            provisional = max(0, committed + self.cache.layout.draft_layers - request.length)
+            self.cache.advance(seat.pages, committed, provisional)
+        if request.media:
+            self.embeddings.advance(request, seat.computed)
+        if request in self._queue.prompts:
+            self._queue.advance(request, seat.computed)
+        if recorded is not None:
+            self._advanced(request, seat, recorded)
+        if recorded:
+            seat.quiet_until = min(seat.pages.next_change, request.goal) - 1
+        if request in self._leaving:
+            self._vacate(request)
 
     def _loaded(self, request: Request, load: Copy) -> None:
         seat = request.seat
@@ -249,7 +260,8 @@ class Scheduler(ABC):
         if request in self._leaving:
             self._vacate(request)
 
-    def _plan_prompts(self, planned: list[_Planned]) -> None:
+    def _plan_prompts(self, planned: list[Planned]) -> int:
+        """Return what is left of the step's tokens for prompts."""
         if self._store:
             self._store.advance(self._waiting)
         budget = self.config.chunk_size
@@ -270,6 +282,7 @@ class Scheduler(ABC):
                 if budget < min(self.config.chunk_size, request.length - request.seat.scheduled):
                     budget = 0
                 budget -= self._plan_row(request, budget, planned)
+        return max(0, budget)
 
     def _accept(self, client: str, command: Generate | Prefill) -> Request | None:
         """Register a submission, unless it is a repeat or must be refused."""
@@ -344,7 +357,7 @@ class Scheduler(ABC):
         self._running[request] = None
         self.embeddings.open(request, seat.computed)
 
-    def _plan_row(self, request: Request, budget: int, planned: list[_Planned]) -> int:
+    def _plan_row(self, request: Request, budget: int, planned: list[Planned]) -> int:
         """Schedule what the request has yet to compute. Return the budget used: decoding uses none."""
         seat = request.seat
         assert seat is not None
@@ -406,6 +419,7 @@ class Scheduler(ABC):
         self._queue.remove(request)
         self.borrower.remove(request)
         self._running.pop(request, None)
+        self._drafts.guesser.end(request)
         self._vacate(request)
 
     def _vacate(self, request: Request) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transom.kv.cache import PageTable
 from transom.kv.images import NO_IMAGES, WholeImages
@@ -31,6 +31,8 @@ class Seat:
     window_pages_sent: int = 0
     has_sampled: bool = False
     paged_until: int = 0  # once it has sampled, how far it can go on the pages that the device knows
+    plain_row: Row | None = None  # for its steps until then
+    quiet_until: int = 0  # up to here, a token that is computed changes no page and is not the last
     drafts: int = 0  # that wait on the device for its next step
     loads: Sequence[Copy] = ()  # under way; it takes part in no step until they have ended
 
@@ -72,9 +74,11 @@ class Request:
     leader: "Request | None" = None  # computes this one's prefix, up to `position`
     branches: dict[int, Reason] = field(default_factory=dict)  # where its followers will resume
     finish_reason: FinishReason | None = None
+    stop_tokens: Sequence[int] = field(init=False)
     goal: int = field(init=False)  # the most positions that will ever need KV; the last token's is never used
 
     def __post_init__(self) -> None:
+        self.stop_tokens = self.sampling.stop_token_ids if self.sampling else ()
         self.goal = self.prompt_length + self.sampling.max_tokens - 1 if self.sampling else self.prefilled
 
     @property
@@ -103,12 +107,9 @@ class Request:
         """Return the tokens that count, which is none after a stop."""
         tokens, counted = self.tokens, []
         for token in sampled:
-            assert self.sampling is not None
             tokens.append(token)
             counted.append(token)
-            if not (length := len(tokens)) % self.layout.page_size:
-                self.update_keys()
-            if (stops := token in self.sampling.stop_token_ids) or length > self.goal:
+            if (stops := token in self.stop_tokens) or len(tokens) > self.goal:
                 self.finish_reason = "stop" if stops else "length"
                 break
         return counted
@@ -157,7 +158,7 @@ class Request:
             row.first_provisional = seat.first_provisional
         if pages.first_exact_window:
             row.depth = layout.replay_depth(end - 1, pages.first_exact_window)
-        seat.scheduled, seat.has_sampled = end, samples
+        seat.scheduled, seat.has_sampled, seat.plain_row = end, samples, None
         seat.full_pages_sent, seat.window_pages_sent = len(pages.full), pages.window_end
         paged = min(len(pages.full), pages.window_end) if layout.window else len(pages.full)
         seat.paged_until = min(self.goal, paged * layout.page_size) if samples else 0
@@ -167,12 +168,23 @@ class Request:
         """`next_row` for most decode steps: the token is still on the device, and no page is needed."""
         seat = self.seat
         assert seat is not None
-        start = seat.scheduled
-        if start < len(self.tokens) or (end := start + 1 + seat.drafts) > seat.paged_until:
+        if (end := seat.scheduled + 1 + seat.drafts) > seat.paged_until:
             return None
+        if (row := seat.plain_row) is None or row.drafts != seat.drafts:
+            first_full_write = seat.pages.shared * self.layout.page_size
+            row = seat.plain_row = Row(
+                seat.slot, seat.scheduled, _FED_BACK_TOKENS, NO_PAGES, NO_PAGES, first_full_write,
+                seat.first_window_position, self.sampling, self.prompt_length, None, None, seat.drafts, (),
+                seat.first_provisional,
+            )  # fmt: skip
         seat.scheduled = end
-        return Row(
-            seat.slot, start, _FED_BACK_TOKENS, NO_PAGES, NO_PAGES, seat.pages.shared * self.layout.page_size,
-            seat.first_window_position, self.sampling, self.prompt_length, None, None, seat.drafts, (),
-            seat.first_provisional,
-        )  # fmt: skip
+        return row
+
+    def with_guesses(self, row: Row, guesses: Sequence[int]) -> Row:
+        """They take the place of the drafts in its latest row."""
+        assert self.seat is not None
+        self.seat.scheduled += len(guesses) - row.drafts
+        return replace(row, drafts=len(guesses), guesses=guesses)
+
+
+Planned = tuple[Request, Row]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from transom.scheduler.drafting import DraftPolicy
 from transom.scheduler.meter import Meter
 from transom.scheduler.tiers.lookup import Tiers
 from transom.wire.status import Load, StoreUse, Waits
@@ -11,11 +10,12 @@ _TURNOVER_HALF_LIFE_SECONDS = 300
 
 
 class Tally:
-    def __init__(self, domain: int, tiers: Tiers, meter: Meter, drafts: DraftPolicy) -> None:
+    def __init__(self, domain: int, tiers: Tiers, meter: Meter) -> None:
         self.steps = self.replayed_steps = self.computed_tokens = self.preemptions = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.backlog_seconds = 0.0
         self.waits = Waits()
-        self._domain, self._tiers, self._meter, self._drafts = domain, tiers, meter, drafts
+        self._domain, self._tiers, self._meter = domain, tiers, meter
 
     def age(self, seconds: float) -> None:
         self._tiers.device.arena.turnover *= 0.5 ** (seconds / _TURNOVER_HALF_LIFE_SECONDS)
@@ -42,8 +42,8 @@ class Tally:
             replayed_steps=self.replayed_steps,
             computed_tokens=self.computed_tokens,
             preemptions=self.preemptions,
-            drafted_tokens=self._drafts.drafted,
-            accepted_tokens=self._drafts.accepted,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
             decoding=len(contexts),
             decoding_keys=sum(contexts),
             turnover=device.turnover,

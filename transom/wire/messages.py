@@ -43,6 +43,10 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None  # score each token, and this many of the likeliest beside it
 
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
 
 class Score(NamedTuple):
     logprob: float
@@ -239,6 +243,17 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
+class NextTokens:
+    """A step's usual results, in a third of the time that a `Tokens` for each would take."""
+
+    tickets: list[Ticket]
+    ids: list[int]
+
+    def apart(self) -> list[Tokens]:
+        return [Tokens(ticket, [token]) for ticket, token in zip(self.tickets, self.ids, strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
 class Failed:
     ticket: Ticket
     kind: FailureKind
@@ -286,5 +301,5 @@ class LinkLost:
 
 
 Command = Generate | Prefill | Borrow | Return | Embed | Watch | Renew | Release | Abort
-Result = Leased | Progress | Released | Lent | Returned | Started | Tokens | Failed
+Result = Leased | Progress | Released | Lent | Returned | Started | Tokens | NextTokens | Failed
 Message = Command | Result | Changes | Load | EngineInfo | WorkerInfo | LinkLost

@@ -1,7 +1,7 @@
 """The work that a scheduler hands to a device, and to the transport."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from transom.kv.layout import PoolName, Tier
@@ -9,6 +9,7 @@ from transom.wire.messages import Sampling, Score, Ticket
 from transom.wire.status import RankMemory, Region
 
 FED_BACK = -1  # stands for the token that the slot's previous step samples, which only the device knows yet
+MOST_GUESSES = 7  # in a row
 NO_PAGES: tuple[int, Sequence[int]] = (0, ())
 STORE_BATCH_BYTES, MOST_BATCH_PAGES = 32 << 20, 256
 MOST_LOOKUPS, MOST_READS = 3, 4  # store calls at once
@@ -25,10 +26,13 @@ class Scoring(NamedTuple):
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
 class Row:
-    """One request's share of a step. The device keeps a page table per slot, so only changes are listed."""
+    """One request's share of a step. The device keeps a page table per slot, so only changes are listed.
+
+    A decoding request's steps between two pages are all the same, so they share one row.
+    """
 
     slot: int
-    start: int  # the position of tokens[0]; a fed-back one comes earlier by the drafts that were rejected
+    start: int  # the position of tokens[0]; for a fed-back one only roughly, as the device knows
     tokens: Sequence[int]
     new_full_pages: tuple[int, Sequence[int]]  # the first page index, and the pages from there on
     new_window_pages: tuple[int, Sequence[int]]
@@ -38,7 +42,7 @@ class Row:
     prompt_length: int
     history: Sequence[int] | None  # all tokens so far, with the first sample after taking a slot
     depth: int | None = None  # early in a replay, only this many window layers need the right KV
-    drafts: int = 0  # of those that the slot's previous step made, this many follow `tokens`
+    drafts: int = 0  # follow `tokens`: the `guesses`, or else those that the slot's previous step made
     lookahead: Sequence[int] = ()  # the known tokens after `tokens`, for the draft layers
     first_provisional: int = 0  # from here on, the draft layers' KV depends on tokens yet to be sampled
     media_tokens: Sequence[int] = ()  # places in `tokens` whose embeddings come from an encoder
@@ -46,6 +50,8 @@ class Row:
     grammar: str = ""  # sent with `history`
     scoring: Scoring | None = None
     images: Sequence[tuple[int, int]] = ()  # from and to which positions its tokens see each other
+    guesses: Sequence[int] = ()
+    numbers: bytes = field(default=b"", init=False, repr=False, compare=False)  # a rank's note of the above
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -68,10 +74,6 @@ class CopyEnded:
 class Step:
     rows: list[Row]  # shortest first, but that those with `images` come last
     drafting: bool = False  # each row that samples also guesses the tokens after its new one
-
-    @property
-    def only_decodes(self) -> bool:
-        return all(row.sampling and len(row.tokens) == 1 for row in self.rows)
 
     def outline(self) -> "Outline":
         rows = self.rows
@@ -111,6 +113,7 @@ class StepResult(NamedTuple):
     tokens: Sequence[Sequence[int]]  # that each row yielded
     notes: Sequence[Note] = ()
     replayed: bool = False
+    recorded: bool = False  # its shape was new, so its time says nothing of other steps
 
 
 @dataclass(frozen=True, slots=True)

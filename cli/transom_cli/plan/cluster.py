@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -13,7 +13,7 @@ from transom.scheduler.core import Scheduler
 from transom.scheduler.roles.prefill import PrefillScheduler
 from transom.settings.engine import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.settings.limits import SchedulerConfig
-from transom.wire.messages import LinkLost, Message, Tokens
+from transom.wire.messages import LinkLost, Message, NextTokens, Tokens
 from transom.wire.status import RankMemory, Role, WorkerInfo, peer_address
 from transom.wire.work import Copy, CopyEnded, Ended, Read, ReadEnded, Step, StepResult, StoreCall, StoreEnded
 from transom_cli.plan.coasting import ANY_TOKEN, CoastingDecoder
@@ -58,6 +58,10 @@ class _Run:
     repeats: int
 
 
+def _only_adds_tokens(message: Message) -> bool:
+    return isinstance(message, NextTokens) or (isinstance(message, Tokens) and not message.finish)
+
+
 class SimulatedWorker:
     """Stands in for a worker's front and its step loop."""
 
@@ -71,6 +75,7 @@ class SimulatedWorker:
         cost: CostModel,
     ) -> None:
         self._cluster, self._clock, self._cost = cluster, cluster.clock, cost
+        config = replace(config, drafting="never")  # a trace has no text to draft from
         self.scheduler: Scheduler = (
             CoastingDecoder(cache, config, self._clock, self._read)
             if role == "decode"
@@ -124,7 +129,7 @@ class SimulatedWorker:
                 self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
         # A real worker reports its load with every step. Steps that only yield tokens barely change it.
-        if ticked or any(not isinstance(message, Tokens) or message.finish for _, message in outbox):
+        if ticked or any(not _only_adds_tokens(message) for _, message in outbox):
             load = self.scheduler.load()
             for receive in self.routers.values():
                 receive([load])

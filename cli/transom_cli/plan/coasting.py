@@ -1,5 +1,7 @@
 """Most decode steps change nothing but positions, so a plan takes a run of them as one."""
 
+from dataclasses import replace
+
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.wire.work import FED_BACK, StepResult
 
@@ -30,9 +32,9 @@ class CoastingDecoder(DecodeScheduler):
     def commit_coasted(self, repeats: int, seconds: float) -> None:
         """`seconds` is what the repeats took, which must not count as the time of one step."""
         _, planned = self._in_flight[0]
-        for request, row in planned:
+        for place, (request, row) in enumerate(planned):
             assert request.seat is not None
-            row.drafts = repeats
+            planned[place] = request, replace(row, drafts=repeats)
             request.seat.scheduled += repeats
         self._step_began += seconds
         self.commit(StepResult([ANY_TOKEN * (1 + repeats)] * len(planned)))

@@ -3,7 +3,7 @@
 import random
 
 from transom.wire.messages import Sampling
-from transom.wire.work import FED_BACK, NO_PAGES, Copy, Row, Scoring, Step
+from transom.wire.work import FED_BACK, MOST_GUESSES, NO_PAGES, Copy, Row, Scoring, Step
 
 TOP_P = Sampling(9, temperature=1.0, top_p=0.95)
 PENALISED = Sampling(9, 0.7, top_k=40, min_p=0.1, frequency_penalty=1.0, min_tokens=5, stop_token_ids=(1,))
@@ -38,6 +38,10 @@ def random_step(rng, limits, draft_layers, samples):
             rows.append(prompt(slot, rng.randint(1, 1 + draft_layers), sampling))
         elif samples:
             rows.append(decoding(slot, drafts, sampling))
+    room = limits.chunk_size - sum(len(row.tokens) for row in rows if row.history or not row.sampling)
+    for row in rows if rng.random() < 0.4 else ():
+        if row.tokens == [FED_BACK] and (count := rng.randint(0, min(MOST_GUESSES, max(0, room)))):
+            row.drafts, row.guesses, room = count, [1] * count, room - count
     rows.sort(key=lambda row: len(row.tokens))
     return Step(rows, drafting=bool(drafts) and any(row.sampling for row in rows))
 

@@ -143,7 +143,7 @@ def test_seeded_output_is_the_same_with_and_without_drafts(trained_folder):
 def test_a_pause_in_drafting_does_not_spoil_the_drafts_after_it(trained_folder):
     engine, tokens = LocalEngine(trained_folder, drafting="never"), prompt(120, seed=0)
     [output] = engine.generate([tokens], [Sampling(150)])
-    engine.scheduler._drafts._mode = "always"
+    engine.scheduler._drafts.policy._mode = "always"
     engine.generate([tokens + output], [Sampling(80)])
     load = engine.scheduler.load()
     assert engine.hits[-1].device_tokens == 264 and load.accepted_tokens > 0.8 * load.drafted_tokens > 0

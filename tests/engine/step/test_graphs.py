@@ -21,7 +21,7 @@ from transom.models.layers import Decoder
 from transom.settings.engine import EngineConfig
 from transom.settings.limits import SchedulerConfig
 from transom.wire.messages import Sampling
-from transom.wire.work import Outline
+from transom.wire.work import MOST_GUESSES, Outline
 
 
 @pytest.fixture(params=["tape", "strict"])
@@ -100,6 +100,8 @@ def test_every_step_that_can_be_planned_has_a_shape_with_bounded_padding(slots, 
         cuts = sorted(rng.choices(range(round(chunk ** rng.random()) + 1), k=rng.randint(1, rows)))
         counts = [max(1, stop - start) for start, stop in zip([0, *cuts], cuts, strict=False)]
         counts += [rng.randint(1, 1 + drafts) for _ in range(rows - len(counts))]
+        if samples and sum(counts) <= chunk - MOST_GUESSES and counts[-1] == 1:
+            counts[-1] += MOST_GUESSES
         outline = Outline(sum(counts), rows, sorted(c for c in counts if c > 1), rng.random() < 0.1)
         shape = next(shape for shape in shapes if shape.holds(outline))
         prompts = sum(count > 1 + drafts for count in counts) if samples else rows
@@ -160,7 +162,13 @@ def test_a_tape_refuses_a_function_that_reads_values():
 @pytest.mark.parametrize("config", FAMILIES, ids=lambda config: config.model_type)
 def test_every_family_replays_as_it_runs_eagerly(config, dtype, tmp_path, recorder):
     randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
-    prompts, samplings = [random_tokens(length, length, 64) for length in (3, 20)], [Sampling(6)] * 2
-    replayed, eager = (LocalEngine(tmp_path, device="cpu", graphs=way, dtype=dtype) for way in ("on", "off"))
-    assert replayed.generate(prompts, samplings) == eager.generate(prompts, samplings)
+    prompts, samplings = [random_tokens(length, length, 64) for length in (3, 20)], [Sampling(9)] * 2
+    replayed, eager = (
+        LocalEngine(tmp_path, device="cpu", graphs=way, dtype=dtype, drafting="always")
+        for way in ("on", "off")
+    )
+    first = eager.generate(prompts, samplings)
+    assert replayed.generate(prompts, samplings) == first
     assert replayed.scheduler.load().replayed_steps == eager.scheduler.load().steps
+    assert eager.generate(prompts, samplings) == first or dtype == "bfloat16"  # now with guesses
+    assert eager.scheduler.load().accepted_tokens

@@ -9,6 +9,7 @@ import torch
 
 from transom.checkpoint.spec import ModelSpec
 from transom.errors import SetupError
+from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.settings.engine import DEFAULT_CHUNK_SIZES, USUAL_ROWS, EngineConfig
 from transom.settings.sizing import longest_image, slot_bytes
 
@@ -37,7 +38,7 @@ def estimate_room(spec: ModelSpec, config: EngineConfig, gpu_bytes: int, max_run
     chunk = max(config.chunk_size or DEFAULT_CHUNK_SIZES["cuda"], longest_image(spec))
     tokens = chunk + max_running * verify_len
     work = tokens * spec.hidden_size * (_BYTES_PER_STATE_VALUE + (config.dp - 1) * _BYTES_PER_GATHERED_VALUE)
-    work += min(max_running, USUAL_ROWS) * verify_len * spec.vocab_size * _BYTES_PER_LOGIT
+    work += min(max_running * MAX_DECODE_TOKENS, USUAL_ROWS * verify_len) * spec.vocab_size * _BYTES_PER_LOGIT
     work += max(0, max_running - USUAL_ROWS) * slot_bytes(spec, config)  # the fit has the first ones
     if config.kv_memory:
         return max(0, gpu_bytes - driver_bytes(gpu_bytes) - work - _LEAST_SPARE_BYTES)

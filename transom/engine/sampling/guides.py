@@ -44,16 +44,14 @@ class Guides:
         """For rows that sample: a bit for each token by line of logits, and what went wrong by slot."""
         masks: dict[int, NDArray[np.uint8]] = {}
         errors, line = {}, 0
-        for row in rows:
+        for row in rows if self._guides or [row for row in rows if row.grammar] else ():
             if row.history is not None:
                 self._guides.pop(row.slot, None)
                 if row.grammar:
                     self._guides[row.slot] = _Guide(row.grammar, row.history[row.prompt_length :])
             if (guide := self._guides.get(row.slot)) and row.sampling:
                 try:
-                    masks.update(
-                        enumerate(self._advance(guide, row.drafts, row.sampling.stop_token_ids), line)
-                    )
+                    masks.update(enumerate(self._advance(guide, row, row.sampling.stop_token_ids), line))
                 except GrammarError as error:
                     errors[row.slot] = str(error).partition("\n")[0]
             line += 1 + row.drafts
@@ -61,7 +59,7 @@ class Guides:
 
     def follow(self, rows: Sequence[Row], sampled: Callable[[], list[list[int]]], upcoming: Tensor) -> None:
         """Call it once the step has drafted. `upcoming` has each slot's next token and its drafts."""
-        if not any(row.slot in self._guides for row in rows):
+        if not self._guides or not any(row.slot in self._guides for row in rows):
             return
         used = upcoming[: max(row.slot for row in rows) + 1]
         tokens, drafts = cache(sampled), cache(download(used[:, 1:].clone()))
@@ -73,7 +71,7 @@ class Guides:
             if guide := self._guides.get(row.slot):
                 guide.pending = partial(outcome, line, row.slot)
 
-    def _advance(self, guide: _Guide, depth: int, ends: Collection[int]) -> list[NDArray[np.uint8]]:
+    def _advance(self, guide: _Guide, row: Row, ends: Collection[int]) -> list[NDArray[np.uint8]]:
         """A draft that the grammar forbids is never accepted, so the lines after it need no mask."""
         matcher = guide.matcher = guide.matcher or self._compile(guide.grammar).deep_copy()
         output, drafts = guide.pending() if guide.pending else (guide.output, [])
@@ -81,7 +79,7 @@ class Guides:
             return []  # this step was planned before the request's end was known
         matcher.consume_tokens([token for token in output if token >= 0])
         masks = [self._mask(matcher, ends)]
-        for draft in drafts[:depth]:
+        for draft in row.guesses or drafts[: row.drafts]:
             if draft in ends or not masks[-1][draft >> 3] >> (draft & 7) & 1:
                 break
             matcher.consume_token(draft)

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from transom.engine.step.numbers import numbers_of
 from transom.kernels.device import upload
 from transom.kernels.operands import Adjustments, Draws
 from transom.kernels.reference import Kernels
 from transom.models.parallel import Group
-from transom.wire.messages import Sampling
 from transom.wire.work import Row
 
 _SCORED_ROWS = 64  # whose logits are copied at a time
@@ -22,18 +22,14 @@ Masks = Mapping[int, NDArray[np.uint8]]
 
 
 class _Plan(NamedTuple):
-    """What the host knows of a call, on the device. Options are float64, and the rest int64."""
+    """The changes to a call's logits, on the device. Options are float64, and the rest int64."""
 
-    temperatures: Tensor  # by line, as are the next two
-    seeds: Tensor
-    filters: Tensor
     adjusted: Tensor  # as in `Adjustments`, with the next
     penalties: Tensor
     biased: Tensor  # [line, token]
     biases: Tensor
     stops: Tensor  # [line, token, the first position that allows it]
     counted: Tensor  # [row, slot], where there is a penalty
-    row_lines: Tensor  # [rows, 1 + drafts], or -1
 
 
 class Sampler:
@@ -82,14 +78,23 @@ class Sampler:
         *,
         in_place: bool,
     ) -> Tensor:
-        plan = _plan(rows, 0 if drafts is None else drafts.shape[1], masks, self._device)
-        if plan.biased.shape[0] or plan.adjusted.shape[0] or plan.stops.shape[0]:
+        numbers = numbers_of(rows)
+        counts = 1 + numbers["drafts"]
+        starts, plan = counts.cumsum() - counts, None
+        if len(adjusted := numbers["adjusts_logits"].nonzero()[0]) or masks:
             logits = logits if in_place else logits.clone()
+            plan = _plan(rows, adjusted.tolist(), starts.tolist(), masks, self._device)
             self._adjust(logits, rows, plan, positions, drafts, masks)
-        draws = Draws(plan.temperatures, plan.seeds, positions.contiguous(), plan.filters)
+        by_line = numbers if drafts is None else numbers.repeat(counts)
+        parts = [by_line[name] for name in ("temperature", "seed", "filters")]
+        if drafts is not None:
+            depths = np.arange(1 + drafts.shape[1])
+            parts.append(np.where(depths < counts[:, None], starts[:, None] + depths, -1))
+        temperatures, seeds, filters, *row_lines = _upload_together(parts, self._device)
+        draws = Draws(temperatures, seeds, positions.contiguous(), filters)
         tokens = self._group.agree(self._kernels.sample(logits, draws))  # only the first rank has masks
-        sampled = tokens[:, None] if drafts is None else _verify(tokens, plan.row_lines, drafts)
-        if plan.counted.shape[0]:
+        sampled = tokens[:, None] if drafts is None else _verify(tokens, row_lines[0], drafts)
+        if plan and plan.counted.shape[0]:
             owners, slots = plan.counted.unbind(1)
             own = sampled[owners]
             entries = slots[:, None] * logits.shape[1] + own.clamp(min=0)
@@ -112,7 +117,7 @@ class Sampler:
             early = positions[lines] < allowed_from
             logits[lines, tokens] = logits[lines, tokens].masked_fill_(early, -torch.inf)
         for row in rows:
-            if row.history is not None and row.sampling and _has_penalty(row.sampling):
+            if row.history is not None and row.sampling and row.sampling.has_penalty:
                 history = upload(row.history, np.int64, self._device)
                 prompt, output = history[: row.prompt_length], history[row.prompt_length :]
                 counts = self._occurrences[row.slot].zero_().index_fill_(0, prompt, 1)
@@ -123,10 +128,10 @@ class Sampler:
             self._kernels.adjust(logits, adjustments)
 
 
-def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.device) -> _Plan:
-    options = [row.sampling for row in rows if row.sampling]
-    counts = np.array([1 + row.drafts for row in rows])
-    starts, depths = counts.cumsum() - counts, np.arange(1 + most_drafts)
+def _plan(
+    rows: Sequence[Row], places: list[int], starts: list[int], masks: Masks, device: torch.device
+) -> _Plan:
+    """For the rows at `places`. `starts` has every row's first line."""
     mask_numbers = {line: number for number, line in enumerate(masks)}
     adjusted = {line: (line, number, -1, 0, 0) for line, number in mask_numbers.items()}
     penalties: dict[int, tuple[float, float, float]] = {}
@@ -134,31 +139,27 @@ def _plan(rows: Sequence[Row], most_drafts: int, masks: Masks, device: torch.dev
     biases: list[float] = []
     stops: list[tuple[int, int, int]] = []
     counted: list[tuple[int, int]] = []
-    for index in [i for i, o in enumerate(options) if _changes_logits(o)]:
-        row, option = rows[index], options[index]
-        lines = range(starts[index], starts[index] + counts[index])
+    for index in places:
+        row, option = rows[index], rows[index].sampling
+        assert option is not None
+        lines = range(starts[index], starts[index] + 1 + row.drafts)
         biased += [(line, token) for line in lines for token, _ in option.logit_bias]
         biases += [bias for _, bias in option.logit_bias] * len(lines)
         if option.min_tokens:
             allowed_from = row.prompt_length + option.min_tokens - 1
             stops += [(line, token, allowed_from) for line in lines for token in option.stop_token_ids]
-        if _has_penalty(option):
+        if option.has_penalty:
             counted.append((index, row.slot))
             for depth, line in enumerate(lines):
                 adjusted[line] = line, mask_numbers.get(line, -1), row.slot, index, depth
                 penalties[line] = option.repetition_penalty, option.presence_penalty, option.frequency_penalty
-    filters = [o.top_k for o in options], [o.top_p for o in options], [o.min_p for o in options]
     parts = [
-        np.array([option.temperature for option in options], np.float64).repeat(counts),
-        np.array([option.seed for option in options], np.int64).repeat(counts),
-        np.array(filters, np.float64).T.repeat(counts, axis=0),
         np.array([*adjusted.values()], np.int64),
         np.array([penalties.get(line, (1, 0, 0)) for line in adjusted], np.float64),
         np.array(biased, np.int64),
         np.array(biases, np.float64),
         np.array(stops, np.int64),
         np.array(counted, np.int64),
-        np.where(depths < counts[:, None], starts[:, None] + depths, -1),
     ]
     return _Plan(*_upload_together(parts, device))
 
@@ -177,11 +178,3 @@ def _verify(tokens: Tensor, row_lines: Tensor, drafts: Tensor) -> Tensor:
     misses = (sampled[:, :-1] != drafts) | (row_lines[:, 1:] < 0)
     sampled[:, 1:].masked_fill_(misses.cumsum(1) > 0, -1)
     return sampled
-
-
-def _changes_logits(option: Sampling) -> bool:
-    return bool(option.logit_bias or option.min_tokens) or _has_penalty(option)
-
-
-def _has_penalty(option: Sampling) -> bool:
-    return option.repetition_penalty != 1 or option.presence_penalty != 0 or option.frequency_penalty != 0

@@ -1,6 +1,5 @@
 """A step's rows as one array of integers, so that it takes one copy and can lie in a graph's fixed buffer."""
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from transom.engine.step.numbers import DEVICE_FIELDS, numbers_of
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.wire.work import FED_BACK, Outline, Row
 
-_TOKEN_FIELDS, _ROW_FIELDS = 6, 9
+_TOKEN_FIELDS = 6
 
 
 class Shape(NamedTuple):
@@ -51,43 +51,29 @@ class Shape(NamedTuple):
 def pack(
     rows: Sequence[Row], shape: Shape, domain_tokens: Sequence[int], spare_slot: int
 ) -> NDArray[np.int64]:
-    counts = [len(row.tokens) + row.drafts for row in rows]
-    per_row = np.zeros((shape.rows, _ROW_FIELDS), np.int64)
-    per_row[:, 0] = spare_slot
+    numbers = numbers_of(rows)
+    per_row = np.zeros((DEVICE_FIELDS, shape.rows), np.int64)
+    per_row[0] = spare_slot
+    per_row[:, : len(rows)] = numbers[:, None].view(np.int64).T[:DEVICE_FIELDS]
+    offsets, owners = np.zeros(shape.rows + 1, np.int64), np.arange(shape.rows).repeat(per_row[2])
+    per_row[2].cumsum(out=offsets[1:])
     per_token = np.zeros((_TOKEN_FIELDS, shape.tokens), np.int64)
     per_token[2:5] = -1
-    tokens: list[int] = []
-    fields: list[int] = []
+    tokens, own_rows, places = per_token[:3, : len(owners)]
+    tokens[:], own_rows[:], places[:] = FED_BACK, owners, np.arange(len(owners)) - offsets[owners]
     causal_rows = len(rows)
-    for row, count in zip(rows, counts, strict=True):
+    for place in numbers["brings_tokens"].nonzero()[0].tolist():
+        row, first = rows[place], offsets[place]
+        tokens[first : (end := first + len(row.tokens))] = row.tokens
+        tokens[end : end + len(row.guesses)] = row.guesses
         if row.media_rows:
-            per_token[4, np.add(row.media_tokens, len(tokens))] = row.media_rows
+            per_token[4, np.add(row.media_tokens, first)] = row.media_rows
             causal_rows -= bool(row.images)
-            for start, end in row.images:
-                first = len(tokens) + start - row.start
-                per_token[5, first : first + end - start] = np.arange(end - start)[::-1]
-        tokens += row.tokens
-        if row.drafts:
-            tokens += [FED_BACK] * row.drafts
-        fields += (
-            row.slot,
-            FED_BACK if row.tokens[0] == FED_BACK else row.start,
-            count,
-            row.first_window_position,
-            row.first_full_write,
-            row.first_provisional,
-            row.sampling is not None,
-            row.sampling.seed if row.sampling else 0,
-        )
-    if rows:
-        per_row[: len(rows), :-1] = np.frombuffer(array("q", fields), np.int64).reshape(len(rows), -1)
-        temperatures = [row.sampling.temperature if row.sampling else 0.0 for row in rows]
-        per_row[: len(rows), -1] = np.array(temperatures, np.float64).view(np.int64)
-    offsets, owners = np.append(0, per_row[:, 2].cumsum()), np.arange(shape.rows).repeat(per_row[:, 2])
-    per_token[0, : len(tokens)] = array("q", tokens)
-    per_token[1:3, : len(tokens)] = owners, np.arange(len(tokens)) - offsets[owners]
-    attended = _place_for_attention(per_row[: len(rows), 2], causal_rows, shape)
-    return np.concatenate([per_token.ravel(), per_row.T.ravel(), offsets, *attended, domain_tokens])
+            for start, stop in row.images:
+                image = first + start - row.start
+                per_token[5, image : image + stop - start] = np.arange(stop - start)[::-1]
+    attended = _place_for_attention(numbers["count"], causal_rows, shape)
+    return np.concatenate([per_token.ravel(), per_row.ravel(), offsets, *attended, domain_tokens])
 
 
 def _place_for_attention(
@@ -98,12 +84,12 @@ def _place_for_attention(
     rows      d d p p . .
     places    d d . . | p p .
     """
-    short = min(int((counts[:causal_rows] <= shape.decode_query_len).sum()), shape.decode_rows)
-    rows = np.arange(len(counts))
-    places = rows + (rows >= short) * (shape.decode_rows - short)
-    attended, queries = np.zeros((2, shape.decode_rows + shape.prompt_rows), np.int64)
-    attended[places], queries[places] = rows, counts
-    return attended, np.append(0, queries.cumsum())
+    short = min(int(np.count_nonzero(counts[:causal_rows] <= shape.decode_query_len)), shape.decode_rows)
+    places = (rows := np.arange(len(counts))).copy()
+    places[short:] += shape.decode_rows - short
+    attended, queries = np.zeros((2, shape.decode_rows + shape.prompt_rows + 1), np.int64)
+    attended[places], queries[1:][places] = rows, counts
+    return attended[:-1], queries.cumsum()
 
 
 class Batch:
@@ -112,14 +98,14 @@ class Batch:
     def __init__(self, packed: Tensor, shape: Shape) -> None:
         self.shape = shape
         places = shape.decode_rows + shape.prompt_rows
-        sizes = [_TOKEN_FIELDS * shape.tokens, _ROW_FIELDS * shape.rows, shape.rows + 1, places, places + 1]
+        sizes = [_TOKEN_FIELDS * shape.tokens, DEVICE_FIELDS * shape.rows, shape.rows + 1, places, places + 1]
         per_token, per_row, self.offsets, self.attended, self.query_starts, self._domain_tokens = (
             packed.split([*sizes, shape.domains])
         )
         # Fed-back tokens and starts, and all positions, are filled in by `Slots.resolve`.
         fields = per_token.view(_TOKEN_FIELDS, shape.tokens).unbind()
         self.tokens, self.owners, self.places, self.positions, self.media_rows, self.rest_of_image = fields
-        fields = per_row.view(_ROW_FIELDS, shape.rows).unbind()
+        fields = per_row.view(DEVICE_FIELDS, shape.rows).unbind()
         self.slots, self.starts, self.counts = fields[:3]
         self.first_window_positions, self.first_full_writes, self.first_provisional = fields[3:6]
         self.samples, self.seeds, self.temperatures = fields[6], fields[7], fields[8].view(torch.float64)

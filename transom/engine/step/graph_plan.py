@@ -9,13 +9,14 @@ import torch
 from transom.engine.step.batch import Shape
 from transom.kernels.cpu.tape import Tape
 from transom.kernels.device import Recorder, cuda_recorder
+from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.kernels.reference import Kernels
 from transom.settings.engine import USUAL_ROWS, EngineConfig
 from transom.settings.limits import SchedulerConfig
 
 _ROW_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 # A CPU pays for padding in full, and in larger steps its Python no longer matters.
-_EXACT_ROWS, _MOST_CPU_PADDING = range(1, 33), 1.5
+_EXACT_ROWS, _EXACT_TOKENS, _MOST_CPU_PADDING = range(1, 33), range(2, 49), 1.5
 # Each place for a prompt adds to the prefill kernel's grid, and a fuller grid is split less.
 _TOKENS_PER_PROMPT, _FEWEST_PROMPTS = 32, 4
 
@@ -42,6 +43,7 @@ def plan_graphs(
     can_tape, verify_len = kernels.name == "cpu" and config.ranks == 1, 1 + draft_layers  # no collectives
     if device.type == "cpu" and config.graphs == "auto":
         shapes = _decode_shapes(_EXACT_ROWS, limits.max_running, verify_len, config.dp)
+        shapes += _guessing_shapes(limits.max_running)
         return (
             GraphPlan(Tape, _by_cost(shapes), samples, True, _MOST_CPU_PADDING)
             if can_tape and samples
@@ -73,6 +75,12 @@ def _decode_shapes(buckets: Iterable[int], slots: int, verify_len: int, domains:
     ]
 
 
+def _guessing_shapes(slots: int) -> list[Shape]:
+    """For a CPU's steps whose rows differ in length. A GPU pads them to a mixed shape."""
+    sizes = ((tokens, min(tokens - 1, slots)) for tokens in _EXACT_TOKENS)
+    return [Shape(tokens, rows, rows, MAX_DECODE_TOKENS, 0, False, 1, tokens) for tokens, rows in sizes]
+
+
 def _mixed_shapes(
     limits: SchedulerConfig, slots: int, verify_len: int, domains: int, decodes: bool
 ) -> list[Shape]:
@@ -83,7 +91,7 @@ def _mixed_shapes(
         tokens = min(most, max(8, 2 * tokens) if tokens < 128 else tokens + (1 << tokens.bit_length() - 3))
         rows = min(tokens, slots)
         prompts = rows if tokens == most else min(rows, max(_FEWEST_PROMPTS, tokens // _TOKENS_PER_PROMPT))
-        places = (rows, rows, verify_len, prompts) if decodes else (prompts, 0, 1, prompts)
+        places = (rows, rows, MAX_DECODE_TOKENS, prompts) if decodes else (prompts, 0, 1, prompts)
         shapes.append(Shape(tokens, *places, limits.embedding_pages > 0, domains, tokens))
     return shapes
 

@@ -46,6 +46,10 @@ class Graphs:
         # The largest first, so that the others fit in the memory that it leaves.
         self._graphs = {shape: self._capture(shape) for shape in reversed(plan.shapes) if not plan.is_lazy}
 
+    @property
+    def count(self) -> int:
+        return len(self._graphs)
+
     def choose(self, outlines: Sequence[Outline]) -> Graph | None:
         """Every rank of every cache domain chooses alike."""
         shapes, tokens = self._plan.shapes, max(outline.tokens for outline in outlines)

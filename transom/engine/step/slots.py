@@ -19,7 +19,7 @@ class Slots:
         self, count: int, max_context: int, page_size: int, draft_layers: int, device: torch.device
     ) -> None:
         self.spare = count  # padding rows name it
-        self._page_size, self._device = page_size, device
+        self._page_size, self._page_bits, self._device = page_size, page_size.bit_length() - 1, device
         # A multiple of 16 entries keeps both tables aligned, so they share compiled kernels.
         width = -(-max_context // (16 * page_size)) * 16
         self.page_tables = torch.zeros(2, count + 1, width, dtype=torch.int32, device=device)
@@ -38,28 +38,29 @@ class Slots:
                     entries += range(start, start + len(new_pages))
                     pages += new_pages
         if entries:
-            self.page_tables.view(-1)[upload(entries, np.int64, self._device)] = upload(
-                pages, np.int32, self._device
+            self.page_tables.put_(
+                upload(entries, np.int64, self._device), upload(pages, np.int32, self._device)
             )
 
     def resolve(self, batch: Batch) -> tuple[PagedBatch, PagedBatch]:
         """Fill in what only the device knows, and return the step as the full and the window pool see it."""
-        token_slots, places = batch.slots[batch.owners], batch.places.clamp(min=0)
-        fed_back = self.upcoming[token_slots, places.clamp(max=self.upcoming.shape[1] - 1)]
+        # `take` costs a CPU a third of what indexing does.
+        token_slots, places = batch.slots.take(batch.owners), batch.places.clamp(min=0)
+        width = self.upcoming.shape[1]
+        fed_back = self.upcoming.take(places.clamp(max=width - 1).add_(token_slots, alpha=width))
         torch.where(batch.tokens == FED_BACK, fed_back, batch.tokens, out=batch.tokens)
-        torch.where(
-            batch.starts == FED_BACK, self.next_positions[batch.slots], batch.starts, out=batch.starts
-        )
-        torch.add(batch.starts[batch.owners], places, out=batch.positions)
+        resumed = self.next_positions.take(batch.slots)
+        torch.where(batch.starts == FED_BACK, resumed, batch.starts, out=batch.starts)
+        torch.add(batch.starts.take(batch.owners), places, out=batch.positions)
 
         full_slots, window_slots = self.write_slots(token_slots, batch.positions).masked_fill_(
             batch.places < 0, -1
         )
-        full_slots = full_slots.masked_fill(batch.positions < batch.first_full_writes[batch.owners], -1)
+        full_slots = full_slots.masked_fill(batch.positions < batch.first_full_writes.take(batch.owners), -1)
         by_row = torch.stack([batch.starts + batch.counts, batch.slots, batch.first_window_positions])
         starts, (lengths, rows, first) = (
             batch.query_starts.int(),
-            by_row[:, batch.attended].int().contiguous(),
+            by_row.int().index_select(1, batch.attended),
         )
         decoding = batch.shape.decode_rows, batch.shape.decode_query_len
         return (
@@ -73,8 +74,9 @@ class Slots:
 
     def write_slots(self, slots: Tensor, positions: Tensor) -> Tensor:
         """A line for each pool."""
-        pages = self.page_tables[:, slots, positions // self._page_size].long()
-        return pages * self._page_size + positions % self._page_size
+        entries = (positions >> self._page_bits).add_(slots, alpha=self.page_tables.shape[2])
+        pages = self.page_tables.flatten(1).index_select(1, entries)
+        return (positions & self._page_size - 1).add(pages, alpha=self._page_size)
 
     def look_ahead(self, rows: Sequence[Row]) -> None:
         """For rows that sample nothing, the host knows what comes next."""
@@ -88,6 +90,8 @@ class Slots:
 
     def feed_back(self, slots: Tensor, positions: Tensor, sampled: Tensor) -> None:
         """`sampled` has each slot's tokens after `positions`, then -1 for each draft that was rejected."""
-        count = (sampled >= 0).sum(dim=1)
-        self.next_positions[slots] = positions + count
-        self.upcoming[slots] = sampled.gather(1, count[:, None] - 1)
+        if sampled.shape[1] > 1:
+            accepted = (sampled[:, 1:] >= 0).sum(dim=1)
+            positions, sampled = positions + accepted, sampled.gather(1, accepted[:, None])
+        self.next_positions.index_copy_(0, slots, positions + 1)
+        self.upcoming.index_copy_(0, slots, sampled.expand(-1, self.upcoming.shape[1]))

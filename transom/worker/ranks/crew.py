@@ -10,8 +10,9 @@ from transom.engine.rank import Rank
 from transom.vital import start_vital_thread
 from transom.wire.outcome import Join, Outcome
 from transom.wire.status import Transport
-from transom.wire.work import Introduce, Read, Work
+from transom.wire.work import Introduce, Launch, Read, Work
 from transom.worker.ranks.line import CODEC, Line
+from transom.worker.ranks.repeats import LastRows, ShortLaunch
 
 
 class Crew:
@@ -23,6 +24,7 @@ class Crew:
         self._own, self._lines, self._tp, self._end = own, lines, tp, end
         self._open: dict[int, tuple[Work, Join]] = {}
         self._numbers = count()
+        self._last_rows = [LastRows() for _ in range((1 + len(lines)) // tp)]
         self._transports: dict[int, list[Transport]] = {rank: [] for rank in range(1, 1 + len(lines))}
         self._hearing = threading.Lock()  # so that outcomes leave in the order that they became whole
         for rank, line in enumerate(lines, 1):
@@ -40,7 +42,10 @@ class Crew:
         return tuple(sorted(self._own.agent.transports.union(*self._transports.values())))
 
     def _send(self, ranks: range, number: int, work: Work | Introduce) -> None:
-        payload = CODEC.encode([number, work]) if ranks[-1] else b""
+        payload = b""
+        if ranks[-1]:
+            last_rows = self._last_rows[ranks[0] // self._tp]
+            payload = CODEC.encode([number, last_rows.shorten(work) if isinstance(work, Launch) else work])
         for rank in reversed(ranks):  # the others have further to go
             if rank:
                 self._lines[rank - 1].send_encoded(payload)
@@ -69,5 +74,7 @@ def follow(own: Rank, line: Line, *, leads_domain: bool) -> None:
         transports = own.agent.transports if isinstance(work, Read) else ()
         line.send(number, outcome if leads_domain else replace(outcome, step=None), *transports)
 
-    for number, work in line:
+    last_rows = LastRows()
+    for number, sent in line:
+        work = last_rows.restore(sent) if isinstance(sent, ShortLaunch) else sent
         own.submit(work, partial(report, number, work))

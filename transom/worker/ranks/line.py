@@ -15,6 +15,7 @@ from transom.wire.codec import Codec, FrameSplitter, frame
 from transom.wire.outcome import Outcome
 from transom.wire.status import RankMemory, Transport
 from transom.wire.work import Introduce, Work
+from transom.worker.ranks.repeats import ShortLaunch
 
 _LOADING_SILENCE_SECONDS = 300  # loading a library or starting CUDA can hold up all of a process's threads
 
@@ -50,7 +51,7 @@ class Ready:
 
 # Work follows its number, and so does its outcome. A read's outcome is followed by the rank's transports.
 CODEC: Codec[Any] = Codec(
-    [int, Hello, Welcome, Refused, Ready, Outcome, Transport, Introduce, *get_args(Work)]
+    [int, Hello, Welcome, Refused, Ready, Outcome, Transport, Introduce, ShortLaunch, *get_args(Work)]
 )
 
 

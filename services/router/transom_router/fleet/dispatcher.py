@@ -2,10 +2,21 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from itertools import islice
 
 from transom.serving.logs import log_request
-from transom.wire.messages import Abort, Changes, Failed, Generate, Message, Started, Ticket, Tokens
+from transom.wire.messages import (
+    Abort,
+    Changes,
+    Failed,
+    Generate,
+    Message,
+    NextTokens,
+    Started,
+    Ticket,
+    Tokens,
+)
 from transom.wire.status import Load, WorkerInfo
 from transom_router.errors import ApiError
 from transom_router.fleet.flight import Flight
@@ -72,11 +83,13 @@ class Dispatcher:
         self._stranded.pop(flight, None)
         self._withdraw(flight, abort=True)
 
-    def receive(self, worker: Worker, messages: list[Message]) -> None:
+    def receive(self, worker: Worker, messages: Sequence[Message]) -> None:
         for message in messages:
             if isinstance(message, (Tokens, Started, Failed)):
                 if flight := self._placed.get(message.ticket):
                     self._update(flight, message)
+            elif isinstance(message, NextTokens):
+                self.receive(worker, message.apart())
             elif isinstance(message, Load | Changes | WorkerInfo):
                 self.fleet.hear(worker, message)
 

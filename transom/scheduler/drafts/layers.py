@@ -1,4 +1,4 @@
-"""Decides whether a step drafts, by timing steps both ways."""
+"""Decides whether a step runs the draft layers, by timing steps both ways."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -27,10 +27,13 @@ class DraftPolicy:
     """Drafting pays when it multiplies a step's tokens by more than its time."""
 
     def __init__(self, mode: Drafting, layers: int) -> None:
-        self.drafted = self.accepted = 0
         self._mode, self._layers = mode, layers
         self._sizes: defaultdict[int, _BatchSize] = defaultdict(_BatchSize)
         self._yields: deque[float] = deque(maxlen=_REMEMBERED_STEPS)  # tokens a row, in steps that verified
+
+    @property
+    def accepted_in_a_row(self) -> float:
+        return sum(self._yields) / len(self._yields) - 1 if self._yields else 0
 
     def choose(self, rows: Sequence[Row], decided: bool | None = None) -> int:
         """How many tokens to draft for each of these rows that samples."""
@@ -46,16 +49,16 @@ class DraftPolicy:
     def count_step(self, step: Step, result: Sequence[Sequence[int]], seconds: float) -> None:
         if not self._layers:
             return
-        verified = [len(tokens) for row, tokens in zip(step.rows, result, strict=True) if row.drafts]
-        self.drafted += sum(row.drafts for row in step.rows)
-        self.accepted += sum(verified) - len(verified)
+        rows = step.rows
+        verified = [len(own) for row, own in zip(rows, result, strict=True) if row.drafts and not row.guesses]
         if verified:
             self._yields.append(sum(verified) / len(verified))
-        if step.drafting == bool(verified) and step.only_decodes:
+        is_usual = not [row for row in rows if row.guesses or not row.sampling or len(row.tokens) > 1]
+        if step.drafting == bool(verified) and is_usual:
             size = self._sizes[len(step.rows).bit_length()]
             (size.drafting if verified else size.plain).append(seconds)
 
     def _pays(self, size: _BatchSize) -> bool:
         if not (size.plain and size.drafting):
             return True
-        return median(size.plain) * sum(self._yields) / len(self._yields) >= median(size.drafting)
+        return median(size.plain) * (1 + self.accepted_in_a_row) >= median(size.drafting)
