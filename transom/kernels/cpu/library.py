@@ -69,9 +69,10 @@ def kv_library(
 ) -> ctypes.CDLL:
     assert kv_dtype in (dtype, FP8)
     layout = [f"-DFP8_KV={int(kv_dtype == FP8)}", f"-DKEY_DIM={key_dim}", f"-DVALUE_DIM={value_dim}"]
-    # A fused multiply-add could move a key across an FP8 rounding boundary.
-    unfused = ["-ffp-contract=off"] if source == "rope.c" else []
-    return _load([source], [*unfused, _ELEMENT_FLAGS[dtype], *layout, *flags])
+    # A fused multiply-add could move a key across an FP8 rounding boundary. Attention unrolls its own loops,
+    # so -O3 would only take longer.
+    tuning = ["-ffp-contract=off"] if source == "rope.c" else ["-O2", "-ftree-vectorize"]
+    return _load([source], [*tuning, _ELEMENT_FLAGS[dtype], *layout, *flags])
 
 
 def address(tensor: Tensor | None) -> int | None:
