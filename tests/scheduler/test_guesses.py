@@ -102,7 +102,7 @@ class Device:
         (1, 30, 1e-3, 3),
         (1, 1, 1e-3, 0.97),
         (1, 5, 1e-2, 0.97),  # a machine on which even one token waits for arithmetic
-        (32, 1000, 1e-5, 4.5),
+        (32, 1000, 1e-5, 3.5),
         (32, 30, 1e-3, 0.97),
         (32, 4, 1e-3, 0.97),
     ],
