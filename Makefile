@@ -91,9 +91,11 @@ format: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
 
-# LLAMA_CPP names a checkout of llama.cpp with a native build.
+# LLAMA_CPP names a checkout of llama.cpp with a native build, and the other three name virtual environments.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.peers $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) $(ARGS)
+	$(BIN)/python -m benchmarks.peers $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
+		$(if $(VLLM),--vllm $(VLLM)) $(if $(OPENVINO),--openvino $(OPENVINO)) \
+		$(if $(TRANSFORMERS),--transformers $(TRANSFORMERS)) $(ARGS)
 
 bench-parts: $(INSTALLED)
 	for name in capacity drift step context streaming router tiers limits encoders video; do \

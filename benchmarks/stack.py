@@ -27,12 +27,12 @@ def free_port() -> int:
     return int(bound.getsockname()[1])
 
 
-def wait_for(condition: Callable[[], Value], seconds: float = 60) -> Value:
+def wait_for(condition: Callable[[], Value], seconds: float = 60, *, pause: float = 0.02) -> Value:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the condition did not hold within {seconds} s")
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

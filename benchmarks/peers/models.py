@@ -1,14 +1,16 @@
-"""The two models, each as a folder that all the servers can read."""
+"""The models, each as a folder that the servers can read."""
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from transom.hub import fetch_model
+from transom.paths import cache_folder
 from transom_cli.bench.conversations import WORDS
 from transom_cli.checkpoint.config import model_config
 from transom_cli.checkpoint.settings import CheckpointSettings
@@ -16,11 +18,45 @@ from transom_cli.checkpoint.tensors import seeded_tensors
 from transom_cli.main import DEFAULT_MODEL
 
 
-def write_smollm2(folder: Path) -> None:
+def folder_of(model: str) -> Path:
+    writers = {"smollm2": _write_smollm2, "smollm2-w8a8": _write_smollm2_w8a8, "hybrid": _write_hybrid}
+    if not (folder := cache_folder("benchmarks") / model).exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            writers[model](written := Path(scratch, model))
+            written.replace(folder)
+    return folder
+
+
+def _write_smollm2(folder: Path) -> None:
     shutil.copytree(fetch_model(DEFAULT_MODEL, weights=True), folder)
 
 
-def write_hybrid(folder: Path) -> None:
+def _write_smollm2_w8a8(folder: Path) -> None:
+    """In the compressed-tensors format, since vLLM cannot quantise dense layers to int8 as it loads them."""
+    shutil.copytree(folder_of("smollm2"), folder)
+    tensors = load_file(folder_of("smollm2") / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    for name in [name for name in tensors if name.endswith(("_proj.weight", "lm_head.weight"))]:
+        tensors[f"{name}_scale"] = scale = tensors[name].float().abs().amax(1, keepdim=True) / 127
+        tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear", "re:.*lm_head"],
+        "weights": {**int8, "strategy": "channel", "dynamic": False},
+        "input_activations": {**int8, "strategy": "token", "dynamic": True},
+    }
+    scheme = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"all": group},
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"tie_word_embeddings": False, "quantization_config": scheme}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _write_hybrid(folder: Path) -> None:
     """A seeded MiMo-V2-Flash of 110M parameters with the real layers, heads' sizes and window, and no MTP.
 
     It has SmolLM2's tokenizer and says only whole words, so its answers read back as the same tokens.

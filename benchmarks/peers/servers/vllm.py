@@ -1,0 +1,53 @@
+"""vLLM's CPU back end. It compiles for a minute or two, so it is started once and frozen between turns."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes.util import find_library
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peers.models import folder_of
+from benchmarks.peers.processes import listening
+from benchmarks.peers.servers.entrant import KV_GIB, Entrant, Server
+from benchmarks.peers.workloads import HYBRID, SMOLLM2, WORKLOADS, Workload
+
+_VARIABLES = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": str(KV_GIB),
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_RPC_BASE_PATH": tempfile.gettempdir(),  # a socket's path must be short
+}
+_TUNINGS = (
+    ("", "", SMOLLM2),
+    ("w8a8", "", SMOLLM2),
+    ("", "", HYBRID),
+)
+
+
+def entrants(environment: Path, dtype: str, flags: Sequence[str]) -> Iterator[Entrant]:
+    for weights, tuning, works in _TUNINGS:
+        start = partial(_start, environment, weights, [f"--dtype={dtype}", *tuning.split(), *flags])
+        yield Entrant("vllm", " ".join(filter(None, [weights, dtype])), 8 if weights else 16, works, start)
+
+
+@contextmanager
+def _start(environment: Path, weights: str, flags: Sequence[str], work: Workload) -> Iterator[Server]:
+    folder = folder_of(f"{work.model}-{weights}" if weights else work.model)
+    longest = max(other.context for other in WORKLOADS.values() if other.model == work.model)
+    # The `vllm` command fails unless the package has that very name, and a CPU build's may not.
+    command = [str(environment / "bin/python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += [f"--model={folder}", f"--max-model-len={longest}", "--disable-uvicorn-access-log", *flags]
+    with listening(command, {**_VARIABLES, "LD_PRELOAD": _preloaded(environment)}) as (url, group):
+        yield Server(url, {"ignore_eos": True}, group)
+
+
+def _preloaded(environment: Path) -> str:
+    """Its guide asks for TCMalloc and Intel's OpenMP."""
+    found = (
+        next(environment.glob(f"lib/lib{name}.so*"), None) or find_library(name)
+        for name in ("tcmalloc_minimal", "iomp5")
+    )
+    return ":".join(str(library) for library in found if library)
