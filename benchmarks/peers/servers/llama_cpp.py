@@ -18,7 +18,7 @@ from transom.families import read_spec
 _DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 _WIDE_KV = "--cache-type-k f32 --cache-type-v f32"
 # Slots share no KV, so one slot that swaps conversations through its cache computes their prefix only once.
-_ONE_SLOT = "--parallel 1 --slot-prompt-similarity 0 --ubatch-size 256 --ctx-checkpoints 0"
+_ONE_SLOT = "--parallel 1 --slot-prompt-similarity 0 --ctx-checkpoints 2"
 # "16" is bf16 where the processor multiplies it, and otherwise f16.
 _TUNINGS = (
     ("16", "", ("streams",)),
