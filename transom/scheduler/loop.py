@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 from transom.scheduler.core import Scheduler
 from transom.settings.engine import STEPS_IN_FLIGHT, TICK_SECONDS
-from transom.wire.messages import Borrow, Generate, Message, Prefill, Release, Return, Watch
+from transom.wire.messages import Borrow, Generate, Message, Prefill, Release, Return, Watch, only_adds_tokens
 from transom.wire.outcome import Outcome
 from transom.wire.status import Load
 from transom.wire.work import Launch, Step, Work
@@ -104,8 +104,10 @@ class EngineLoop:
         for domain, scheduler in enumerate(self._schedulers):
             for transfer in scheduler.take_transfers():
                 self._submit(domain, transfer)
+            outbox += (own := scheduler.take_outbox())
+            if own and not everything and all(only_adds_tokens(message) for _, message in own):
+                continue
             load = scheduler.load()
-            outbox += scheduler.take_outbox()
             if everything or load != self._sent_loads[domain]:
                 self._sent_loads[domain] = load
                 loads.append(load)

@@ -303,3 +303,8 @@ class LinkLost:
 Command = Generate | Prefill | Borrow | Return | Embed | Watch | Renew | Release | Abort
 Result = Leased | Progress | Released | Lent | Returned | Started | Tokens | NextTokens | Failed
 Message = Command | Result | Changes | Load | EngineInfo | WorkerInfo | LinkLost
+
+
+def only_adds_tokens(message: Message) -> bool:
+    """A step that yields nothing else barely changes its worker's load."""
+    return isinstance(message, NextTokens) or (isinstance(message, Tokens) and not message.finish)

@@ -13,7 +13,7 @@ from transom.scheduler.core import Scheduler
 from transom.scheduler.roles.prefill import PrefillScheduler
 from transom.settings.engine import STEPS_IN_FLIGHT, TICK_SECONDS
 from transom.settings.limits import SchedulerConfig
-from transom.wire.messages import LinkLost, Message, NextTokens, Tokens
+from transom.wire.messages import LinkLost, Message, only_adds_tokens
 from transom.wire.status import RankMemory, Role, WorkerInfo, peer_address
 from transom.wire.work import Copy, CopyEnded, Ended, Read, ReadEnded, Step, StepResult, StoreCall, StoreEnded
 from transom_cli.plan.coasting import ANY_TOKEN, CoastingDecoder
@@ -56,10 +56,6 @@ class _Run:
     began: float
     step_seconds: float
     repeats: int
-
-
-def _only_adds_tokens(message: Message) -> bool:
-    return isinstance(message, NextTokens) or (isinstance(message, Tokens) and not message.finish)
 
 
 class SimulatedWorker:
@@ -128,8 +124,7 @@ class SimulatedWorker:
                 assert isinstance(transfer, Copy | StoreCall)  # a plan has no grammars
                 self._copy(transfer) if isinstance(transfer, Copy) else self._call_store(transfer)
         outbox = self.scheduler.take_outbox()
-        # A real worker reports its load with every step. Steps that only yield tokens barely change it.
-        if ticked or any(not _only_adds_tokens(message) for _, message in outbox):
+        if ticked or any(not only_adds_tokens(message) for _, message in outbox):
             load = self.scheduler.load()
             for receive in self.routers.values():
                 receive([load])

@@ -22,7 +22,7 @@ from transom.wire.work import MOST_GUESSES, Row, Step, StepResult
 _ALWAYS_CHANCE, _HOPELESS_CHANCE = 0.05, 0.95
 _REMEMBERED_TOKENS, _LEAST_LEARNT = 64, 8  # for each length of match
 # Searches get a share of the steps' time, at these estimates of their own.
-_SEARCH_SHARE, _SEARCH_SECONDS, _SECONDS_PER_TOKEN, _MOST_SAVED_SECONDS = 0.01, 30e-6, 0.3e-9, 1e-3
+_SEARCH_SHARE, _SEARCH_SECONDS, _SECONDS_PER_TOKEN, _MOST_SAVED_SECONDS = 0.01, 60e-6, 0.3e-9, 1e-3
 _MOST_SEARCHES = 16  # in a step
 
 
