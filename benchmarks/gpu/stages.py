@@ -15,7 +15,11 @@ _SERVICE_NEEDS = (
 )
 
 _KERNEL_TESTS = [
-    *(f"tests/kernels/test_triton{part}.py" for part in ("", "_products", "_fp8_kv", "_packed", "_families")),
+    "tests/kernels/test_triton.py",
+    *(
+        f"tests/kernels/test_triton_{part}.py"
+        for part in ("products", "fp8_kv", "packed", "families", "sharing")
+    ),
     "tests/kernels/test_sample.py",
 ]
 _ENGINE_TESTS = [

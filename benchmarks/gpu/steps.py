@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Literal, NamedTuple, cast
 from unittest.mock import patch
 
@@ -42,6 +42,7 @@ class Case(NamedTuple):
     drafting: bool = False
     arriving: int = 0  # known tokens of one more request
     profiled: bool = False
+    shared: int = 0  # tokens of the context whose full pages all rows have in common
 
 
 def decode_cases(batches: tuple[int, ...], context: int, local_prefill: int) -> Iterator[Case]:
@@ -54,7 +55,13 @@ def decode_cases(batches: tuple[int, ...], context: int, local_prefill: int) -> 
 
 
 CASES: dict[Role, list[Case]] = {
-    "decode": [*decode_cases((1, 32, 256), 4096, 256), Case("decode", 32, 65_536)],
+    "decode": [
+        *decode_cases((1, 32, 256), 4096, 256),
+        Case("decode", 32, 65_536),
+        Case("decode", 32, 65_536, shared=64_512, profiled=True),
+        *(Case("decode", requests, 4096, shared=3840) for requests in (32, 256)),
+        Case("verify", 256, 4096, drafting=True, shared=3840),
+    ],
     "prefill": [
         Case("prefill", 0, 0, None, arriving=8192, profiled=True),
         *(Case("prefill", 0, context, None, arriving=8192) for context in (32_768, 262_144)),
@@ -62,13 +69,13 @@ CASES: dict[Role, list[Case]] = {
     ],
 }
 TOY_CASES: dict[Role, list[Case]] = {
-    "decode": [Case("verify, top-p, a hand-over", 1, 70, TOP_P, True, 2, profiled=True)],
+    "decode": [Case("verify, top-p, a hand-over", 1, 70, TOP_P, True, 2, profiled=True, shared=64)],
     "prefill": [Case("prefill", 0, 200, None, arriving=8)],
 }
 
 
 def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
-    """One that seats the requests on pages of their own, and one to repeat at the same positions."""
+    """One that seats the requests on their pages, and one to repeat at the same positions."""
     layout, drafts, rng = engine.layout, engine.spec.draft_layers, random.Random(0)
     frames, samples = count(), case.sampling is not None
 
@@ -76,15 +83,16 @@ def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
         return (frame * per_frame + place for frame in frames for place in range(per_frame))
 
     unused = {pool: pages_of(engine.sizes.per_frame(pool)) for pool in POOLS}
+    common = [next(unused["full"]) for _ in range(case.shared // layout.page_size)]
     first_window_page = max(0, case.context // layout.page_size - layout.window_pages)
 
     def row(slot: int, known: int, verifies: bool, seats: bool) -> Row:
         tokens, end = rng.choices(own_tokens(engine), k=known), case.context + known
         pages = layout.pages_for(end + drafts)
-        full, window = (
-            (first, [next(unused[pool]) for _ in range(first, pages)]) if seats else NO_PAGES
-            for pool, first in zip(POOLS, (0, first_window_page), strict=True)
-        )
+        full = window = NO_PAGES
+        if seats:
+            full = 0, [*common, *islice(unused["full"], pages - len(common))]
+            window = first_window_page, [*islice(unused["window"], pages - first_window_page)]
         sampling = replace(case.sampling, seed=slot) if case.sampling else None
         arrives = samples and (seats or known > 1)
         return Row(
@@ -129,7 +137,8 @@ def least_bytes(engine: Engine, case: Case, idle_experts: int) -> int:
     values = own.full.values_per_token * case.context
     values += own.windowed.values_per_token * min(case.context, own.windowed.window or 0)
     rows = case.requests + bool(case.arriving)
-    return int(weights + rows * values * engine.runner.pools["full"].element_size())
+    repeats = (rows - 1) * own.full.values_per_token * case.shared
+    return int(weights + (rows * values - repeats) * engine.runner.pools["full"].element_size())
 
 
 def time_case(machine: Machine, engine: Engine, case: Case, bandwidth: float) -> None:
@@ -148,6 +157,7 @@ def time_case(machine: Machine, engine: Engine, case: Case, bandwidth: float) ->
         case=case.name,
         rows=len(step.rows),
         context=case.context,
+        shared=case.shared,
         tokens=tokens,
         replayed=replayed,
         ms=round(1000 * seconds, 3),

@@ -68,6 +68,24 @@ def test_each_fault_is_caught(fault):
         check(misreading(*FAULTS[fault]))
 
 
+def test_a_fault_with_shared_prefixes_is_caught():
+    class Forgetful(Kernels):
+        """It reads the tails of those that start alike, and forgets their prefix."""
+
+        def find_prefixes(self, batch, *_, **__):
+            starts = batch.page_table[batch.table_rows, 0]
+            shares = (starts[:, None] == starts).sum(dim=1) > 2
+            return replace(batch, prefixes=shares * 64)
+
+        def attention(self, queries, kv, batch, *rest):
+            if batch.prefixes is not None:
+                batch = replace(batch, first_positions=batch.prefixes)
+            return super().attention(queries, kv, batch, *rest)
+
+    with pytest.raises(SetupError, match="wrong results"):
+        check(Forgetful())
+
+
 def test_a_fault_in_what_the_model_lacks_does_not_stop_it():
     check(
         misreading(*FAULTS["images"]), replace(SPEC, windowed=replace(SPEC.windowed, sees_whole_images=False))

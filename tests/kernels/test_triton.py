@@ -13,8 +13,8 @@ from transom.kernels.check import TOLERANCES, Span, assert_matches_reference, ma
 from transom.kernels.paged import LayerKV
 from transom.kernels.reference import Kernels
 from transom.kernels.triton.backend import TritonKernels
-from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS
 from transom.kernels.triton.geometry import SHORT_WINDOW
+from transom.kernels.triton.plan import MAX_REQUESTS
 from transom.kernels.triton.tuning import Card
 
 ON_GPU = torch.cuda.is_available()
@@ -258,8 +258,8 @@ def test_the_other_cards_tables_give_the_same_results(device, capability):
     [
         pytest.param([Span(1, 100_000), *[Span(1, 300)] * 40], id="skewed-decode"),
         pytest.param([Span(8, 9000), Span(3, 4097), PADDING, Span(1, 64)], id="drafts"),
-        pytest.param([Span(1, 300)] * MAX_SPLIT_REQUESTS.value, id="largest-split-batch"),
-        pytest.param([Span(1, 300)] * (MAX_SPLIT_REQUESTS.value + 1), id="unsplit-batch"),
+        pytest.param([Span(1, 300)] * MAX_REQUESTS.value, id="largest-split-batch"),
+        pytest.param([Span(1, 300)] * (MAX_REQUESTS.value + 1), id="unsplit-batch"),
         pytest.param([Span(2048, 2048), Span(1000, 5000)], id="prefill"),
         pytest.param([Span(20, 50_000)], id="short-turn"),
         pytest.param(random_spans(random.Random(0), 40, [1, 2, 8, 17, 300], 3000), id="ragged"),

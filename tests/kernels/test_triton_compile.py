@@ -11,11 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from transom.kernels.triton.shapes import FAMILY_LAYERS, LAYERS, RANK_LAYERS
 from transom.kernels.triton.tuning import Card
 
 pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 MIMO = ["mimo-full", "mimo-window"]
+SHARING = {"match", "leader", "line", "tasks", "prefix"}
 
 
 def run_audit(capability, layers, dtypes, page_sizes, *options, **variables):
@@ -45,20 +47,22 @@ def assert_runs_as_planned(report):
 def assert_fit_their_card(reports):
     for layer, dtype, page_size in {(r.layer, r.dtype, r.page_size) for r in reports}:
         kernels = {r.kernel for r in reports if (r.layer, r.dtype, r.page_size) == (layer, dtype, page_size)}
-        assert kernels == {"copy", "rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
+        window = (LAYERS | RANK_LAYERS | FAMILY_LAYERS)[layer].shape.window
+        expected = {"copy", "rope", "prefill", "decode"} | (set() if "window" in layer else {"merge"})
+        assert kernels == expected | (set() if window else SHARING)
     for report in reports:
         assert_runs_as_planned(report)
-        if report.capability == 90:
+        if report.capability == 90 or report.kernel in SHARING:
             known = (report.layer, report.dtype, report.kernel) == ("gemma4-31b-1024", "fp8", "prefill")
             assert report.stack_bytes <= (8 if known else 0), report  # avoiding it would halve the tile
         if "float32" in report.dtype:
             assert report.products == "none", report  # tensor cores would round to TF32
-        elif report.kernel in ("prefill", "decode"):
+        elif report.kernel in ("prefill", "prefix", "decode"):
             assert report.async_loads, report
             assert report.products != "none", report
             # Widening FP8 leaves heads of 512 too few registers for the 64 rows of `wgmma`.
             widens_512 = report.dtype == "fp8" and re.fullmatch("gemma4-.*-full", report.layer)
-            if (report.capability, report.kernel) == (90, "prefill") and not widens_512:
+            if report.capability == 90 and report.kernel != "decode" and not widens_512:
                 assert report.products == "wgmma", report
 
 
@@ -77,4 +81,4 @@ def test_mimo_s_kernels_fit(audits, capability):
     # Batches of many sizes were launched: had any compiled a variant of its own, it would be listed here.
     for layer in MIMO:
         variants = [(r.kernel, r.rows) for r in reports if r.layer == layer and r.kernel != "merge"]
-        assert len(variants) == len(set(variants)) == 5, variants
+        assert len(variants) == len(set(variants)) == 5 + len(SHARING) * ("full" in layer), variants

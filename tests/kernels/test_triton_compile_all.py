@@ -22,11 +22,19 @@ DTYPES = ["bfloat16", "float32"]
 GEMMA = [layer for layer in LAYERS if "gemma" in layer]
 NARROW = [layer for layer in LAYERS if layer not in GEMMA]
 JOBS = {f"sm_{card}-bfloat16": (card, NARROW, ["bfloat16"], [64]) for card in (100, 90, 80)}
-JOBS["sm_90-float32"] = (90, NARROW, ["float32"], [64])
+# CI has time for float32, which only checks exactness, at the widest and the default model's heads.
+JOBS["sm_90-float32"] = (90, [*MIMO, "smollm2"], ["float32"], [64])
+JOBS["hopper-float32"] = (
+    90,
+    [layer for layer in NARROW if layer not in JOBS["sm_90-float32"][1]],
+    ["float32"],
+    [64],
+)
 # MiMo's heads are the widest of those, so they stand for the rest on other page sizes and smaller cards.
 # So they do in float32, which has one tiling for every card.
 JOBS |= {f"sm_{card}-float32": (card, MIMO, ["float32"], [64]) for card in (100, 80)}
-JOBS["sm_90-pages"] = (90, MIMO, DTYPES, [4, 16, 32, 256])
+JOBS["sm_90-pages"] = (90, MIMO, ["bfloat16"], [4, 16, 32, 256])
+JOBS["hopper-float32-pages"] = (90, MIMO, ["float32"], [4, 16, 32, 256])
 JOBS |= {f"sm_{card}-pages": (card, MIMO, ["bfloat16"], [4, 256]) for card in (100, 80, 86)}
 JOBS |= {f"sm_{card}": (card, MIMO, DTYPES, [64]) for card in (86, 89, 120)}
 JOBS |= {f"sm_{card}-gemma": (card, ["gemma-full"], ["bfloat16"], [64]) for card in (100, 90, 86)}

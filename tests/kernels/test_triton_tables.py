@@ -69,6 +69,7 @@ def test_the_variable_decides_what_is_launched(path, monkeypatch, request, devic
         ("resident = 1", "resident = 8", "warps times resident"),
         (", timed_on = false", "", "lacks timed_on"),
         ("timed_on = false", "timed_on = true", "timed_on must name a GPU"),
+        ("requests = 3", "requests = 1", "sharing.least for sm_90: requests must be .*, not 1"),
         ("few = { tokens = 16", "few = { tokens = 32", "few must have 16 tokens"),
         ("some = { tokens = 64", "some = { tokens = 128", "differ in tokens"),
         ("tokens = 64, outputs = 128", "tokens = 64, outputs = 64", "some_gated must have 128 outputs"),

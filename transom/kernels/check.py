@@ -15,6 +15,7 @@ from transom.kernels.paged import MAX_DECODE_TOKENS, LayerKV, PagedBatch, alloca
 from transom.kernels.reference import Kernels
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_SHARED_KEYS = 512  # enough for any back end to read them once for all
 
 
 class Span(NamedTuple):
@@ -152,7 +153,9 @@ def assert_matches_reference(kernels: Kernels, case: Case) -> None:
     case.pool.copy_(before)
     queries = kernels.rope_and_write(case.qkv.clone(), *writing)
     # Both attend to the same pool, since a key that rounds the other way in FP8 moves the output visibly.
-    batch = kernels.find_prefixes(case.batch, case.kv, case.shape.query_heads, queries.dtype, any_gain=True)
+    batch = case.batch
+    if case.shape.window is None:
+        batch = kernels.find_prefixes(batch, case.kv, case.shape.query_heads, queries.dtype, any_gain=True)
     arguments = (case.kv, batch, case.shape.key_dim**-0.5, case.shape.window, case.sinks)
     actual = {"queries": queries, "output": kernels.attention(queries, *arguments)}
     expected = {"queries": expected_queries, "output": reference.attention(expected_queries, *arguments)}
@@ -191,6 +194,13 @@ def check_attention(
     spans = [Span(1, 1500), Span(1 + drafts, 9), Span(MAX_DECODE_TOKENS, 520), Span(150, 700, images=images)]
     sinks = shape.window is not None
     assert_matches_reference(kernels, make(spans, rotary_dim=shape.key_dim // 6 * 2, sinks=sinks))
+    if shape.window is None:
+        # Two groups whose members share different lengths, and a request that shares too little.
+        keys, page = -(-_SHARED_KEYS // page_size) * page_size, page_size
+        spans = [Span(1, keys + 2 * page + 9), Span(1, keys + 30), Span(1, page + 5, shared=page)]
+        spans += [Span(1 + each // 2, keys + page + 9, shared=keys + page * (each < 2)) for each in range(3)]
+        spans += [Span(1, keys + 1, shared=keys, source=1)] * 3
+        assert_matches_reference(kernels, make(spans, sinks=True))
     for of_values in (False, True):
         case = make([Span(1, 300), Span(10, 13)], rotary_dim=shape.key_dim // 2 * 2, sinks=not sinks)
         case = with_norms(case, of_values=of_values)

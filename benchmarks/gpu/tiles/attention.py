@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import TOLERANCES, Case, Span, make_case
 from transom.kernels.check_products import Operands, assert_rows_close
 from transom.kernels.operands import FP8
-from transom.kernels.paged import MAX_DECODE_TOKENS
+from transom.kernels.paged import MAX_DECODE_TOKENS, PagedBatch
 from transom.kernels.reference import Kernels
 
 PAGE_SIZE = 64
@@ -30,6 +30,9 @@ class Attention:
     queries: int
     past: int
     fp8_kv: bool = False
+    shared: int = 0  # keys of the past that all requests have in common
+    # Whether groups are found, however little they gain, and whether finding them is timed too.
+    reading: Literal["apart", "together", "together with planning"] = "apart"
 
     @property
     def decoding(self) -> bool:
@@ -40,15 +43,26 @@ class Attention:
         phase = "prefill" if not self.decoding else "verify" if self.queries > 1 else "decode"
         layer = f"{'window' if self.shape.window else 'full'}, {self.shape.query_heads} heads"
         layer += f" of {self.shape.key_dim}"
-        return f"{phase} {layer}{', FP8 KV' * self.fp8_kv}, {self.requests}x{self.queries} after {self.past}"
+        layer += ", FP8 KV" * self.fp8_kv
+        sharing = f", {self.shared} shared, read {self.reading}" * self._is_about_sharing
+        return f"{phase} {layer}, {self.requests}x{self.queries} after {self.past}{sharing}"
+
+    @property
+    def _is_about_sharing(self) -> bool:
+        return self.shared > 0 or self.reading != "apart"
 
     def case(self, make: Operands) -> Case:
         if make.device.type == "meta":  # no length selects a variant
-            short = replace(self, requests=1, queries=min(self.queries, 2 * MAX_DECODE_TOKENS), past=0)
+            requests, queries = (
+                1 if self.reading == "apart" else self.requests,
+                min(self.queries, 2 * MAX_DECODE_TOKENS),
+            )
+            short = replace(self, requests=requests, queries=queries, past=0, shared=0)
             return short.case(Operands(make.dtype, torch.device("cpu")))
+        first = Span(self.queries, self.past + self.queries)
         return make_case(
             self.shape,
-            [Span(self.queries, self.past + self.queries)] * self.requests,
+            [first, *[first._replace(shared=self.shared)] * (self.requests - 1)],
             PAGE_SIZE,
             make.dtype,
             make.device,
@@ -60,23 +74,38 @@ class Attention:
     def prepare(self, make: Operands) -> Trial:
         shape, case = self.shape, self.case(make)
         queries = Kernels().rope_and_write(case.qkv, case.rotation, case.kv, case.batch)
-        arguments = (queries, case.kv, case.batch, shape.key_dim**-0.5, shape.window, case.sinks)
         # Only visible keys count, whatever else a kernel reads or multiplies.
         length, width = self.past + self.queries, self.requests * (shape.key_dim + shape.value_dim)
         reach = shape.window or length
         pairs = sum(min(position + 1, reach) for position in range(self.past, length))
         kv_bytes = (self.queries + min(self.past, reach - 1)) * shape.kv_heads * case.pool.itemsize
+        repeats = (self.requests - 1) * self.shared * case.pool[0].nbytes // (PAGE_SIZE * shape.layers)
         return Trial(
-            bind=lambda kernels: partial(kernels.attention, *arguments),
+            bind=partial(self._bind, case, queries),
             operations=2 * pairs * shape.query_heads * width,
-            bytes_moved=(kv_bytes + self.queries * shape.query_heads * queries.itemsize) * width,
+            bytes_moved=(kv_bytes + self.queries * shape.query_heads * queries.itemsize) * width - repeats,
             tolerance=TOLERANCES[make.dtype],
             peers=partial(self._peers, case, queries),
         )
 
+    def _bind(self, case: Case, queries: Tensor, kernels: Kernels) -> Call:
+        def plan() -> PagedBatch:
+            return kernels.find_prefixes(
+                case.batch, case.kv, self.shape.query_heads, queries.dtype, any_gain=True
+            )
+
+        def attend(batch: PagedBatch) -> Tensor:
+            return kernels.attention(
+                queries, case.kv, batch, self.shape.key_dim**-0.5, self.shape.window, case.sinks
+            )
+
+        if self.reading == "together with planning":
+            return lambda: attend(plan())
+        return partial(attend, plan() if self.reading == "together" else case.batch)
+
     def _peers(self, case: Case, queries: Tensor) -> Iterator[Peer]:
         """They get contiguous KV and no sinks."""
-        if self.fp8_kv:
+        if self.fp8_kv or self._is_about_sharing:
             return
         shape, (q, k, v) = self.shape, self._contiguous(case, queries)
         expected = Kernels().attention(queries, case.kv, case.batch, shape.key_dim**-0.5, shape.window, None)

@@ -89,6 +89,8 @@ def mimo_suite() -> Suite:
         verifies = decodes(4) + steps(replace(full, query_heads=16), (32, 4, 32768))
         verifies += steps(full, (8, MAX_DECODE_TOKENS, 32768))  # drafts from suffix matches
         prefills = steps(full, (1, 8192, 0), (1, 2048, 32768), (1, 64, 32768))
+        # Shared prefixes are read in the same tiles.
+        prefills += (Attention(full, 64, 1, 33024, table == "fp8_kv", 32768, "together"),)
         windows = steps(window, (1, 8192, 2048), (1, 2048, 2048))
         keys, stages = (32, 64, 128), range(2, 7)
         return [
@@ -118,7 +120,18 @@ def mimo_suite() -> Suite:
         *(Rope(Attention(window, *size)) for size in [(1, 8192, 0), (256, 1, 1000)]),
         *(Pointwise(name, 4096, n) for name in ("rms_norm", "silu_gate", "gelu_gate") for n in (32, 8192)),
     )
-    return Suite(torch.bfloat16, contests, untuned + _other_families())
+    return Suite(torch.bfloat16, contests, untuned + _sharing(full) + _other_families())
+
+
+def _sharing(full: AttentionShape) -> tuple[Workload, ...]:
+    """Shared prefixes, read apart and together: around each threshold, far beyond them, and with none."""
+    sizes = [(16, 1, 1024), (16, 1, 4096), (256, 1, 512), (3, 1, 32768), (64, 1, 32768), (64, 4, 32768)]
+    steps = [Attention(full, requests, queries, keys + 256, shared=keys) for requests, queries, keys in sizes]
+    strangers = Attention(full, 32, 1, 4096)
+    return (
+        *(each for step in (*steps, strangers) for each in (step, replace(step, reading="together"))),
+        *(replace(step, reading="together with planning") for step in (steps[4], strangers)),
+    )
 
 
 def _other_families() -> tuple[Workload, ...]:
@@ -147,6 +160,7 @@ def toy_suite() -> Suite:
     untuned: tuple[Workload, ...] = (
         Attention(window, 1, 9, 16),
         Attention(full, 1, 1, 8, fp8_kv=True),
+        Attention(full, 3, 1, 512, shared=512, reading="together"),
         Rope(Attention(window, 1, 2, 0)),
         Router(mixture, 2),
         Experts(replace(mixture, coding="fp4"), 2),

@@ -115,7 +115,10 @@ def run_attention(kernels: Kernels, layer: LayerKind, dtype: str, page_size: int
         )
         case = with_norms(case, of_values=normed == "values") if normed else case
         queries = kernels.rope_and_write(case.qkv, case.rotation, case.kv, case.batch, case.norms)
-        kernels.attention(queries, case.kv, case.batch, 1.0, shape.window, case.sinks)
+        batch = case.batch
+        if shape.window is None:
+            batch = kernels.find_prefixes(batch, case.kv, shape.query_heads, element)
+        kernels.attention(queries, case.kv, batch, 1.0, shape.window, case.sinks)
     if normed == "values":  # Gemma 4, some of whose layers read another's KV
         no_heads = LayerKV(case.kv.keys[:, :0], case.kv.values[:, :0])
         kernels.rope_and_write(queries.flatten(1), case.rotation, no_heads, case.batch, case.norms)

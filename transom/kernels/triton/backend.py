@@ -1,5 +1,6 @@
 """Launches the Triton kernels. Grids follow from shapes and counts alone: no device tensor is read here."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,16 +20,17 @@ from transom.kernels.operands import (
 )
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
-from transom.kernels.triton import copy, pointwise, rope
+from transom.kernels.triton import copy, pointwise, rope, sharing
 from transom.kernels.triton.adjust import adjust
 from transom.kernels.triton.block import Layer, Partials
 from transom.kernels.triton.cache_keys import settle_cache_keys
-from transom.kernels.triton.decode import MAX_SPLIT_REQUESTS, decode_kernel
+from transom.kernels.triton.decode import decode_kernel
 from transom.kernels.triton.experts import GroupedExperts
 from transom.kernels.triton.geometry import Geometry, configure
-from transom.kernels.triton.launcher import launch_options
+from transom.kernels.triton.launcher import batch_arguments, launch_options
 from transom.kernels.triton.linear import TiledLinear
 from transom.kernels.triton.merge import merge_kernel
+from transom.kernels.triton.plan import MAX_REQUESTS
 from transom.kernels.triton.prefill import prefill_kernel
 from transom.kernels.triton.product import Matrix
 from transom.kernels.triton.router import TopRouter
@@ -121,6 +123,14 @@ class TritonKernels(Kernels):
         self.launch(rope.rope_kernel, grid, *arguments, num_warps=rope.WARPS)
         return queries
 
+    def find_prefixes(
+        self, batch: PagedBatch, kv: LayerKV, query_heads: int, dtype: torch.dtype, *, any_gain: bool = False
+    ) -> PagedBatch:
+        heads = (query_heads, kv.keys.shape[1:], kv.values.shape[3])
+        g = configure(self.card, dtype, kv.keys.dtype == FP8, *heads, None, None)
+        plan = sharing.make_plan(self, batch, kv, g, any_gain)
+        return batch if plan is None else replace(batch, prefixes=plan)
+
     def attention(
         self,
         queries: Tensor,
@@ -140,28 +150,38 @@ class TritonKernels(Kernels):
         layer = Layer(queries.contiguous(), kv.keys, kv.values, out, page_stride, head_stride, float(scale))
         shape = (self.card, queries.dtype, kv.keys.dtype == FP8, heads, kv.keys.shape[1:], value_dim, window)
         if batch.decode_requests:
-            self._decode(layer, sinks, batch, configure(*shape, batch.decode_query_len))
+            prefix = configure(*shape, None) if window is None and batch.prefixes is not None else None
+            self._decode(layer, sinks, batch, configure(*shape, batch.decode_query_len), prefix)
         if batch.decode_requests < requests:
             self._prefill(layer, sinks, batch, configure(*shape, None))
         return out
 
-    def _decode(self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry) -> None:
-        requests = batch.decode_requests
+    def _decode(
+        self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry, prefix: Geometry | None
+    ) -> None:
+        requests, planned = batch.decode_requests, sharing.planned_requests(batch) if prefix else 0
         row_blocks = -(-batch.decode_query_len * g.group // g.rows)
         shared_slots = self.card.multiprocessors * g.tiling.resident // g.kv_heads
-        slots = requests * row_blocks
-        if not g.long_range or shared_slots < 2 or requests > MAX_SPLIT_REQUESTS.value:
-            shared_slots = 0
+        if g.long_range and shared_slots > 1 and requests <= MAX_REQUESTS.value:
+            blocks = min(requests * row_blocks, requests + layer.out.shape[0] * g.group // g.rows)
+            slots = shared_slots + blocks
+            runs, merged_slots = requests, slots
         else:
-            slots = shared_slots + min(slots, requests + layer.out.shape[0] * g.group // g.rows)
+            shared_slots, slots = 0, requests * row_blocks
+            runs, merged_slots = planned, planned * row_blocks
+        own_rows = merged_slots * g.kv_heads * g.rows
+        prefix_rows = sharing.partial_rows(self, batch, prefix) if prefix else 0
+        partials = self._partials(layer, runs, own_rows + prefix_rows, g)
+        plan = (batch.prefixes if prefix else partials.runs, planned)  # with none planned, it is never read
+        if prefix:
+            sharing.attend_prefixes(self, layer, partials, own_rows, batch, prefix)
         # In a mixed batch the later tokens are the prefill kernel's, spare ones included.
         tokens = layer.out.shape[0] if requests == batch.lengths.shape[0] else 0
-        partials = self._partials(layer, requests if shared_slots else 0, slots, g)
         counts = (requests, row_blocks, shared_slots, tokens)
-        arguments = (layer, sinks, partials, *_batch_arguments(batch), *counts, g)
+        arguments = (layer, sinks, partials, *batch_arguments(batch), *plan, *counts, g)
         self.launch(decode_kernel, (slots * g.kv_heads,), *arguments, **launch_options(g.tiling))
-        if shared_slots:
-            self._merge(partials, layer.out, g)
+        if runs:
+            self._merge(partials, (own_rows, *plan), layer.out, g)
 
     def _prefill(self, layer: Layer, sinks: Tensor | None, batch: PagedBatch, g: Geometry) -> None:
         first, stop, tokens = batch.decode_requests, batch.lengths.shape[0], layer.out.shape[0]
@@ -169,24 +189,28 @@ class TritonKernels(Kernels):
         programs = blocks * g.kv_heads
         # A short turn after a long cached prefix has too few blocks to fill the card.
         splits = max(1, self.card.multiprocessors * g.tiling.resident // programs) if g.long_range else 1
-        partials = self._partials(layer, blocks if splits > 1 else 0, blocks * splits, g)
+        partials = self._partials(layer, blocks if splits > 1 else 0, programs * splits * g.rows, g)
         ahead = (batch.lengths, 0) if batch.lookahead is None else (batch.lookahead, 1)  # 0: it is never read
-        arguments = (layer, sinks, partials, *_batch_arguments(batch), *ahead, first, stop, tokens, g)
+        arguments = (layer, sinks, partials, *batch_arguments(batch), *ahead, first, stop, tokens, g)
         self.launch(prefill_kernel, (programs, splits), *arguments, **launch_options(g.tiling))
         if splits > 1:
-            self._merge(partials, layer.out, g)
+            self._merge(partials, (0, partials.runs, 0), layer.out, g)
 
-    def _merge(self, partials: Partials, out: Tensor, g: Geometry) -> None:
+    def _merge(
+        self, partials: Partials, shared: tuple[int, Tensor | None, int], out: Tensor, g: Geometry
+    ) -> None:
         runs = partials.runs.shape[0]
         programs = self.card.multiprocessors * MERGE.resident
         row_sharers = min(max(1, programs // (runs * g.kv_heads)), g.rows)
-        self.launch(merge_kernel, (runs, g.kv_heads, row_sharers), partials, out, g, **launch_options(MERGE))
+        self.launch(
+            merge_kernel, (runs, g.kv_heads, row_sharers), partials, *shared, out, g, **launch_options(MERGE)
+        )
 
-    def _partials(self, layer: Layer, runs: int, slots: int, g: Geometry) -> Partials:
+    def _partials(self, layer: Layer, runs: int, rows: int, g: Geometry) -> Partials:
         """Scratch for one launch. Without splits the kernel needs only pointers of the right types."""
         device = layer.out.device
         if runs:
-            return _allocate_partials(runs, slots * g.kv_heads * g.rows, g.value_width, device)
+            return _allocate_partials(runs, rows, g.value_width, device)
         if device not in self._no_partials:
             self._no_partials[device] = _allocate_partials(0, 0, 0, device)
         return self._no_partials[device]
@@ -198,9 +222,3 @@ def _allocate_partials(runs: int, rows: int, width: int, device: torch.device) -
         log_totals=torch.empty(rows, dtype=torch.float32, device=device),
         runs=torch.empty((runs, 4), dtype=torch.int32, device=device),
     )
-
-
-def _batch_arguments(batch: PagedBatch) -> tuple[Tensor | int, ...]:
-    # Not passed as one tuple, since Triton specialises a tuple's members on their alignment.
-    table = batch.page_table
-    return batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows, table, table.stride(0)

@@ -64,6 +64,7 @@ class Work(NamedTuple):
     splits: tl.tensor
     run: Run
     first_slot: tl.tensor
+    skipped: tl.tensor  # the first keys, which the prefix kernel reads
 
 
 @triton.jit
@@ -104,7 +105,7 @@ def _to_float16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     layer: Layer, heads: tl.tensor, first_keys: tl.tensor, last_keys: tl.tensor, g: tl.constexpr
 ) -> Queries:
     pointers = layer.queries + heads * g.key_dim
@@ -120,21 +121,22 @@ def _load_queries(
 
 
 @triton.jit
-def _attend_split(
+def attend_split(
     softmax: Softmax,
     queries: Queries,
     history: History,
     first_common: tl.tensor,
     last_common: tl.tensor,
-    work: Work,
+    split: tl.tensor,
+    splits: tl.tensor,
     unmask_interior: tl.constexpr,
     g: tl.constexpr,
 ) -> Softmax:
     """Every row sees every key from `first_common` to `last_common`."""
     first_tile = history.first // g.tile
     tiles = history.last // g.tile + 1 - first_tile
-    start = first_tile + tiles * work.split // work.splits
-    stop = first_tile + tiles * (work.split + 1) // work.splits
+    start = first_tile + tiles * split // splits
+    stop = first_tile + tiles * (split + 1) // splits
     interior_start, interior = -1, 0
     if unmask_interior:
         interior_start = tl.maximum(start, (first_common + g.tile - 1) // g.tile)
@@ -143,6 +145,28 @@ def _attend_split(
             softmax, queries, history, interior_start, interior_start + interior, -1, 0, False, g
         )
     return attend_tiles(softmax, queries, history, start, stop, interior_start, interior, True, g)
+
+
+@triton.jit
+def _is_merged(work: Work) -> tl.tensor:
+    return (work.splits > 1) | (work.skipped > 0)
+
+
+@triton.jit
+def _finish(softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
+    """The result, and the logarithm of its weight."""
+    total = tl.where(softmax.total > 0, softmax.total, 1.0)  # a row may see nothing in its split
+    return softmax.weighted * (1 / total)[:, None], softmax.peak + tl.log2(total)
+
+
+@triton.jit
+def store_partial(
+    softmax: Softmax, partials: Partials, rows: tl.tensor, real: tl.tensor, g: tl.constexpr
+) -> None:
+    result, log_total = _finish(softmax)
+    columns = tl.arange(0, g.value_width)[None, :]
+    tl.store(partials.outputs + rows[:, None] * g.value_width + columns, result, real[:, None])
+    tl.store(partials.log_totals + rows, log_total, real)
 
 
 @triton.jit
@@ -155,15 +179,13 @@ def _store(
     work: Work,
     g: tl.constexpr,
 ) -> None:
-    total = tl.where(softmax.total > 0, softmax.total, 1.0)  # a row may see nothing in its split
-    result = softmax.weighted * (1 / total)[:, None]
     rows, columns = tl.arange(0, g.rows), tl.arange(0, g.value_width)[None, :]
     real = rows < row_count
-    if g.long_range and work.splits > 1:
+    if g.long_range and _is_merged(work):
         slots = ((work.first_slot + work.split) * g.kv_heads + work.kv_head) * g.rows + rows
-        tl.store(partials.outputs + slots[:, None] * g.value_width + columns, result, real[:, None])
-        tl.store(partials.log_totals + slots, softmax.peak + tl.log2(total), real)
+        store_partial(softmax, partials, slots, real, g)
     else:
+        result, _ = _finish(softmax)
         pointers = out + head_indices(step_row + rows, work.kv_head, g)[:, None] * g.value_dim + columns
         tl.store(pointers, result.to(out.dtype.element_ty), real[:, None] & (columns < g.value_dim))
 
@@ -182,7 +204,7 @@ def attend_block(
     first_token = tl.load(batch.query_starts + work.request)
     tokens = tl.load(batch.query_starts + work.request + 1) - first_token
     past = tl.load(batch.lengths + work.request) - tokens
-    first_position = tl.load(batch.first_positions + work.request)
+    first_position = tl.maximum(tl.load(batch.first_positions + work.request), work.skipped)
     pages = batch.page_table + tl.load(batch.table_rows + work.request).to(tl.int64) * batch.table_stride
     step_row = first_token * g.group + work.first_row
     row_count = tl.minimum(tokens * g.group - work.first_row, g.rows)
@@ -191,7 +213,7 @@ def attend_block(
         description = partials.runs + 4 * work.run.number
         run_rows = tl.minimum(tokens * g.group - work.first_row, work.run.most_rows)
         tl.store(description, step_row)
-        tl.store(description + 1, tl.where(work.splits > 1, run_rows, 0))
+        tl.store(description + 1, tl.where(_is_merged(work), run_rows, 0))
         tl.store(description + 2, work.first_slot)
         tl.store(description + 3, work.splits)
 
@@ -200,7 +222,7 @@ def attend_block(
         rows = work.first_row + tl.minimum(tl.arange(0, g.rows), row_count - 1)
         heads = head_indices(first_token * g.group + rows, work.kv_head, g)
         first_keys = _first_key(past + rows // g.group, first_position, g)
-        queries = _load_queries(
+        queries = load_queries(
             layer, heads, first_keys, _last_key(past, rows // g.group, first_token, ahead), g
         )
         first_query, last_query = work.first_row // g.group, (work.first_row + row_count - 1) // g.group
@@ -213,8 +235,8 @@ def attend_block(
             layer.key_pool + head, layer.value_pool + head, layer.page_stride, pages, first_key, last_key
         )
         softmax = _start_softmax(sinks, rows, work, g)
-        softmax = _attend_split(
-            softmax, queries, history, first_common, last_common, work, unmask_interior, g
+        softmax = attend_split(
+            softmax, queries, history, first_common, last_common, work.split, work.splits, unmask_interior, g
         )
         _store(softmax, layer.out, partials, step_row, row_count, work, g)
 

@@ -5,25 +5,30 @@ import triton
 import triton.language as tl
 
 from transom.kernels.triton.block import Batch, Layer, Partials, Run, Work, attend_block, zero_spare_tokens
-
-# Every program plans the whole batch in one vector. Larger batches fill a card without splitting.
-MAX_SPLIT_REQUESTS = tl.constexpr(512)
+from transom.kernels.triton.plan import MAX_REQUESTS, skipped_keys
 
 
 @triton.jit
 def _find_split(
-    batch: Batch, requests: tl.tensor, slot: tl.tensor, shared_slots: tl.tensor, g: tl.constexpr
+    batch: Batch,
+    plan: tl.tensor,
+    planned: tl.tensor,
+    requests: tl.tensor,
+    slot: tl.tensor,
+    shared_slots: tl.tensor,
+    g: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The slot's request (`requests` or more if it is spare), and its first slot, blocks of rows and splits.
 
     A block gets its share of `shared_slots`, rounded down, and at least one. So all fit in `shared_slots`
     and a slot for each block, whatever the lengths. Only rows that are there make blocks.
     """
-    each = tl.arange(0, MAX_SPLIT_REQUESTS)
+    each = tl.arange(0, MAX_REQUESTS)
     present = each < requests
     starts = tl.load(batch.query_starts + each, present, other=0)
     stops = tl.load(batch.query_starts + each + 1, present, other=0)
     keys = tl.where(stops > starts, tl.load(batch.lengths + each, present, other=0), 0)
+    keys -= skipped_keys(plan, planned, each)
     blocks = tl.maximum(tl.cdiv((stops - starts) * g.group, g.rows), 1)
     most_splits = tl.minimum(keys, g.window) // g.min_split_keys
     splits = most_splits * shared_slots // tl.maximum(tl.sum(most_splits * blocks), shared_slots)
@@ -36,7 +41,7 @@ def _find_split(
 
 # Whatever changes from step to step is unspecialised, so that no step can cause a compilation.
 @triton.jit(
-    do_not_specialize=["table_stride", "requests", "row_blocks", "shared_slots", "tokens"],
+    do_not_specialize=["table_stride", "planned", "requests", "row_blocks", "shared_slots", "tokens"],
     do_not_specialize_on_alignment=["query_starts", "lengths", "first_positions", "table_rows", "page_table"],
 )
 def decode_kernel(
@@ -49,6 +54,8 @@ def decode_kernel(
     table_rows: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    plan: tl.tensor,
+    planned: tl.tensor,
     requests: tl.tensor,
     row_blocks: tl.tensor,
     shared_slots: tl.tensor,
@@ -65,12 +72,17 @@ def decode_kernel(
         request = requests
         # The grid allows for every draft. What this step's tokens cannot need leaves without a search.
         if slot < shared_slots + requests + owned_tokens * g.group // g.rows:
-            request, first_slot, row_blocks, splits = _find_split(batch, requests, slot, shared_slots, g)
+            request, first_slot, row_blocks, splits = _find_split(
+                batch, plan, planned, requests, slot, shared_slots, g
+            )
     if request < requests:
         # Neighbouring programs read the same keys, so the L2 cache serves all but the first.
         row_block, split = (slot - first_slot) % row_blocks, (slot - first_slot) // row_blocks
-        run = Run(tl.where((shared_slots > 0) & (row_block == 0), request, -1), row_blocks * g.rows)
-        work = Work(request, kv_head, row_block * g.rows, split, splits, run, first_slot + row_block * splits)
+        describes = ((shared_slots > 0) | (request < planned)) & (row_block == 0)
+        run = Run(tl.where(describes, request, -1), row_blocks * g.rows)
+        first_slot += row_block * splits
+        skipped = skipped_keys(plan, planned, request) if g.long_range else 0
+        work = Work(request, kv_head, row_block * g.rows, split, splits, run, first_slot, skipped)
         # Decoding waits on memory, so masks are free, and one loop fills the load pipeline only once.
         attend_block(layer, sinks, partials, batch, None, work, False, g)
     zero_spare_tokens(layer.out, owned_tokens, tokens, g)

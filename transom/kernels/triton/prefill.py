@@ -79,7 +79,7 @@ def prefill_kernel(
         keys = tl.minimum(tl.load(lengths + request), g.window)
         splits = tl.minimum(tl.maximum(keys // g.min_split_keys, 1), most_splits)
     run = Run(tl.where(most_splits > 1, block, -1), g.rows)
-    work = Work(request, index % g.kv_heads, first_row, split, splits, run, block * most_splits)
+    work = Work(request, index % g.kv_heads, first_row, split, splits, run, block * most_splits, 0)
     batch = Batch(query_starts, lengths, first_positions, table_rows, page_table, table_stride)
     attend_block(
         layer, sinks, partials, batch, Lookahead(lookahead, has_lookahead), work, g.unmask_interior, g

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -54,6 +54,16 @@ class ProductTable(NamedTuple):
     many: ProductTiling
 
 
+class Threshold(NamedTuple):
+    prefix_keys: int  # that a group has in common
+    requests: int  # in a group
+    saved_mib: int  # of a layer's KV reads, by all of a step's groups together
+
+
+class SharingTable(NamedTuple):
+    least: Threshold  # below it, each request reads a shared prefix for itself
+
+
 AnyTiling = Tiling | ProductTiling
 _ATTENTION = AttentionTable, Tiling
 _KINDS: dict[str, tuple[Any, Any]] = {
@@ -63,9 +73,10 @@ _KINDS: dict[str, tuple[Any, Any]] = {
     "widest_heads": _ATTENTION,
     "widest_fp8_kv": _ATTENTION,
     "products": (ProductTable, ProductTiling),
+    "sharing": (SharingTable, Threshold),
 }
 _EXTENTS = (MIN_TILE, 32, 64, 128, 256)
-_ALLOWED = {
+_ALLOWED: dict[str, Container[int]] = {
     "rows": _EXTENTS,
     "keys": _EXTENTS,
     "tokens": _EXTENTS,
@@ -73,6 +84,9 @@ _ALLOWED = {
     "warps": (1, 2, 4, 8, 16),
     "stages": tuple(range(1, 9)),
     "resident": tuple(range(1, 9)),
+    "prefix_keys": range(1, 1 << 24),
+    "requests": range(2, 1 << 16),
+    "saved_mib": range(1 << 14),
 }
 
 
@@ -86,6 +100,7 @@ class Tables:
     widest_heads: AttentionTable  # for Gemma 4's full layers
     widest_fp8_kv: AttentionTable
     products: ProductTable
+    sharing: SharingTable
     timed_on: Mapping[str, str]  # by name; the entries that are missing were never timed
 
     def __getitem__(self, name: str) -> AnyTiling:
@@ -179,7 +194,7 @@ def _parse_section(kind: str, fields: dict[str, Any], card: str) -> _Section:
             value, allowed = values[field], _ALLOWED[field]
             right = type(value) is int and value in allowed
             _require(right, f"{what}: {field} must be one of {allowed}, not {value!r}")
-        warps = values["warps"] * values["resident"]
+        warps = values.get("warps", 0) * values.get("resident", 0)
         _require(warps <= MAX_RESIDENT_WARPS, f"{what}: warps times resident is over {MAX_RESIDENT_WARPS}")
         if (timed_on := values["timed_on"]) is not False:
             _require(timed_on and isinstance(timed_on, str), f"{what}: timed_on must name a GPU, or be false")
