@@ -176,6 +176,7 @@ def test_network_policies_leave_only_workers_a_way_to_nixl():
         ("auth=null", "auth"),
         ("encoder.device=tpu", "encoder/device"),
         ("decode.device=cpu", "decode/device"),
+        ("device=cuda,decode.args.weight-dtype=int8", "only for workers with device: cpu"),
         ("decode.autoscaling.enabled=true", "keda.prometheusUrl"),
         ("monitoring.alerts.enabled=true,monitoring.alerts.disabled={Nope}", "Nope is not one of"),
     ],

@@ -4,6 +4,7 @@
 // registers, and more rows share a chunk that is unpacked once. The arithmetic is the same either way.
 #include "codes.h"
 
+#define PREFETCH_BYTES 4096
 #define CHUNK 256  // inputs whose levels stay in L1
 #define CHUNK_BYTES (CHUNK / GROUP * GROUP_BYTES)
 #define STEP (1 + PAIRS)  // inputs that one instruction multiplies
@@ -98,8 +99,10 @@ void prepare_row(input_row x, void *operands, int64_t row, int64_t rows) {
         store_operands((operand *)operands + row * x.count + k, load_inputs(x, k));
 }
 
-void sum_panel(const char *panel, const void *operands, int64_t rows, int64_t inputs, vec (*totals)[2]) {
-    const operand *x = operands;
+void sum_panel(const matrix *m, int64_t number, const operand_block *block, vec (*totals)[2]) {
+    const char *panel = m->panels + number * m->panel_bytes;
+    const operand *x = block->operands;
+    const int64_t rows = block->rows, inputs = block->inputs;
     memset(totals, 0, rows * sizeof *totals);
     switch (rows) { DIRECT_CASE(1) DIRECT_CASE(2) DIRECT_CASE(3) DIRECT_CASE(4) }
     _Alignas(64) levels unpacked[CHUNK / STEP];

@@ -78,7 +78,8 @@ static void activate_block(const void *job, int64_t number, int64_t panel, const
     const mixture *j = job;
     block b = j->blocks[number];
     _Alignas(64) vec sums[BLOCK_ROWS][2];
-    sum_panel_of(&j->gate_and_up, b.expert * j->up_panels + panel, operands, b.rows, j->hidden, sums);
+    operand_block x = {operands, b.rows, j->hidden};
+    j->gate_and_up.sum_panel(&j->gate_and_up, b.expert * j->up_panels + panel, &x, sums);
     add_bias(sums, b.rows, j->up_bias, b.expert * j->up_panels + panel);
     float *activations = j->activations + b.first_row * j->width + panel * LANES;
     for (int64_t row = 0; row < b.rows; row++)
@@ -89,7 +90,8 @@ static void project_block(const void *job, int64_t number, int64_t panel, const 
     const mixture *j = job;
     block b = j->blocks[number];
     _Alignas(64) vec sums[BLOCK_ROWS][2];
-    sum_panel_of(&j->down, b.expert * j->down_panels + panel, operands, b.rows, j->width, sums);
+    operand_block x = {operands, b.rows, j->width};
+    j->down.sum_panel(&j->down, b.expert * j->down_panels + panel, &x, sums);
     add_bias(sums, b.rows, j->down_bias, b.expert * j->down_panels + panel);
     for (int64_t row = 0; row < b.rows; row++)
         memcpy(j->outputs + ((b.first_row + row) * j->down_panels + panel) * PANEL, sums[row], sizeof *sums);

@@ -4,8 +4,8 @@
 // Rows of weights and of inputs are treated alike. Each SPAN of values is rotated by a Hadamard matrix, which
 // leaves their product as it was but spreads an outlier over the span. A scale can then serve a whole GROUP.
 //
-// A panel is a run of groups, of which only the last may be short. A group is its outputs' scales, as a
-// line of a bfloat16 panel, and then codes as [input / 4][output][4]. Operands lie as [group][row].
+// A step of a panel is four inputs, as [output][4], and only a row's last group may be short. After the planes
+// come the scales, as [panel][group], each a line of a bfloat16 panel. Operands lie as [group][row].
 #include "int8.h"
 #include "linear.h"
 
@@ -13,7 +13,7 @@
 #define GROUP (3 * SPAN)
 #define SIGNS 0x9E3779B97F4A7C15  // flipped first, or inputs of one sign would pile up in one place
 #define QUAD_BYTES (4 * PANEL)
-#define GROUP_BYTES (sizeof(uvec) + GROUP * PANEL)
+#define ROUND (4 * PLANES)
 #define LEAST_SCALE 0x1p-100f
 
 typedef struct { code codes[GROUP]; float scale; int32_t start; } quantised;
@@ -33,16 +33,16 @@ typedef code codes __attribute__((vector_size(LANES * sizeof(code)), aligned(1),
 #define SWAPPED(v, apart) __builtin_shuffle(v, (ivec){PARTNERS((apart) % LANES)})
 #endif
 #define LANE_NUMBERS ((uvec){PARTNERS(0)})
-#define BUTTERFLY(v, apart) (SWAPPED(v, apart) + negated(v, LANE_NUMBERS / (apart)))
+#define BUTTERFLY(v, apart) add_signed(SWAPPED(v, apart), v, negated(splat(1), LANE_NUMBERS / (apart)))
 
 // Where the lowest bit of `which` is set.
 INLINE vec negated(vec v, uvec which) { return (vec)((uvec)v ^ which << 31); }
 
 // The result is also sqrt(SPAN) times as long.
-INLINE void rotate_span(input_row x, int64_t first, vec *out) {
+INLINE void rotate_span(const vec *x, vec *out) {
     vec v[SPAN / LANES];
     UNROLL for (int i = 0; i < SPAN / LANES; i++) {
-        v[i] = negated(load_inputs(x, first + i * LANES), (uint32_t)(SIGNS >> i * LANES) >> LANE_NUMBERS);
+        v[i] = negated(x[i], (uint32_t)(SIGNS >> i * LANES) >> LANE_NUMBERS);
         v[i] = BUTTERFLY(v[i], 1);
         v[i] = BUTTERFLY(v[i], 2);
         if (LANES > 4) v[i] = BUTTERFLY(v[i], 4);
@@ -59,28 +59,39 @@ INLINE void rotate_span(input_row x, int64_t first, vec *out) {
 
 INLINE int64_t group_size(int64_t inputs, int64_t first) { return MIN(CEIL_DIV(inputs - first, SPAN) * SPAN, GROUP); }
 
-static void quantise(const input_row *source, int64_t first, quantised *out) {
-    const input_row x = *source;
-    const int size = group_size(x.count, first);
-    union { vec vectors[GROUP / LANES]; int32_t bits[GROUP]; } rotated;
-    NO_UNROLL for (int k = 0; k < size; k += SPAN) rotate_span(x, first + k, rotated.vectors + k / LANES);
-    // As integers, NaN is the largest, and so reaches the outputs by way of the scale.
-    int32_t most = 0, total = 0;
-    for (int k = 0; k < size; k++) most = MAX(most, rotated.bits[k] & 0x7fffffff);
-    float scale = (float_bits){.bits = most}.value / 127;
-    if (scale < LEAST_SCALE) scale = LEAST_SCALE;
-    if (scale < INFINITY)  // rounded up to bfloat16
-        scale = (float_bits){.bits = ((float_bits){scale}.bits + 0xffff) & 0xffff0000}.value;
-    else scale = NAN;
+// It is exact in bfloat16. As integers, NaN is the largest, and so reaches the outputs by way of the scale.
+INLINE float scale_for(ivec sizes) {
+    sizes = larger_integers(sizes, SWAPPED(sizes, 1)), sizes = larger_integers(sizes, SWAPPED(sizes, 2));
+    sizes = larger_integers(sizes, SWAPPED(sizes, 4)), sizes = larger_integers(sizes, SWAPPED(sizes, 8));
+    float least = (float_bits){.bits = sizes[0]}.value * (1.0f / 127);
+    if (!(least < INFINITY)) return NAN;
+    return (float_bits){.bits = ((float_bits){MAX(least, LEAST_SCALE)}.bits + 0xffff) & 0xffff0000}.value;
+}
+
+static void quantise(const input_row *x, int64_t first, quantised *out) {
+    const int vectors = group_size(x->count, first) / LANES;
+    _Alignas(64) vec rotated[GROUP / LANES];
+    const vec *values = rotated;
+    if (x->value_bytes == 4 && first + vectors * LANES <= x->count) values = (const vec *)x->values + first / LANES;
+    else NO_UNROLL for (int i = 0; i < vectors; i++) rotated[i] = load_inputs(*x, first + i * LANES);
+    const char *later = (const char *)x->values + (first + 2 * GROUP) * x->value_bytes;
+    ivec sizes = {0};
+    NO_UNROLL for (int i = 0; i < vectors; i += SPAN / LANES, later += SPAN * x->value_bytes) {
+        prefetch_step(later, SPAN * sizeof(float));
+        rotate_span(values + i, rotated + i);
+        UNROLL for (int k = 0; k < SPAN / LANES; k++) sizes = larger_integers(sizes, (ivec)rotated[i + k] & 0x7fffffff);
+    }
+    const float scale = scale_for(sizes), inverse = 1 / scale;
     uvec totals = {0};
-    NO_UNROLL for (int k = 0; k < size; k += LANES) {
+    NO_UNROLL for (int i = 0; i < vectors; i++) {
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        uvec levels = (uvec)(rotated.vectors[k / LANES] * (1 / scale) + 12582912.0f) - 0x4b400000;
-        *(codes *)(out->codes + k) = __builtin_convertvector(levels, codes);
+        uvec levels = (uvec)(rotated[i] * inverse + 12582912.0f) - 0x4b400000;
+        ((codes *)out->codes)[i] = __builtin_convertvector(levels, codes);
         totals += levels;
     }
-    for (int i = 0; i < LANES; i++) total += (int16_t)totals[i];
-    out->scale = scale, out->start = -WEIGHT_OFFSET * total;
+    uint32_t total = 0;
+    for (int i = 0; i < LANES; i++) total += totals[i];
+    out->scale = scale, out->start = -WEIGHT_OFFSET * (int16_t)total;
 }
 
 int64_t row_bytes(int64_t inputs) { return CEIL_DIV(inputs, GROUP) * sizeof(quantised); }
@@ -90,34 +101,46 @@ void prepare_row(input_row x, void *operands, int64_t row, int64_t rows) {
         quantise(&x, first, (quantised *)operands + first / GROUP * rows + row);
 }
 
-INLINE void add_tile(vec (*sums)[2], int rows, const quantised *x, const char *group, int64_t quads,
-                     fetching ahead) {
-    const ivec *w = (const ivec *)group + 1;
+INLINE void add_tile(vec (*sums)[2], int rows, const quantised *x, const uvec *scale_line, walk w) {
     ivec low[TALLEST_TILE], high[TALLEST_TILE];
     UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = (ivec){0} + x[r].start;
-    NO_UNROLL for (int64_t k = 0; k < 4 * quads; k += 4, w += 2) {
-        fetch(&ahead, QUAD_BYTES);
-        UNROLL for (int r = 0; r < rows; r++)
-            low[r] = add_quad(low[r], x[r].codes + k, w[0]), high[r] = add_quad(high[r], x[r].codes + k, w[1]);
+    for (int64_t k = 0; w.rounds; w.rounds--, w.weights += QUAD_BYTES, w.later += w.later_step) {
+        int64_t plane = 0;
+        NO_UNROLL for (int64_t end = k + ROUND; k != end; k += 4, plane += w.plane_bytes) {
+            prefetch_step(w.later + plane, QUAD_BYTES);
+            const ivec *quads = (const ivec *)(w.weights + plane);
+            UNROLL for (int r = 0; r < rows; r++) {
+                low[r] = add_quad(low[r], x[r].codes + k, quads[0]);
+                high[r] = add_quad(high[r], x[r].codes + k, quads[1]);
+            }
+        }
     }
-    uvec scales = *(const uvec *)group;
+    uvec scales = *scale_line;
     UNROLL for (int r = 0; r < rows; r++) {
         sums[r][0] += __builtin_convertvector(low[r], vec) * x[r].scale * (vec)(scales << 16);
         sums[r][1] += __builtin_convertvector(high[r], vec) * x[r].scale * (vec)(scales & 0xffff0000);
     }
 }
 
-// Constant tile sizes let the compiler keep the accumulators in registers.
-#define TILE_CASE(n) case n: add_tile(sums + row, n, x + row, panel, quads, ahead); break;
+INLINE const uvec *scales_of(const matrix *m, int64_t panel, int64_t inputs) {
+    return (const uvec *)(m->panels + PLANES * m->plane_bytes) + panel * CEIL_DIV(inputs, GROUP);
+}
 
-void sum_panel(const char *panel, const void *operands, int64_t rows, int64_t inputs, vec (*sums)[2]) {
-    const quantised *x = operands;
+// Constant tile sizes let the compiler keep the accumulators in registers.
+#define TILE_CASE(n) case n: add_tile(sums + row, n, x + row, scales, w); break;
+
+void sum_panel(const matrix *m, int64_t panel, const operand_block *block, vec (*sums)[2]) {
+    const int64_t rows = block->rows, inputs = block->inputs;
+    const char *group = m->panels + panel * m->panel_bytes;
+    const uvec *scales = scales_of(m, panel, inputs);
+    const quantised *x = block->operands;
     memset(sums, 0, rows * sizeof *sums);
-    for (int64_t first = 0; first < inputs; first += GROUP, panel += GROUP_BYTES, x += rows) {
-        int64_t quads = group_size(inputs, first) / 4;
+    for (int64_t first = 0; first < inputs; first += GROUP, group += GROUP / ROUND * QUAD_BYTES, scales++, x += rows) {
+        __builtin_prefetch(scales + 2);
         for (int64_t row = 0, tile; row < rows; row += tile) {
             tile = tile_rows(rows - row, INTEGER_TILE_ROWS);
-            fetching ahead = share_of_fetching(panel + sizeof(uvec), quads, QUAD_BYTES, row, tile, rows);
+            walk w = plan_walk(m, group, group_size(inputs, first) / ROUND, QUAD_BYTES, row, tile, rows);
+            prefetch_wanted(block, first / GROUP, row, tile);
             switch (tile) {
                 TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4)
 #if INTEGER_TILE_ROWS > 4
@@ -131,35 +154,38 @@ void sum_panel(const char *panel, const void *operands, int64_t rows, int64_t in
     }
 }
 
-int64_t panel_bytes(int64_t inputs) {
-    return CEIL_DIV(inputs, GROUP) * sizeof(uvec) + CEIL_DIV(inputs, SPAN) * SPAN * PANEL;
-}
+int64_t panel_bytes(int64_t inputs) { return CEIL_DIV(inputs, SPAN) * SPAN / ROUND * QUAD_BYTES; }
+int64_t scale_bytes(int64_t inputs) { return CEIL_DIV(inputs, GROUP) * sizeof(uvec); }
 
 typedef struct {
     const void *weights;
     const int64_t *rows;  // of the source, for each output of each panel; row -1 is padding
-    uint8_t *panels;
+    const matrix *target;
     int64_t value_bytes, inputs;
 } packing;
 
 static void pack_panel(const void *job, int64_t panel) {
     const packing *j = job;
-    uint8_t *group = memset(j->panels + panel * panel_bytes(j->inputs), 0, panel_bytes(j->inputs));
-    for (int64_t first = 0; first < j->inputs; first += GROUP, group += GROUP_BYTES)
-        for (int output = 0; output < PANEL; output++) {
-            if (j->rows[panel * PANEL + output] < 0) continue;
-            input_row row = row_of(j->weights, j->value_bytes, j->inputs, j->rows[panel * PANEL + output]);
-            quantised q;
-            quantise(&row, first, &q);
-            uint16_t scale = (float_bits){q.scale / SPAN}.bits >> 16;  // which undoes both rotations' growth
-            memcpy(group + 4 * (output % LANES) + 2 * (output / LANES), &scale, sizeof scale);
-            uint8_t *quad = group + sizeof(uvec) + 4 * output;
-            for (int k = 0, size = group_size(j->inputs, first); k < size; k += 4, quad += QUAD_BYTES)
-                for (int i = 0; i < 4; i++) quad[BYTE_OF_INPUT(i)] = q.codes[k + i] + WEIGHT_OFFSET;
+    const matrix m = *j->target;
+    uint8_t *group = (uint8_t *)m.panels + panel * m.panel_bytes;
+    uint16_t *scales = (uint16_t *)scales_of(&m, panel, j->inputs);
+    for (int64_t first = 0; first < j->inputs; first += GROUP, group += GROUP / ROUND * QUAD_BYTES, scales += PANEL)
+        for (int output = 0, quads = group_size(j->inputs, first) / 4; output < PANEL; output++) {
+            quantised q = {0};
+            if (j->rows[panel * PANEL + output] >= 0) {
+                input_row row = row_of(j->weights, j->value_bytes, j->inputs, j->rows[panel * PANEL + output]);
+                quantise(&row, first, &q);
+            }
+            // Dividing by SPAN undoes the growth of both rotations.
+            scales[2 * (output % LANES) + output / LANES] = (float_bits){q.scale / SPAN}.bits >> 16;
+            for (int quad = 0; quad < quads; quad++) {
+                uint8_t *bytes = group + quad % PLANES * m.plane_bytes + quad / PLANES * QUAD_BYTES + 4 * output;
+                for (int i = 0; i < 4; i++) bytes[BYTE_OF_INPUT(i)] = q.codes[4 * quad + i] + WEIGHT_OFFSET;
+            }
         }
 }
 
-void quantise_panels(const void *weights, const int64_t *rows, uint8_t *panels, int64_t value_bytes,
+void quantise_panels(const void *weights, const int64_t *rows, const matrix *target, int64_t value_bytes,
                      int64_t count, int64_t inputs) {
-    run_tasks(pack_panel, &(packing){weights, rows, panels, value_bytes, inputs}, count);
+    run_tasks(pack_panel, &(packing){weights, rows, target, value_bytes, inputs}, count);
 }

@@ -49,3 +49,16 @@ INLINE ivec add_quad(ivec sums, const code *x, ivec weights) {
 #endif
 }
 #endif
+
+#ifdef X86
+INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)X86(max_epi32)((X86_VECTOR)a, (X86_VECTOR)b); }
+#else
+INLINE ivec larger_integers(ivec a, ivec b) { return (ivec)choose(a > b, (vec)a, (vec)b); }
+#endif
+
+// Each sign is 1 or -1, so fusing the two operations changes no bit.
+#if defined(X86) && defined(__FMA__)
+INLINE vec add_signed(vec sum, vec v, vec signs) { return X86(fmadd_ps)(v, signs, sum); }
+#else
+INLINE vec add_signed(vec sum, vec v, vec signs) { return sum + v * signs; }
+#endif

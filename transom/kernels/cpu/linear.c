@@ -12,6 +12,7 @@ typedef struct {
 } product;
 
 int64_t panel_width(void) { return PANEL; }
+int64_t plane_count(void) { return PLANES; }
 int64_t multiplies_pairs(void) { return PAIRS; }
 
 static void prepare_block(const void *job, int64_t block, void *operands) {
@@ -31,7 +32,13 @@ static void multiply_block(const void *job, int64_t block, int64_t panel, const 
     const product p = *(const product *)job;
     int64_t first = block * p.block_rows, rows = MIN(p.rows - first, p.block_rows);
     _Alignas(64) vec sums[BLOCK_ROWS][2];
-    sum_panel_of(p.weights, panel, operands, rows, p.inputs, sums);
+    operand_block x = {operands, rows, p.inputs, .wanted_row_bytes = p.outputs * sizeof(element)};
+    int64_t width = p.gate ? LANES : PANEL, corner = first * p.outputs + panel * width, lines = 0;
+    for (int64_t at = corner; at < corner + width; at += 64 / sizeof(element)) {
+        if (p.residual) x.wanted[lines++] = p.residual + at;
+        x.wanted[lines++] = p.out + at;
+    }
+    p.weights->sum_panel(p.weights, panel, &x, sums);
     for (int64_t row = 0; row < rows; row++) {
         vec low = sums[row][0], high = sums[row][1];
         if (p.bias) low += load(p.bias + panel * PANEL), high += load(p.bias + panel * PANEL + LANES);

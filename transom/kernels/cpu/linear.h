@@ -5,6 +5,9 @@
 // output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors. With PAIRS,
 // a word holds two successive inputs of one output instead: [panel][input / 2][output][2]. codes.h and
 // int8.c describe their own panels.
+//
+// A core reads several runs of memory faster than one. So, but for codes.h, a panel's steps of input are dealt
+// in rounds to PLANES parts of the matrix: [plane][panel][round][step's weights].
 #pragma once
 #include "grid.h"
 
@@ -12,7 +15,8 @@
 #define TILE_ROWS (LANES == 16 ? 8 : 6)  // two accumulators a row must fit the registers
 #define BLOCK_ROWS (12 * TILE_ROWS)      // a block's inputs stay in L2 while panels stream past
 #define TALLEST_TILE 12
-#define PREFETCH_BYTES 4096
+#define PLANES 8
+#define PLANE_AHEAD 768  // bytes, for a block of one tile
 
 #if PAIRS
 typedef element operand;
@@ -24,19 +28,24 @@ typedef float operand;
 
 typedef struct { const void *values; int64_t value_bytes, count; } input_row;  // of float32 or bfloat16
 
-// Libraries are built apart, so that a model compiles only what it needs. A matrix names their functions.
+// What one panel is multiplied by.
 typedef struct {
+    const void *operands;
+    int64_t rows, inputs;
+    // Lines that the caller needs next, for the first row. Null ones end the list.
+    const void *wanted[4];
+    int64_t wanted_row_bytes;
+} operand_block;
+
+// Libraries are built apart, so that a model compiles only what it needs. A matrix names their functions.
+typedef struct matrix {
     const char *panels;
-    int64_t panel_bytes, row_bytes;  // the latter is of a row's operands
+    int64_t plane_bytes, panel_bytes;  // the latter is of a panel within one plane
+    int64_t row_bytes;                 // of a row's operands
     // Makes `x` into one row of the operands of a block of `rows`.
     void (*prepare_row)(input_row x, void *operands, int64_t row, int64_t rows);
-    void (*sum_panel)(const char *panel, const void *operands, int64_t rows, int64_t inputs, vec (*sums)[2]);
+    void (*sum_panel)(const struct matrix *m, int64_t panel, const operand_block *x, vec (*sums)[2]);
 } matrix;
-
-INLINE void sum_panel_of(const matrix *m, int64_t panel, const void *operands, int64_t rows, int64_t inputs,
-                         vec (*sums)[2]) {
-    m->sum_panel(m->panels + panel * m->panel_bytes, operands, rows, inputs, sums);
-}
 
 INLINE input_row row_of(const void *x, int64_t value_bytes, int64_t inputs, int64_t row) {
     return (input_row){(const char *)x + row * inputs * value_bytes, value_bytes, inputs};
@@ -59,20 +68,25 @@ INLINE int64_t tile_rows(int64_t left, int64_t usual) {
     return left > 2 * usual ? tall : CEIL_DIV(left, 2);
 }
 
-// A block's tiles share the fetching of later weights, so that memory is busy for as long as they compute.
-// At each of its steps, a tile fetches from `next` and moves that on by `step`.
-typedef struct { const char *next; int64_t step; } fetching;
+// A tile's way through a chunk of weights. In each round it also prefetches at `later`, in every plane.
+typedef struct { const char *weights, *later; int64_t plane_bytes, rounds, later_step; } walk;
 
-INLINE fetching share_of_fetching(const char *weights, int64_t steps, int64_t step_bytes, int64_t row,
-                                  int64_t tile, int64_t rows) {
-    if (tile == rows) return (fetching){weights + PREFETCH_BYTES, step_bytes};
+// A block's tiles share the fetching of the next chunk, so that memory is busy for as long as they compute.
+INLINE walk plan_walk(const matrix *m, const char *weights, int64_t rounds, int64_t step_bytes, int64_t row,
+                      int64_t tile, int64_t rows) {
+    if (tile == rows) return (walk){weights, weights + PLANE_AHEAD, m->plane_bytes, rounds, step_bytes};
     int32_t before = (int32_t)(step_bytes * row) / (int32_t)rows;
     int32_t through = (int32_t)(step_bytes * (row + tile)) / (int32_t)rows;
-    return (fetching){weights + steps * (step_bytes + before), through - before};
+    return (walk){weights, weights + rounds * (step_bytes + before), m->plane_bytes, rounds, through - before};
 }
 
-INLINE void fetch(fetching *ahead, int step_bytes) {
-    __builtin_prefetch(ahead->next, 0, 2);
-    if (step_bytes > 64) __builtin_prefetch(ahead->next + 64, 0, 2);
-    ahead->next += ahead->step;
+// Each chunk prefetches one of the wanted lines for a tile's rows.
+INLINE void prefetch_wanted(const operand_block *x, int64_t chunk, int64_t row, int64_t tile) {
+    if (chunk >= 4 || !x->wanted[chunk]) return;
+    NO_UNROLL for (int64_t r = row; r < row + tile; r++)
+        __builtin_prefetch((const char *)x->wanted[chunk] + r * x->wanted_row_bytes, 0, 2);
+}
+
+INLINE void prefetch_step(const char *later, int step_bytes) {
+    UNROLL for (int line = 0; line < step_bytes; line += 64) __builtin_prefetch(later + line, 0, 3);
 }

@@ -24,17 +24,25 @@ class Matrix(ctypes.Structure):
 
     _fields_ = (
         ("panels", ctypes.c_void_p),
+        ("plane_bytes", ctypes.c_int64),
         ("panel_bytes", ctypes.c_int64),
         ("row_bytes", ctypes.c_int64),
         ("prepare_row", ctypes.c_void_p),
         ("sum_panel", ctypes.c_void_p),
     )
 
-    def __init__(self, panels: Tensor, library: ctypes.CDLL, inputs: int) -> None:
-        panel_bytes = panels.shape[1:].numel() * panels.element_size()
+    def __init__(
+        self, storage: Tensor, library: ctypes.CDLL, inputs: int, panel_bytes: int, plane_bytes: int = 0
+    ) -> None:
         functions = (ctypes.cast(each, ctypes.c_void_p) for each in (library.prepare_row, library.sum_panel))
-        super().__init__(address(panels), panel_bytes, library.row_bytes(ctypes.c_int64(inputs)), *functions)
-        self.storage, self.address = panels, ctypes.addressof(self)
+        row_bytes = library.row_bytes(ctypes.c_int64(inputs))
+        super().__init__(address(storage), plane_bytes, panel_bytes, row_bytes, *functions)
+        self.storage, self.address = storage, ctypes.addressof(self)
+
+
+def _plane_bytes(used: int) -> int:
+    """Large planes are padded, so that they do not compete for the same sets of a cache."""
+    return used + (512 - used) % 4096 if used >= 32768 else used
 
 
 def shape_of(weight: Weight) -> tuple[int, ...]:
@@ -49,6 +57,7 @@ class Packer:
     def __init__(self, dtype: torch.dtype, memory: HugePages, *, int8: bool = False) -> None:
         self.library, self.dtype, self._memory, self._int8 = token_library(dtype), dtype, memory, int8
         self.panel_width: int = self.library.panel_width()
+        self._planes: int = self.library.plane_count()
 
     def weight(self, weight: Weight, *, gated: bool = False, spare_inputs: int = 0) -> Matrix:
         """Pack [..., outputs, inputs]. `gated` outputs are gate rows, then up rows. Spare inputs get 0."""
@@ -75,18 +84,21 @@ class Packer:
         # Widening bfloat16 is exact, so such weights stay narrow in float32 too, and half the bytes are read.
         narrow = torch.bfloat16 in (self.dtype, weight.dtype)
         rows = self._in_order(weight.to(torch.bfloat16 if narrow else torch.float32), gated)
-        if self.library.multiplies_pairs():
-            spare_inputs += (rows.shape[-1] + spare_inputs) % 2
+        step = 2 if self.library.multiplies_pairs() else 1
+        spare_inputs += -(rows.shape[-1] + spare_inputs) % (step * self._planes)
         if spare_inputs:
             rows = F.pad(rows, (0, spare_inputs))
-        if self.library.multiplies_pairs():
-            ordered = rows.reshape(-1, self.panel_width, rows.shape[-1] // 2, 2).transpose(1, 2)
-        else:
-            halves = rows.reshape(-1, 2, self.panel_width // 2, rows.shape[-1])
-            ordered = halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)
-        panels = self._memory.empty(*ordered.shape, dtype=ordered.dtype).copy_(ordered)
-        library = variant_library("plain.c", self.dtype, f"WEIGHT_BYTES={panels.element_size()}")
-        return Matrix(panels, library, rows.shape[-1])
+        inputs = rows.shape[-1]
+        # [panel, half, lane, round, plane, input of a step]
+        source = rows.reshape(
+            -1, 2, self.panel_width // 2, inputs // step // self._planes, self._planes, step
+        )
+        ordered = source.permute(4, 0, 3, *((2, 1) if narrow and step == 1 else (1, 2)), 5)
+        plane_bytes = _plane_bytes(used := rows.nbytes // self._planes)
+        storage = self._memory.empty(self._planes, plane_bytes)
+        storage[:, :used].view(rows.dtype).view(ordered.shape).copy_(ordered)
+        library = variant_library("plain.c", self.dtype, f"WEIGHT_BYTES={rows.itemsize}")
+        return Matrix(storage, library, inputs, used // len(source), plane_bytes)
 
     def _row_numbers(self, weight: Weight, gated: bool) -> Tensor:
         """The row for each output of each panel, or -1. C then moves each weight straight to its place."""
@@ -97,11 +109,17 @@ class Packer:
         """Its inputs are padded to whole spans, which covers any spare ones."""
         library, inputs, rows = int8_library(), weight.shape[-1], self._row_numbers(weight, gated)
         source = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
-        panels = self._memory.empty(
-            len(rows) // self.panel_width, library.panel_bytes(ctypes.c_int64(inputs))
+        count, panel_bytes = len(rows) // self.panel_width, library.panel_bytes(ctypes.c_int64(inputs))
+        plane_bytes, scale_bytes = (
+            _plane_bytes(count * panel_bytes),
+            library.scale_bytes(ctypes.c_int64(inputs)),
         )
-        library.quantise_panels(*map(address, (source, rows, panels)), source.itemsize, len(panels), inputs)
-        return Matrix(panels, library, inputs)
+        storage = self._memory.empty(self._planes * plane_bytes + count * scale_bytes)
+        matrix = Matrix(storage, library, inputs, panel_bytes, plane_bytes)
+        library.quantise_panels(
+            address(source), address(rows), matrix.address, source.itemsize, count, inputs
+        )
+        return matrix
 
     def _coded(self, weight: Fp8Weight | NibbleWeight, gated: bool, spare_inputs: int) -> Matrix:
         *experts, outputs, inputs = shape_of(weight)
@@ -126,4 +144,4 @@ class Packer:
         library.pack(
             *map(address, (codes, scales, rows, rows_of_scales, panels)), len(panels), inputs, panel_bytes
         )
-        return Matrix(panels, library, inputs + spare_inputs)
+        return Matrix(panels, library, inputs + spare_inputs, panel_bytes)

@@ -7,45 +7,55 @@
 #define CHUNK 128
 #define STEP (1 + PAIRS)  // inputs that one instruction multiplies
 #define STEP_BYTES (STEP * PANEL * WEIGHT_BYTES)
+#define ROUND (PLANES * STEP)
 
 int64_t row_bytes(int64_t inputs) { return CEIL_DIV(inputs, CHUNK) * CHUNK * sizeof(operand); }
 
 void prepare_row(input_row x, void *operands, int64_t row, int64_t rows) {
-    for (int64_t k = 0; k < x.count; k += LANES)
+    for (int64_t k = 0; k < CEIL_DIV(x.count, ROUND) * ROUND; k += LANES)
         store_operands((operand *)operands + (k / CHUNK * rows + row) * CHUNK + k % CHUNK, load_inputs(x, k));
 }
 
-INLINE void add_tile(vec (*sums)[2], int rows, const operand *x, const char *w, int64_t steps, fetching ahead) {
+INLINE void add_step(vec *low, vec *high, int rows, const operand *x, const char *w) {
+    uvec words = *(const uvec *)w;
+#if PAIRS
+    UNROLL for (int r = 0; r < rows; r++) {
+        low[r] = add_pairs(low[r], *(const pair *)(x + r * CHUNK), words);
+        high[r] = add_pairs(high[r], *(const pair *)(x + r * CHUNK), ((const uvec *)w)[1]);
+    }
+#else
+    vec w_low = (vec)(WEIGHT_BYTES == 2 ? words << 16 : words);
+    vec w_high = WEIGHT_BYTES == 2 ? (vec)(words & 0xffff0000) : ((const vec *)w)[1];
+    UNROLL for (int r = 0; r < rows; r++) low[r] += x[r * CHUNK] * w_low, high[r] += x[r * CHUNK] * w_high;
+#endif
+}
+
+INLINE void add_tile(vec (*sums)[2], int rows, const operand *x, walk w) {
     vec low[TALLEST_TILE], high[TALLEST_TILE];
     UNROLL for (int r = 0; r < rows; r++) low[r] = sums[r][0], high[r] = sums[r][1];
-    NO_UNROLL for (const char *end = w + steps * STEP_BYTES; w < end; w += STEP_BYTES, x += STEP) {
-        fetch(&ahead, STEP_BYTES);
-        uvec words = *(const uvec *)w;
-#if PAIRS
-        UNROLL for (int r = 0; r < rows; r++) {
-            low[r] = add_pairs(low[r], *(const pair *)(x + r * CHUNK), words);
-            high[r] = add_pairs(high[r], *(const pair *)(x + r * CHUNK), ((const uvec *)w)[1]);
+    for (; w.rounds; w.rounds--, w.weights += STEP_BYTES, w.later += w.later_step) {
+        int64_t plane = 0;
+        NO_UNROLL for (const operand *end = x + ROUND; x != end; x += STEP, plane += w.plane_bytes) {
+            prefetch_step(w.later + plane, STEP_BYTES);
+            add_step(low, high, rows, x, w.weights + plane);
         }
-#else
-        vec w_low = (vec)(WEIGHT_BYTES == 2 ? words << 16 : words);
-        vec w_high = WEIGHT_BYTES == 2 ? (vec)(words & 0xffff0000) : ((const vec *)w)[1];
-        UNROLL for (int r = 0; r < rows; r++) low[r] += x[r * CHUNK] * w_low, high[r] += x[r * CHUNK] * w_high;
-#endif
     }
     UNROLL for (int r = 0; r < rows; r++) sums[r][0] = low[r], sums[r][1] = high[r];
 }
 
 // Constant tile sizes let the compiler keep the accumulators in registers.
-#define TILE_CASE(n) case n: add_tile(sums + row, n, x + row * CHUNK, panel, steps, ahead); break;
+#define TILE_CASE(n) case n: add_tile(sums + row, n, x + row * CHUNK, w); break;
 
-void sum_panel(const char *panel, const void *operands, int64_t rows, int64_t inputs, vec (*sums)[2]) {
+void sum_panel(const matrix *m, int64_t panel, const operand_block *block, vec (*sums)[2]) {
+    const char *chunk = m->panels + panel * m->panel_bytes;
+    const int64_t rows = block->rows, inputs = block->inputs;
     memset(sums, 0, rows * sizeof *sums);
-    for (int64_t first = 0; first < inputs; first += CHUNK, panel += CHUNK / STEP * STEP_BYTES) {
-        const operand *x = (const operand *)operands + first * rows;
-        int64_t steps = CEIL_DIV(MIN(inputs - first, CHUNK), STEP);
+    for (int64_t first = 0; first < inputs; first += CHUNK, chunk += CHUNK / ROUND * STEP_BYTES) {
+        const operand *x = (const operand *)block->operands + first * rows;
         for (int64_t row = 0, tile; row < rows; row += tile) {
             tile = tile_rows(rows - row, TILE_ROWS);
-            fetching ahead = share_of_fetching(panel, steps, STEP_BYTES, row, tile, rows);
+            walk w = plan_walk(m, chunk, CEIL_DIV(MIN(inputs - first, CHUNK), ROUND), STEP_BYTES, row, tile, rows);
+            prefetch_wanted(block, first / CHUNK, row, tile);
             switch (tile) {
                 TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)
 #if TILE_ROWS == 8
