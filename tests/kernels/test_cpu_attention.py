@@ -1,9 +1,12 @@
-"""A query's result has the same bits however it is batched, and whatever pages it shares."""
+"""A query's result has the same bits however it is batched, and shared pages are read once."""
 
+import ctypes
+import hashlib
 import platform
 import random
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from tests.kernels.builds import cpu_kernels_built_with
 from tests.kernels.test_cpu import BUILDS
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import Span, assert_matches_reference, make_case
+from transom.kernels.cpu.build import build_library
 from transom.kernels.operands import FP8
 from transom.kernels.reference import Kernels
 
@@ -95,6 +99,43 @@ def test_hundreds_of_requests_in_several_groups_match_the_reference(monkeypatch)
         spans.append(Span(1, shared + rng.randint(1, 70), shared=shared, source=rng.randrange(3)))
     case = make_case(AttentionShape(1, 3, 1, 22, 10), spans, 16, torch.float32, CPU)
     assert_matches_reference(cpu_kernels_built_with([], monkeypatch), case)
+
+
+def count_reads(spans, threads, page_size=64):
+    """The keys that a step reads, and the share of the work in its largest task."""
+    flags = ["-O0", "-DELEMENT_BYTES=4", "-DFP8_KV=0", "-DKEY_DIM=2", "-DVALUE_DIM=2"]
+    here = Path(__file__).parent
+    # The cache of builds knows only the headers and the sources that it is given.
+    version = hashlib.sha256((here.parents[1] / "transom/kernels/cpu/attention.c").read_bytes()).hexdigest()
+    library = ctypes.CDLL(build_library([here / "attention_reads.c"], [*flags, f"-DVERSION={version}"]))
+    case = make_case(AttentionShape(1, 3, 1, 2, 2), spans, page_size, torch.float32, CPU)
+    batch, counts = case.batch, torch.zeros(3, dtype=torch.int64)
+    tensors = batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows, batch.page_table
+    library.count_reads(
+        *(ctypes.c_void_p(each.data_ptr()) for each in (*tensors, case.qkv, counts)),
+        *map(ctypes.c_int64, (len(spans), 3, page_size, batch.page_table.stride(0), threads)),
+    )
+    keys, pairs, most_pairs = counts.tolist()
+    assert pairs == 3 * sum(span.length - back for span in spans for back in range(span.queries))
+    return keys, most_pairs / pairs
+
+
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_each_page_of_nested_groups_is_read_once_in_any_order_of_requests(page_size):
+    rng = random.Random(0)
+    spans = [Span(1, 3000), Span(1, 2500, shared=1024), Span(1, 900)]  # two conversations, and a stranger
+    others = [Span(1, 3000, shared=2944)] * 4 + [Span(8, 2500, shared=2432, source=1)] * 3
+    others += [Span(1, 1400, shared=64), Span(12, 1100, shared=1024), Span(1, 900, shared=832, source=2)]
+    spans += rng.sample(others, len(others))
+    assert count_reads(spans, 1, page_size)[0] == sum(span.length - span.shared for span in spans)
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_no_task_keeps_the_other_threads_waiting(threads):
+    sharing = [Span(1, 4200), *[Span(1, 4200, shared=4096)] * 15]
+    barely_sharing = [Span(1, 200), *[Span(1, 200, shared=64)] * 31]
+    for spans in ([Span(1, 8000)], [Span(512, 600)], sharing, barely_sharing):
+        assert count_reads(spans, threads)[1] <= 1.1 / threads
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e6])
