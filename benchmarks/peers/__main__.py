@@ -7,7 +7,6 @@ Each peer is installed in an environment of its own, which an option names.
 import argparse
 import shlex
 import signal
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -85,11 +84,12 @@ def _entrants(options: argparse.Namespace) -> Iterator[Entrant]:
 
 
 def _limits(works: Sequence[str], rounds: Sequence[Peaks]) -> dict[tuple[str, int], float]:
+    """From the machine's best round, so that a disturbed measurement cannot make a target easier."""
     limits = {}
     for name in works if rounds[0].complete else ():
         spec = read_spec(folder_of((work := WORKLOADS[name]).model))
         for bits in work.targets:
-            limits[name, bits] = statistics.median(limit(spec, work, bits, peaks) for peaks in rounds)
+            limits[name, bits] = max(limit(spec, work, bits, peaks) for peaks in rounds)
     return limits
 
 

@@ -111,8 +111,8 @@ class Race(ExitStack):
         if self._round == 0 and record.entrant.is_peer and (best := self._best_rival(record)):
             seconds = max(_PATIENCE_SECONDS, work.amount / (CLOSE * best))
         rate, answers = asyncio.run(_measure(server, work, f"{record.work} {self._round}", seconds))
-        if work.sampling != GREEDY and (share := self.repeats(answers)) > MOST_REPEATS:
-            raise ValueError(f"{share:.0%} of the 4-grams repeat, in text that should repeat nothing")
+        if work.sampling != GREEDY and self.repeats(answers) > MOST_REPEATS:
+            record.out, record.failed = "failed, since its text repeats", True
         record.rates.append(rate)
         record.answers += answers
         print(f"round {self._round + 1}, {record.work}, {record.entrant}: {rate:.4g}", file=sys.stderr)
@@ -126,8 +126,10 @@ async def _measure(
     server: Server, work: Workload, seed: str, seconds: float | None
 ) -> tuple[float, list[str]]:
     fields = {**work.sampling, **server.fields}
-    async with httpx.AsyncClient(base_url=server.url, timeout=_LONGEST_SECONDS, trust_env=False) as http:
-        await work.warm_up(Asker(http, fields, random.Random(f"warm-up {seed}")))
+    # It is plain HTTP, and loading certificates is slow.
+    async with httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False, verify=False) as http:
+        async with asyncio.timeout(_LONGEST_SECONDS):
+            await work.warm_up(Asker(http, fields, random.Random(f"warm-up {seed}")))
         try:
             async with asyncio.timeout(seconds or _LONGEST_SECONDS):
                 return await work.measure(Asker(http, fields, random.Random(seed)))

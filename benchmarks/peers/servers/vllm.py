@@ -20,22 +20,19 @@ _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_RPC_BASE_PATH": tempfile.gettempdir(),  # a socket's path must be short
 }
-_TUNINGS = (
-    ("", "", SMOLLM2),
-    ("w8a8", "", SMOLLM2),
-    ("", "", HYBRID),
-)
+# Prefix caching is on by default. Its n-gram drafts and smaller batches were slower.
+_TUNING = "--max-num-batched-tokens=4096"
 
 
 def entrants(environment: Path, dtype: str, flags: Sequence[str]) -> Iterator[Entrant]:
-    for weights, tuning, works in _TUNINGS:
-        start = partial(_start, environment, weights, [f"--dtype={dtype}", *tuning.split(), *flags])
-        yield Entrant("vllm", " ".join(filter(None, [weights, dtype])), 8 if weights else 16, works, start)
+    flags = [f"--dtype={dtype}", _TUNING, *flags]
+    yield Entrant("vllm", dtype, 16, (*SMOLLM2, *HYBRID), partial(_start, environment, "", flags))
+    yield Entrant("vllm", f"w8a8 {dtype}", 8, SMOLLM2, partial(_start, environment, "-w8a8", flags))
 
 
 @contextmanager
-def _start(environment: Path, weights: str, flags: Sequence[str], work: Workload) -> Iterator[Server]:
-    folder = folder_of(f"{work.model}-{weights}" if weights else work.model)
+def _start(environment: Path, suffix: str, flags: Sequence[str], work: Workload) -> Iterator[Server]:
+    folder = folder_of(work.model + suffix)
     longest = max(other.context for other in WORKLOADS.values() if other.model == work.model)
     # The `vllm` command fails unless the package has that very name, and a CPU build's may not.
     command = [str(environment / "bin/python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
