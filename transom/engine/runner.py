@@ -20,7 +20,7 @@ from transom.engine.step.batch import Batch, Shape, pack
 from transom.engine.step.drafter import Drafter
 from transom.engine.step.graph_plan import GraphPlan
 from transom.engine.step.graphs import Graphs
-from transom.engine.step.numbers import numbers_of
+from transom.engine.step.numbers import Numbers, numbers_of
 from transom.engine.step.slots import FULL, WINDOW, Slots
 from transom.kernels.device import choose_kv_dtype, download, mark, upload
 from transom.kernels.paged import layer_views
@@ -99,8 +99,10 @@ class ModelRunner:
             recorded = self._graphs.count > known
         own = outlines[0] if self._domains == 1 else step.outline()
         shape = graph.batch.shape if graph else Shape.of(own, domain_tokens)
-        packed = upload(pack(rows, shape, domain_tokens, self._slots.spare), np.int64, self.device)
-        self._slots.add_pages(rows)
+        numbers = numbers_of(rows)
+        unusual = [rows[place] for place in (numbers["is_usual"] == 0).nonzero()[0].tolist()]
+        packed = upload(pack(rows, numbers, shape, domain_tokens, self._slots.spare), np.int64, self.device)
+        self._slots.add_pages(unusual)
         if graph:
             graph.packed.copy_(packed)
             graph.forward()
@@ -110,16 +112,19 @@ class ModelRunner:
             wants_output = any(row.sampling or row.scoring for row in rows)
             states = self._forward(batch, batch.live() if self._domains > 1 else None, wants_output, depth)
 
-        prompts, sampled = self._score_prompts(rows, states), self._sample(rows, batch, states)
+        prompts = self._score_prompts(rows, states) if any(row.scoring for row in unusual) else {}
+        unsampled = [row for row in unusual if not row.sampling]
+        sampling = [row for row in rows if row.sampling] if unsampled else rows
+        sampled = self._sample(sampling, numbers, batch, states)
         if self._drafter and rows:
-            if unsampled := [row for row in rows if not row.sampling]:
+            if unsampled:
                 self._slots.look_ahead(unsampled)
             if graph:
                 graph.draft[step.drafting]()
             else:
                 self._drafter(batch, states, drafting=step.drafting)
         if self.guides:
-            self.guides.follow([row for row in rows if row.sampling], sampled.tokens, self._slots.upcoming)
+            self.guides.follow(sampling, sampled.tokens, self._slots.upcoming)
         ended = mark(self.device)
 
         def result() -> StepResult:
@@ -158,7 +163,7 @@ class ModelRunner:
             media = batch.media_rows >= 0, self.embeddings.flatten(0, 2)[batch.media_rows.clamp(min=0)]
         # Draft layers read the output, and other domains need this rank's experts in every layer.
         wants_output = wants_output or self._drafter is not None or self._domains > 1
-        full, window = self._slots.resolve(batch)
+        full, window = self._slots.resolve(batch, self._kernels)
         if self._full_layers:
             dtype = self.model.embedding.dtype
             full = self._kernels.find_prefixes(full, self._full_layers[0], self._full_heads, dtype)
@@ -174,22 +179,21 @@ class ModelRunner:
         return self.model.head(self.model.norm(states))
 
     def _score_prompts(self, rows: Sequence[Row], states: Tensor) -> dict[int, Scores]:
-        if not [row for row in rows if row.scoring]:
-            return {}
         return {
             row.slot: score_prompt(row, states[start:], self._logits)
             for row, start in _with_starts(rows)
             if row.scoring
         }
 
-    def _sample(self, rows: Sequence[Row], batch: Batch, states: Tensor) -> _Sampled:
-        if not (sampling := [row for row in rows if row.sampling]):
+    def _sample(self, sampling: Sequence[Row], numbers: Numbers, batch: Batch, states: Tensor) -> _Sampled:
+        """`numbers` are those of all the step's rows."""
+        if not sampling:
             return _Sampled(list, dict, {})
         if len(sampling) == len(states):  # each row is one token, so its lines need no picking out
-            slots, firsts = batch.slots[: len(rows)], batch.positions[: len(rows)]
+            slots, firsts = batch.slots[: len(sampling)], batch.positions[: len(sampling)]
             positions, drafts = firsts, None
         else:
-            lines, by_row, slots = _pick_lines(rows, self.device)
+            lines, by_row, slots = _pick_lines(numbers, self.device)
             states, positions, firsts = states[lines], batch.positions[lines], batch.positions[by_row[:, 0]]
             drafts = batch.tokens[by_row[:, 1:]] if by_row.shape[1] > 1 else None
         if len(states) <= self._most_lines:
@@ -226,9 +230,8 @@ class ModelRunner:
         return _Sampled(download(sampled), scores.of(sampled) if scores else dict, errors)
 
 
-def _pick_lines(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _pick_lines(numbers: Numbers, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """For the rows that sample: the tokens that get logits, the same padded by row, and the slots."""
-    numbers = numbers_of(rows)
     ends, numbers = numbers["count"].cumsum()[numbers["samples"] > 0], numbers[numbers["samples"] > 0]
     drafts = numbers["drafts"][:, None]
     depths = np.arange(1 + drafts.max())

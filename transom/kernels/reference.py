@@ -22,6 +22,7 @@ from transom.kernels.operands import (
     plain,
 )
 from transom.kernels.paged import LayerKV, PagedBatch
+from transom.kernels.resolve import OpenStep, Resolved, SlotState, resolve
 
 
 class Linear(Protocol):
@@ -122,6 +123,9 @@ class Kernels:
     def gelu_gate(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
+
+    def resolve(self, step: OpenStep, state: SlotState) -> Resolved:
+        return resolve(step, state)
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:
         """Both are pools of [pages, kv heads, values], with equal strides. Pages are int64.

@@ -9,12 +9,23 @@ from queue import Empty, SimpleQueue
 
 from transom.scheduler.core import Scheduler
 from transom.settings.engine import STEPS_IN_FLIGHT, TICK_SECONDS
-from transom.wire.messages import Borrow, Generate, Message, Prefill, Release, Return, Watch, only_adds_tokens
+from transom.wire.messages import (
+    Borrow,
+    Changes,
+    Generate,
+    Message,
+    Prefill,
+    Release,
+    Return,
+    Watch,
+    only_adds_tokens,
+)
 from transom.wire.outcome import Outcome
 from transom.wire.status import Load
 from transom.wire.work import Launch, Step, Work
 
 _DEFAULT_STEP_SECONDS = 600
+_LOAD_SECONDS = 0.05  # between two reports, while steps only add tokens
 
 
 class EngineLoop:
@@ -34,6 +45,7 @@ class EngineLoop:
         self._in_flight: list[deque[bool]] = [deque() for _ in schedulers]  # whether each step was planned
         self._step_began = self._next_tick = time.monotonic()
         self._sent_loads: list[Load | None] = [None for _ in schedulers]
+        self._loads_due = [0.0 for _ in schedulers]
 
     def deliver(self, sender: str, message: Message) -> None:
         """Safe from any thread, as is `end`."""
@@ -65,7 +77,7 @@ class EngineLoop:
             raise TimeoutError(f"a step has run for over {self._step_seconds:g} s (--step-timeout)")
         while max(map(len, self._in_flight)) < STEPS_IN_FLIGHT and self._launch():
             pass
-        self._report(everything=ticked)
+        self._report(now, everything=ticked)
 
     def _handle(self, sender: str, message: Message) -> None:
         """Most messages name only a ticket, and a domain ignores tickets that are not its own."""
@@ -99,15 +111,16 @@ class EngineLoop:
             assert outcome.step is not None
             self._schedulers[domain].commit(outcome.step)
 
-    def _report(self, *, everything: bool) -> None:
+    def _report(self, now: float, *, everything: bool) -> None:
         outbox, loads = [], []
         for domain, scheduler in enumerate(self._schedulers):
             for transfer in scheduler.take_transfers():
                 self._submit(domain, transfer)
             outbox += (own := scheduler.take_outbox())
-            if own and not everything and all(only_adds_tokens(message) for _, message in own):
+            news = [message for _, message in own if not isinstance(message, Changes)]
+            if news and not everything and now < self._loads_due[domain] and all(map(only_adds_tokens, news)):
                 continue
-            load = scheduler.load()
+            load, self._loads_due[domain] = scheduler.load(), now + _LOAD_SECONDS
             if everything or load != self._sent_loads[domain]:
                 self._sent_loads[domain] = load
                 loads.append(load)

@@ -76,12 +76,11 @@ class Step:
     drafting: bool = False  # each row that samples also guesses the tokens after its new one
 
     def outline(self) -> "Outline":
-        rows = self.rows
-        counts = [len(row.tokens) + row.drafts for row in rows]
-        has_media = bool([row for row in rows if row.media_rows])
-        causal = counts[: len(rows) - len([row for row in rows if row.images])] if has_media else counts
-        longer = sorted([count for count in causal if count > 1])
-        return Outline(sum(counts), len(rows), longer, has_media, len(rows) - len(causal))
+        others = [row for row in self.rows if row.drafts or row.tokens[0] != FED_BACK]
+        tokens = len(self.rows) + sum(len(row.tokens) + row.drafts - 1 for row in others)
+        causal = [len(row.tokens) + row.drafts for row in others if not (row.images and row.media_rows)]
+        longer, has_media = sorted(count for count in causal if count > 1), any(r.media_rows for r in others)
+        return Outline(tokens, len(self.rows), longer, has_media, len(others) - len(causal))
 
 
 class Outline(NamedTuple):

@@ -166,6 +166,8 @@ def _plan(
 
 def _upload_together(parts: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
     """One copy for arrays of int64 and of float64."""
+    if device.type == "cpu":  # which copies nothing
+        return [torch.from_numpy(part.copy()) for part in parts]
     packed = upload(np.concatenate([part.ravel().view(np.int64) for part in parts]), np.int64, device)
     return [
         (piece.view(torch.float64) if part.dtype == np.float64 else piece).view(part.shape)

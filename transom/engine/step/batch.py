@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.engine.step.numbers import DEVICE_FIELDS, numbers_of
+from transom.engine.step.numbers import DEVICE_FIELDS, Numbers
 from transom.kernels.paged import MAX_DECODE_TOKENS
 from transom.wire.work import FED_BACK, Outline, Row
 
@@ -49,9 +49,8 @@ class Shape(NamedTuple):
 
 
 def pack(
-    rows: Sequence[Row], shape: Shape, domain_tokens: Sequence[int], spare_slot: int
+    rows: Sequence[Row], numbers: Numbers, shape: Shape, domain_tokens: Sequence[int], spare_slot: int
 ) -> NDArray[np.int64]:
-    numbers = numbers_of(rows)
     per_row = np.zeros((DEVICE_FIELDS, shape.rows), np.int64)
     per_row[0] = spare_slot
     per_row[:, : len(rows)] = numbers[:, None].view(np.int64).T[:DEVICE_FIELDS]

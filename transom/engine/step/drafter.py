@@ -47,7 +47,7 @@ class Drafter:
         positions = batch.starts[owners] + places
         provisional = positions >= batch.first_provisional[owners]
         live = torch.cat([batch.places >= 0, (provisional & (batch.counts[owners] > 0))[step_tokens:]])
-        write_slots = slots.write_slots(batch.slots[owners], positions.clamp_(min=0))[WINDOW]
+        write_slots = slots.state.write_slots(batch.slots[owners], positions.clamp_(min=0))[WINDOW]
 
         states = model.norm(states) if self._takes_normed else states
         states = torch.cat([states, self._kept[batch.slots].flatten(0, 1)])

@@ -13,6 +13,7 @@ from torch import Tensor
 from transom.engine.step.batch import Batch, Shape, pack
 from transom.engine.step.drafter import Drafter
 from transom.engine.step.graph_plan import GraphPlan
+from transom.engine.step.numbers import numbers_of
 from transom.kernels.device import upload
 from transom.models.layers import Decoder
 from transom.wire.work import Outline
@@ -64,7 +65,9 @@ class Graphs:
 
     @torch.inference_mode()
     def _capture(self, shape: Shape) -> Graph:
-        only_padding = pack([], shape, [0] * shape.domains, self._spare_slot)  # which writes nothing
+        only_padding = pack(
+            [], numbers_of([]), shape, [0] * shape.domains, self._spare_slot
+        )  # which writes nothing
         packed, record = upload(only_padding, np.int64, self._states.device), self._plan.record
         batch, states = Batch(packed, shape), self._states[: shape.tokens]
         forward, draft = record(lambda: states.copy_(self._forward(batch))), {}

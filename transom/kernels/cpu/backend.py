@@ -18,6 +18,7 @@ from transom.kernels.cpu.panels import Packer
 from transom.kernels.operands import SILU_EXPERTS, Draws, ExpertForm, HeadNorms, Routing, Weight
 from transom.kernels.paged import LayerKV, PagedBatch
 from transom.kernels.reference import Experts, Kernels, Linear, Router
+from transom.kernels.resolve import OpenStep, Resolved, SlotState
 
 
 class CpuKernels(Kernels):
@@ -69,6 +70,16 @@ class CpuKernels(Kernels):
         tokens, width = gate_and_up.shape
         out = gate_and_up.new_empty(tokens, width // 2)
         getattr(token_library(out.dtype), function)(address(gate_and_up), address(out), *out.shape)
+        return out
+
+    def resolve(self, step: OpenStep, state: SlotState) -> Resolved:
+        by_place = state.page_tables.new_empty(3, len(step.attended))
+        out = Resolved(torch.empty_like(step.tokens), torch.empty_like(step.tokens), by_place)
+        common_library().resolve(
+            *map(address, (*step, state.page_tables, state.next_positions, state.upcoming, *out)),
+            *(len(step.tokens), len(step.slots), len(step.attended), *state.page_tables.stride()[:2]),
+            *(state.upcoming.shape[1], state.page_size),
+        )
         return out
 
     def copy_pages(self, target: Tensor, target_pages: Tensor, source: Tensor, source_pages: Tensor) -> None:

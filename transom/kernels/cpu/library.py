@@ -29,6 +29,7 @@ _ARGUMENT_COUNTS = {
     "rope_and_write": (8, 8, 1),
     "attention": (11, 8, 1),
     "sample": (6, 2, 0),
+    "resolve": (16, 7, 0),
 }
 _functions: list[Any] = []  # of every library that is loaded
 
@@ -37,7 +38,9 @@ _functions: list[Any] = []  # of every library that is loaded
 def common_library() -> ctypes.CDLL:
     """The thread pool that the others call, and what works on bytes of any type."""
     return _load(
-        ["threads.c", "grid.c", "copy.c", "replay.c"], [_ELEMENT_FLAGS[torch.float32]], shared_symbols=True
+        ["threads.c", "grid.c", "copy.c", "replay.c", "resolve.c"],
+        [_ELEMENT_FLAGS[torch.float32]],
+        shared_symbols=True,
     )
 
 
