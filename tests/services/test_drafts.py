@@ -10,12 +10,15 @@ EARLY, ALL = 128, 384
 FLAGS = (*SMALL, "--kv-memory=64MiB", "--drafting=always")
 
 
-def tokens_per_step(server, tokens):
+def tokens_per_step(server, tokens, earlier=None):
     """Over the first outputs and over the later ones, and the prompt tokens that were cached."""
     url, counts, responses = server.workers("decode")[0]["url"], [], []
     for length in (0, EARLY, ALL):
         if length:
-            responses.append(server.complete(tokens, length))
+            salt = f"{length} {earlier is None}"  # so that no earlier answer gives guesses
+            if earlier:
+                server.complete(earlier, 1, {"cache_salt": salt})
+            responses.append(server.complete(tokens, length, {"cache_salt": salt}))
             assert ids(responses[-1]) == continuation(tokens, length)
             assert responses[-1].kv_report["prefill_worker"]
         server.wait_until_idle()
@@ -31,8 +34,8 @@ def tokens_per_step(server, tokens):
 def test_early_drafts_are_as_good_as_later_ones(trained_folder):
     tokens = prompt(405, seed=0)
     with Server(trained_folder, *FLAGS) as server:
-        for asked, hit in [(tokens, 0), (tokens[:402] + prompt(9, seed=1), 400)]:
-            early, later, cached_tokens = tokens_per_step(server, asked)
+        for asked, earlier, hit in [(tokens, None, 0), (tokens[:402] + prompt(9, seed=1), tokens, 400)]:
+            early, later, cached_tokens = tokens_per_step(server, asked, earlier)
             assert cached_tokens >= hit - 8 and later > 3
             assert early == pytest.approx(later, rel=0.05)
 

@@ -23,7 +23,7 @@ from transom.wire.messages import Sampling
 
 pytestmark = pytest.mark.long
 TOKENS = 12
-FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4")
+FLAGS = (*SMALL, "--kv-memory=256MiB", "--host-kv-memory=0", "--max-running=4", "--drafting=always")
 
 
 def assert_single_rank_output(server, folder, model):
@@ -37,6 +37,12 @@ def assert_single_rank_output(server, folder, model):
     cold = server.complete(alone, TOKENS)
     assert cold.kv_report["prefill_worker"] and cold.kv_report["transferred_bytes"]
     assert [ids(cold), *map(ids, server.complete_all(crowd, max_tokens=TOKENS))] == expected
+    decoder = server.workers("decode")[0]["url"]
+    server.wait_until_idle()
+    accepted = server.metric("accepted_tokens_total", decoder)
+    assert ids(server.complete(alone, TOKENS)) == expected[0]  # guessed from the first answer
+    server.wait_until_idle()
+    assert server.metric("accepted_tokens_total", decoder) > accepted
     [sampled] = single.generate([alone], [Sampling(TOKENS, temperature=2.0, top_p=0.9, seed=7)])
     warm = server.complete(alone, TOKENS, temperature=2.0, top_p=0.9, seed=7)
     assert ids(warm) == sampled != expected[0] and cached(warm) >= 96

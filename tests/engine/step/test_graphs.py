@@ -170,5 +170,5 @@ def test_every_family_replays_as_it_runs_eagerly(config, dtype, tmp_path, record
     first = eager.generate(prompts, samplings)
     assert replayed.generate(prompts, samplings) == first
     assert replayed.scheduler.load().replayed_steps == eager.scheduler.load().steps
-    assert eager.generate(prompts, samplings) == first or dtype == "bfloat16"  # now with guesses
+    assert eager.generate(prompts, samplings) == first  # now with guesses
     assert eager.scheduler.load().accepted_tokens

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import threading
 import time
 from collections import Counter
@@ -84,6 +85,12 @@ def test_no_wrong_token_no_hang_and_no_leak(tmp_path):
             print(f"{role}: {sizes[0]} MiB half way, {last} at the end, over {len(sizes)} samples")
             traffic.faults += [f"the {role}'s memory grew"] * (last > _MOST_GROWTH * sizes[0])
             traffic.faults += [f"the {role} was watched too briefly"] * (len(sizes) < len(samples) // 4)
+        metrics = fleet.http.get(f"{fleet.of('decode')[0].url}/metrics").text
+        drafts = dict(
+            re.findall(r"^transom_(drafted|accepted)_tokens_total\S* (\S+)$", metrics, re.MULTILINE)
+        )
+        print(f"drafts on the first decoder: {drafts}")
+        assert 0 < float(drafts["accepted"]) < float(drafts["drafted"])
         stored = [worker["store"] for worker in fleet.statuses() if worker.get("store")]
         assert any(use["read_bytes"] for use in stored) and any(use["written_bytes"] for use in stored)
         assert [s.log.name for s in fleet.services if s.crashes and not was_aborted_by_ucx(s)] == []
