@@ -91,7 +91,7 @@ INLINE int sees_run(const reach *rows, int32_t count, int32_t position) {
 
 NO_INLINE void attend_run(const task *t, const run *r, const run *next, row_state *states) {
     int32_t fetches = FETCHES_PER_READ + CEIL_DIV(r->end_row - r->first_row, TILE_ROWS) * FETCHES_PER_TILE;
-    fetcher f = {next, next->seen.begin, next->seen.end, CEIL_DIV(RUN_KEYS, fetches)};
+    fetcher f = {next, CEIL_DIV(RUN_KEYS, fetches)};
     run_factors kv;
     read_keys(r, &kv, &f);
     if (!is_ready_as_stored(t->b)) read_values(r, &kv, &f);
@@ -156,7 +156,7 @@ static void attend_tasks(const void *job, int64_t thread) {
     task tasks[2], *t, *following;
     run runs[2], *r = runs, *next = runs + 1;
     row_state merged[BLOCK_ROWS], segment[BLOCK_ROWS];
-    if ((t = claim(p, tasks, r))) fetch(&(fetcher){r, r->seen.begin, r->seen.end, RUN_KEYS});
+    if ((t = claim(p, tasks, r))) fetch(&(fetcher){r, RUN_KEYS});
     for (; t; t = following) {
         const block *k = t->k;
         row_state *states = k->partials ? partials_of(k, t->kv_head, t->split) : segment;

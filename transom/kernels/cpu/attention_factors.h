@@ -13,6 +13,7 @@
 #define CHUNK_VECTORS (2 / PER_FACTOR)
 #define KEY_FACTORS (KEY_CHUNKS * CHUNK / PER_FACTOR)
 #define INTEGER_SIZE 32000.0f  // a line's Euclidean length, or the sum of weights, so that no sum overflows
+#define FETCHED_PARTS (KEY_DIM * sizeof(stored) < 256 ? 2 : 4)  // parts under 4 KiB gain nothing
 #define TINY 1e-30f
 
 typedef uint32_t factor __attribute__((may_alias));
@@ -60,11 +61,15 @@ typedef struct {
 } run;
 
 // Memory takes longer than a few rows' arithmetic, so the next run is fetched in pieces all through this one.
-typedef struct { const run *next; int32_t key, end, keys_at_once; } fetcher;
+// It comes faster from several places at once, so the run's parts take turns.
+typedef struct { const run *next; int32_t keys_at_once, turn; } fetcher;
 
 INLINE void fetch(fetcher *f) {
-    for (int32_t end = MIN(f->key + f->keys_at_once, f->end); f->key < end; f->key++) {
-        const char *key = (const char *)f->next->keys[f->key], *value = (const char *)f->next->values[f->key];
+    for (int32_t end = MIN(f->turn + f->keys_at_once, RUN_KEYS); f->turn < end; f->turn++) {
+        uint32_t turn = f->turn;
+        int32_t j = turn % FETCHED_PARTS * (RUN_KEYS / FETCHED_PARTS) + turn / FETCHED_PARTS;
+        if (j < f->next->seen.begin || j >= f->next->seen.end) continue;
+        const char *key = (const char *)f->next->keys[j], *value = (const char *)f->next->values[j];
         for (size_t at = 0; at < KEY_DIM * sizeof(stored); at += 64) __builtin_prefetch(key + at);
         for (size_t at = 0; at < VALUE_DIM * sizeof(stored); at += 64) __builtin_prefetch(value + at);
     }
