@@ -35,8 +35,9 @@ class CannotServe(RuntimeError):
     """A peer refused a model. The message is its first error, and a note has the end of its log."""
 
     def __init__(self, stage: str, log: str) -> None:
-        error = re.search(r"\b[A-Z]\w*Error: .*", log)
-        reason = error[0] if error else log.strip().rpartition("\n")[2]
+        # An error starts a line, or follows a logger's prefix. Warnings may quote one.
+        error = re.search(r"(?:^|[\])] )([\w.]+Error\b.*)", log, re.MULTILINE)
+        reason = error[1] if error else log.strip().rpartition("\n")[2]
         super().__init__(f"{stage}: {textwrap.shorten(reason, 150)}")
         self.add_note(log[-3000:])
 

@@ -95,9 +95,11 @@ def test_repeats_fail_only_the_workload_that_should_have_none():
 
 
 def test_a_refusal_is_reported_with_its_cause_and_fails_the_run_only_on_smollm2():
+    script = "print('It may cause `OSError: too many files`', flush=True); raise ValueError('no such layers')"
+
     @contextmanager
     def start(work):
-        with processes.listening([sys.executable, "-c", "raise ValueError('no such layers')"]) as (url, _):
+        with processes.listening([sys.executable, "-c", script]) as (url, _):
             yield Server(url, {})
 
     refusing = replace(entrant("peer", 1), start=start)

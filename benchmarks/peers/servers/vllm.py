@@ -1,5 +1,6 @@
 """vLLM's CPU back end. It compiles for a minute or two, so it is started once and frozen between turns."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from benchmarks.peers.models import folder_of
 from benchmarks.peers.processes import listening
 from benchmarks.peers.servers.entrant import KV_GIB, Entrant, Server
 from benchmarks.peers.workloads import HYBRID, SMOLLM2, WORKLOADS, Workload
+from transom.families import read_spec
 
 _VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -37,6 +39,8 @@ def _start(environment: Path, suffix: str, flags: Sequence[str], work: Workload)
     # The `vllm` command fails unless the package has that very name, and a CPU build's may not.
     command = [str(environment / "bin/python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += [f"--model={folder}", f"--max-model-len={longest}", "--disable-uvicorn-access-log", *flags]
+    if window := read_spec(folder_of(work.model)).windowed.window:  # the folder omits it, for transformers
+        command += [f"--hf-overrides={json.dumps({'sliding_window_size': window})}"]
     with listening(command, {**_VARIABLES, "LD_PRELOAD": _preloaded(environment)}) as (url, group):
         yield Server(url, {"ignore_eos": True}, group)
 
