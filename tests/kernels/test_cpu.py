@@ -134,7 +134,7 @@ def test_a_slot_of_minus_one_writes_nothing(build):
 def test_packed_products_match_the_reference(build, weight_dtype):
     kernels, dtype = build
     torch.manual_seed(0)
-    for outputs, inputs in [(1, 1), (33, 7), (130, 96)]:
+    for outputs, inputs in [(0, 5), (1, 1), (33, 7), (130, 96), (500, 300)]:
         weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(weight_dtype), torch.randn(outputs)
         packed, plain = kernels.linear(weight, bias, dtype), Kernels().linear(weight, bias, dtype)
         for rows in [*range(10), 97, 200]:

@@ -23,7 +23,7 @@ if platform.machine() == "x86_64":
 def products(kernels, dtype):
     """Every size of tile, and inputs that end within a vector, a span and a group."""
     make = Operands(dtype, CPU)
-    for outputs, inputs in [(33, 7), (70, 64), (40, 200), (130, 576)]:
+    for outputs, inputs in [(33, 7), (70, 64), (40, 200), (500, 576)]:
         linear = kernels.linear(make.weight(outputs, inputs), make.activations(outputs) / 4, dtype)
         for rows in [*range(14), 17, 97, 200]:
             yield linear(make.activations(rows, inputs), make.activations(rows, outputs) / 4)

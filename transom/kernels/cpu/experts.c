@@ -123,7 +123,9 @@ void experts(const element *x, const int32_t *chosen, const float *shares, const
                    indices, indices + tokens * choices, scratch, scratch + tokens * choices * width, blocks,
                    tokens, choices, hidden, width, width / LANES, CEIL_DIV(hidden, PANEL), limit, slope};
     int64_t count = sort_choices(&job, chosen, first, held, blocks), rows = MIN(tokens * choices, BLOCK_ROWS);
-    run_grid(&(grid){count, job.up_panels, rows * gate_and_up->row_bytes, prepare_inputs, activate_block}, &job);
-    run_grid(&(grid){count, job.down_panels, rows * down->row_bytes, prepare_activations, project_block}, &job);
+    grid upward = {count, job.up_panels, rows * gate_and_up->row_bytes, prepare_inputs, activate_block};
+    grid downward = {count, job.down_panels, rows * down->row_bytes, prepare_activations, project_block};
+    run_grid(&upward, &job);
+    run_grid(&downward, &job);
     run_tasks(combine_outputs, &job, CEIL_DIV(tokens, TASK_TOKENS));
 }

@@ -1,5 +1,5 @@
 // Each thread takes a run of successive panels, so that what it prefetches is its own, and then helps the
-// others. It prepares a block's operands for itself: they are then in its cache, and no thread waits for them.
+// others. It prepares a block's operands for itself, so they are in its cache and it waits for no thread.
 #include "grid.h"
 
 #include <stdatomic.h>
@@ -22,9 +22,13 @@ static void run_share(const void *job, int64_t own) {
     }
 }
 
+// A step is recorded on padding, whose products nobody reads.
+static _Thread_local int64_t skipping;
+void skip_grids(int64_t skip) { skipping = skip; }
+
 void run_grid(const grid *work, const void *job) {
     int64_t cells = work->blocks * work->panels, count = MIN(cells, thread_count());
-    if (!cells) return;
+    if (!cells || skipping) return;
     share shares[count];
     for (int64_t i = 0; i < count; i++) {
         atomic_init(&shares[i].next, cells * i / count);

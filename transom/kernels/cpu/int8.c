@@ -4,8 +4,8 @@
 // Rows of weights and of inputs are treated alike. Each SPAN of values is rotated by a Hadamard matrix, which
 // leaves their product as it was but spreads an outlier over the span. A scale can then serve a whole GROUP.
 //
-// A step of a panel is four inputs, as [output][4], and only a row's last group may be short. After the planes
-// come the scales, as [panel][group], each a line of a bfloat16 panel. Operands lie as [group][row].
+// A step of a panel is four inputs, as [output][4], and only a row's last group may be short. After the
+// planes come the scales, as [panel][group], each a line of a bfloat16 panel. Operands lie as [group][row].
 #include "int8.h"
 #include "linear.h"
 
@@ -14,18 +14,19 @@
 #define SIGNS 0x9E3779B97F4A7C15  // flipped first, or inputs of one sign would pile up in one place
 #define QUAD_BYTES (4 * PANEL)
 #define ROUND (4 * PLANES)
+#define GROUP_BYTES (GROUP / ROUND * QUAD_BYTES)  // of a panel, in one plane
 #define LEAST_SCALE 0x1p-100f
 
 typedef struct { code codes[GROUP]; float scale; int32_t start; } quantised;
 typedef code codes __attribute__((vector_size(LANES * sizeof(code)), aligned(1), may_alias));
 
-#define FOUR_LANES(first, apart) (first) ^ apart, (first + 1) ^ apart, (first + 2) ^ apart, (first + 3) ^ apart
+#define FOUR(first, apart) first ^ apart, (first + 1) ^ apart, (first + 2) ^ apart, (first + 3) ^ apart
 #if LANES == 16
-#define PARTNERS(apart) FOUR_LANES(0, apart), FOUR_LANES(4, apart), FOUR_LANES(8, apart), FOUR_LANES(12, apart)
+#define PARTNERS(apart) FOUR(0, apart), FOUR(4, apart), FOUR(8, apart), FOUR(12, apart)
 #elif LANES == 8
-#define PARTNERS(apart) FOUR_LANES(0, apart), FOUR_LANES(4, apart)
+#define PARTNERS(apart) FOUR(0, apart), FOUR(4, apart)
 #else
-#define PARTNERS(apart) FOUR_LANES(0, apart)
+#define PARTNERS(apart) FOUR(0, apart)
 #endif
 #ifdef __clang__
 #define SWAPPED(v, apart) __builtin_shufflevector(v, v, PARTNERS((apart) % LANES))
@@ -57,7 +58,9 @@ INLINE void rotate_span(const vec *x, vec *out) {
     UNROLL for (int i = 0; i < SPAN / LANES; i++) out[i] = v[i];
 }
 
-INLINE int64_t group_size(int64_t inputs, int64_t first) { return MIN(CEIL_DIV(inputs - first, SPAN) * SPAN, GROUP); }
+INLINE int64_t group_size(int64_t inputs, int64_t first) {
+    return MIN(CEIL_DIV(inputs - first, SPAN) * SPAN, GROUP);
+}
 
 // It is exact in bfloat16. As integers, NaN is the largest, and so reaches the outputs by way of the scale.
 INLINE float scale_for(ivec sizes) {
@@ -72,14 +75,17 @@ static void quantise(const input_row *x, int64_t first, quantised *out) {
     const int vectors = group_size(x->count, first) / LANES;
     _Alignas(64) vec rotated[GROUP / LANES];
     const vec *values = rotated;
-    if (x->value_bytes == 4 && first + vectors * LANES <= x->count) values = (const vec *)x->values + first / LANES;
-    else NO_UNROLL for (int i = 0; i < vectors; i++) rotated[i] = load_inputs(*x, first + i * LANES);
+    if (x->value_bytes == 4 && first + vectors * LANES <= x->count)
+        values = (const vec *)x->values + first / LANES;
+    else
+        NO_UNROLL for (int i = 0; i < vectors; i++) rotated[i] = load_inputs(*x, first + i * LANES);
     const char *later = (const char *)x->values + (first + 2 * GROUP) * x->value_bytes;
     ivec sizes = {0};
     NO_UNROLL for (int i = 0; i < vectors; i += SPAN / LANES, later += SPAN * x->value_bytes) {
         prefetch_step(later, SPAN * sizeof(float));
         rotate_span(values + i, rotated + i);
-        UNROLL for (int k = 0; k < SPAN / LANES; k++) sizes = larger_integers(sizes, (ivec)rotated[i + k] & 0x7fffffff);
+        UNROLL for (int k = 0; k < SPAN / LANES; k++)
+            sizes = larger_integers(sizes, (ivec)rotated[i + k] & 0x7fffffff);
     }
     const float scale = scale_for(sizes), inverse = 1 / scale;
     uvec totals = {0};
@@ -135,7 +141,7 @@ void sum_panel(const matrix *m, int64_t panel, const operand_block *block, vec (
     const uvec *scales = scales_of(m, panel, inputs);
     const quantised *x = block->operands;
     memset(sums, 0, rows * sizeof *sums);
-    for (int64_t first = 0; first < inputs; first += GROUP, group += GROUP / ROUND * QUAD_BYTES, scales++, x += rows) {
+    for (int64_t first = 0; first < inputs; first += GROUP, group += GROUP_BYTES, scales++, x += rows) {
         __builtin_prefetch(scales + 2);
         for (int64_t row = 0, tile; row < rows; row += tile) {
             tile = tile_rows(rows - row, INTEGER_TILE_ROWS);
@@ -169,18 +175,20 @@ static void pack_panel(const void *job, int64_t panel) {
     const matrix m = *j->target;
     uint8_t *group = (uint8_t *)m.panels + panel * m.panel_bytes;
     uint16_t *scales = (uint16_t *)scales_of(&m, panel, j->inputs);
-    for (int64_t first = 0; first < j->inputs; first += GROUP, group += GROUP / ROUND * QUAD_BYTES, scales += PANEL)
+    for (int64_t first = 0; first < j->inputs; first += GROUP, group += GROUP_BYTES, scales += PANEL)
         for (int output = 0, quads = group_size(j->inputs, first) / 4; output < PANEL; output++) {
             quantised q = {0};
-            if (j->rows[panel * PANEL + output] >= 0) {
-                input_row row = row_of(j->weights, j->value_bytes, j->inputs, j->rows[panel * PANEL + output]);
+            int64_t source = j->rows[panel * PANEL + output];
+            if (source >= 0) {
+                input_row row = row_of(j->weights, j->value_bytes, j->inputs, source);
                 quantise(&row, first, &q);
             }
             // Dividing by SPAN undoes the growth of both rotations.
             scales[2 * (output % LANES) + output / LANES] = (float_bits){q.scale / SPAN}.bits >> 16;
             for (int quad = 0; quad < quads; quad++) {
-                uint8_t *bytes = group + quad % PLANES * m.plane_bytes + quad / PLANES * QUAD_BYTES + 4 * output;
-                for (int i = 0; i < 4; i++) bytes[BYTE_OF_INPUT(i)] = q.codes[4 * quad + i] + WEIGHT_OFFSET;
+                uint8_t *step = group + quad % PLANES * m.plane_bytes + quad / PLANES * QUAD_BYTES;
+                for (int i = 0; i < 4; i++)
+                    step[4 * output + BYTE_OF_INPUT(i)] = q.codes[4 * quad + i] + WEIGHT_OFFSET;
             }
         }
 }

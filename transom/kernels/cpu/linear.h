@@ -6,8 +6,8 @@
 // a word holds two successive inputs of one output instead: [panel][input / 2][output][2]. codes.h and
 // int8.c describe their own panels.
 //
-// A core reads several runs of memory faster than one. So, but for codes.h, a panel's steps of input are dealt
-// in rounds to PLANES parts of the matrix: [plane][panel][round][step's weights].
+// A core reads several runs of memory faster than one. So, but for codes.h, a panel's steps of input are
+// dealt in rounds to PLANES parts of the matrix: [plane][panel][round][step's weights].
 #pragma once
 #include "grid.h"
 
@@ -61,7 +61,7 @@ INLINE vec load_inputs(input_row x, int64_t first) {
     return widen_halves(narrow_values);
 }
 
-// Where registers allow it, a tile is half as tall again. It has no size between, each of which would be compiled.
+// Where registers allow it, a tile is half as tall again. No size between is compiled.
 INLINE int64_t tile_rows(int64_t left, int64_t usual) {
     int64_t tall = usual == 8 ? TALLEST_TILE : usual;
     if (left <= usual || left == tall) return left;
@@ -77,7 +77,8 @@ INLINE walk plan_walk(const matrix *m, const char *weights, int64_t rounds, int6
     if (tile == rows) return (walk){weights, weights + PLANE_AHEAD, m->plane_bytes, rounds, step_bytes};
     int32_t before = (int32_t)(step_bytes * row) / (int32_t)rows;
     int32_t through = (int32_t)(step_bytes * (row + tile)) / (int32_t)rows;
-    return (walk){weights, weights + rounds * (step_bytes + before), m->plane_bytes, rounds, through - before};
+    const char *later = weights + rounds * (step_bytes + before);
+    return (walk){weights, later, m->plane_bytes, rounds, through - before};
 }
 
 // Each chunk prefetches one of the wanted lines for a tile's rows.

@@ -94,11 +94,12 @@ class Packer:
             -1, 2, self.panel_width // 2, inputs // step // self._planes, self._planes, step
         )
         ordered = source.permute(4, 0, 3, *((2, 1) if narrow and step == 1 else (1, 2)), 5)
-        plane_bytes = _plane_bytes(used := rows.nbytes // self._planes)
-        storage = self._memory.empty(self._planes, plane_bytes)
-        storage[:, :used].view(rows.dtype).view(ordered.shape).copy_(ordered)
+        panel_bytes = inputs // self._planes * self.panel_width * rows.itemsize
+        plane_bytes = _plane_bytes(len(source) * panel_bytes)
+        storage = self._memory.empty(self._planes, plane_bytes // rows.itemsize, dtype=rows.dtype)
+        storage[:, : ordered[0].numel()].view(ordered.shape).copy_(ordered)
         library = variant_library("plain.c", self.dtype, f"WEIGHT_BYTES={rows.itemsize}")
-        return Matrix(storage, library, inputs, used // len(source), plane_bytes)
+        return Matrix(storage, library, inputs, panel_bytes, plane_bytes)
 
     def _row_numbers(self, weight: Weight, gated: bool) -> Tensor:
         """The row for each output of each panel, or -1. C then moves each weight straight to its place."""

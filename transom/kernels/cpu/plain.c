@@ -52,9 +52,10 @@ void sum_panel(const matrix *m, int64_t panel, const operand_block *block, vec (
     memset(sums, 0, rows * sizeof *sums);
     for (int64_t first = 0; first < inputs; first += CHUNK, chunk += CHUNK / ROUND * STEP_BYTES) {
         const operand *x = (const operand *)block->operands + first * rows;
+        int64_t rounds = CEIL_DIV(MIN(inputs - first, CHUNK), ROUND);
         for (int64_t row = 0, tile; row < rows; row += tile) {
             tile = tile_rows(rows - row, TILE_ROWS);
-            walk w = plan_walk(m, chunk, CEIL_DIV(MIN(inputs - first, CHUNK), ROUND), STEP_BYTES, row, tile, rows);
+            walk w = plan_walk(m, chunk, rounds, STEP_BYTES, row, tile, rows);
             prefetch_wanted(block, first / CHUNK, row, tile);
             switch (tile) {
                 TILE_CASE(1) TILE_CASE(2) TILE_CASE(3) TILE_CASE(4) TILE_CASE(5) TILE_CASE(6)

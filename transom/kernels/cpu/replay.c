@@ -7,8 +7,7 @@
 // On x86-64 and ARM64 Linux, pointers and integers are passed alike and apart from floats, and a function
 // ignores surplus arguments. So one type of call suits every kernel.
 #define EIGHT(type) type, type, type, type, type, type, type, type
-#define EIGHT_OF(values, i) \
-    values[i], values[i + 1], values[i + 2], values[i + 3], values[i + 4], values[i + 5], values[i + 6], values[i + 7]
+#define EIGHT_OF(v, i) v[i], v[i + 1], v[i + 2], v[i + 3], v[i + 4], v[i + 5], v[i + 6], v[i + 7]
 
 typedef struct {
     void (*function)(EIGHT(int64_t), EIGHT(int64_t), EIGHT(int64_t), EIGHT(int64_t), EIGHT(float));
@@ -18,6 +17,6 @@ typedef struct {
 
 void replay(const call *calls, int64_t count) {
     for (const call *c = calls; c < calls + count; c++)
-        c->function(EIGHT_OF(c->words, 0), EIGHT_OF(c->words, 8), EIGHT_OF(c->words, 16), EIGHT_OF(c->words, 24),
-                    EIGHT_OF(c->floats, 0));
+        c->function(EIGHT_OF(c->words, 0), EIGHT_OF(c->words, 8), EIGHT_OF(c->words, 16),
+                    EIGHT_OF(c->words, 24), EIGHT_OF(c->floats, 0));
 }

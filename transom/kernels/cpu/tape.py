@@ -1,7 +1,8 @@
 """A CPU's counterpart of a CUDA graph: a function's calls are noted once, and then repeated without it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -28,11 +29,11 @@ _READ_NO_VALUES = {
 
 
 class Tape:
-    """Making it runs the function, which must work on fixed buffers and read no values."""
+    """Making it runs the function without its products. It must work on fixed buffers and read no values."""
 
     def __init__(self, function: Callable[[], object]) -> None:
         self._recording = _Recording()
-        with self._recording, noting_calls(self._recording.calls):
+        with _skipping_products(), self._recording, noting_calls(self._recording.calls):
             function()
         # C repeats each run of kernels, so that Python's lock is free for the scheduler meanwhile.
         self._calls: list[Callable[[], object]] = []
@@ -44,6 +45,15 @@ class Tape:
     def __call__(self) -> None:
         for call in self._calls:
             call()
+
+
+@contextmanager
+def _skipping_products() -> Iterator[None]:
+    common_library().skip_grids(ctypes.c_int64(True))
+    try:
+        yield
+    finally:
+        common_library().skip_grids(ctypes.c_int64(False))
 
 
 class _NativeCall(ctypes.Structure):
@@ -73,6 +83,8 @@ class _Recording(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(function, *args, **(kwargs or {}))
         result, name = call(), function.__name__
+        if name in _READ_NO_VALUES and not isinstance(result, Tensor):  # most calls, so they leave first
+            return result
         if name in _ALLOCATIONS:
             return self._scratch.lease(result)
         in_place = bool(args) and result is args[0] and name not in _CONVERSIONS
@@ -82,7 +94,7 @@ class _Recording(TorchFunctionMode):
             pass
         elif isinstance(result, Tensor):
             self.calls.append(lambda: result.copy_(call()))
-        elif name not in _READ_NO_VALUES:
+        else:
             raise RuntimeError(f"{name} reads values, which a replay would not read again")
         return result
 

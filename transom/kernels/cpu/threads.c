@@ -62,7 +62,9 @@ void start_threads(int64_t threads) {
 int64_t thread_count(void) { return helpers + 1; }
 
 static pthread_key_t memory_key;
-static __attribute__((constructor)) void free_memory_with_its_thread(void) { pthread_key_create(&memory_key, free); }
+static __attribute__((constructor)) void free_memory_with_its_thread(void) {
+    pthread_key_create(&memory_key, free);
+}
 
 void *thread_memory(int64_t bytes) {
     static _Thread_local int64_t held;
