@@ -12,7 +12,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tokenizers import Tokenizer
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from transom.engine.build import build_engine
 from transom.hub import fetch_model
+from transom.models.pieces import Head
 from transom.settings.engine import EngineConfig
 from transom.wire.work import NO_PAGES, Row, Scoring, Step
 from transom_cli.main import DEFAULT_MODEL
@@ -41,7 +42,7 @@ class Drift(NamedTuple):
     perplexity: float
 
 
-def log_probabilities(folder: Path, passages: Tensor, **flags: str) -> Tensor:
+def log_probabilities(folder: Path, passages: Tensor, **flags: Any) -> Tensor:
     """[passages, scored tokens, vocabulary]"""
     config = EngineConfig(device="cpu", kv_memory="64MiB", max_context=CONTEXT + 1, **flags)
     runner, lines = build_engine(folder, DECODE, config).runner, []
@@ -51,12 +52,15 @@ def log_probabilities(folder: Path, passages: Tensor, **flags: str) -> Tensor:
         lines.append((logits := head(states)).log_softmax(dim=-1))
         return logits
 
-    runner.model, pages = replace(runner.model, head=noting_head), (0, range(CONTEXT // config.page_size))
+    runner.model, pages = (
+        replace(runner.model, head=cast(Head, noting_head)),
+        (0, range(CONTEXT // config.page_size)),
+    )
     for tokens in passages.tolist():
         scoring = Scoring(FIRST_SCORED, tokens[FIRST_SCORED + 1 :], 0)
         row = Row(0, 0, tokens, pages, NO_PAGES, 0, 0, None, CONTEXT, None, scoring=scoring)
         runner.launch(Step([row], drafting=False))()
-    return torch.cat(lines).unflatten(0, (len(passages), -1))
+    return torch.cat(lines).view(len(passages), CONTEXT - FIRST_SCORED - 1, -1)
 
 
 def compare(exact: Tensor, other: Tensor, passages: Tensor) -> Drift:
