@@ -11,12 +11,16 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
+
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.seeded import own_tokens, seeded_rank
+from benchmarks.gpu.steps import TOP_P, Case, make_steps
 from benchmarks.gpu.strict import plan_strictly
 from transom.engine import build
 from transom.engine.build import Engine
@@ -26,7 +30,7 @@ from transom.kv.keys import pack_tokens
 from transom.scheduler.roles.decode import DecodeScheduler
 from transom.settings.engine import STEPS_IN_FLIGHT, EngineConfig
 from transom.wire.messages import Failed, Generate, Sampling, Ticket, Tokens
-from transom.wire.work import StepResult
+from transom.wire.work import MOST_GUESSES, StepResult
 
 
 class Difference(NamedTuple):
@@ -37,17 +41,22 @@ class Difference(NamedTuple):
 
 
 TOLERANCES = {"padded eager steps": Difference(0.002, 0.02), "eager steps": Difference(0.2, 0.33)}
-LEAST_REPLAYED = 0.95
+LEAST_REPLAYED, LEAST_RIGHT_GUESSES = 0.95, 0.9
 
 
 class Sizes(NamedTuple):
     layers: int
     prompts: range  # their lengths
     outputs: int
+    guessing: Case
+    right_guesses: int
 
 
 # Six layers hold every kind. The prompts reach each tiling of the products, and pass the window.
-REAL, TOY = Sizes(6, range(1, 1500, 23), 24), Sizes(2, range(1, 6), 3)
+REAL = Sizes(
+    6, range(1, 1500, 23), 24, Case("guesses", 64, 4090, TOP_P, shared=3840, guessing=20), MOST_GUESSES
+)
+TOY = Sizes(2, range(1, 6), 3, Case("guesses", 1, 2, TOP_P, guessing=1), 1)
 
 
 class Run(NamedTuple):
@@ -79,6 +88,32 @@ def generate(
         if isinstance(message, Tokens):
             steps[message.ticket].append(message)
     return Run(list(steps.values()), statistics.mean(replayed), scheduler.load().accepted_tokens)
+
+
+def verify_guesses(engine: Engine, sizes: Sizes) -> list[list[int]]:
+    """Repeat a step after a shared prefix, guessing what it last yielded. Each time, one more is right."""
+    arena = engine.runner.arena
+    arena.normal_(generator=torch.Generator(arena.device).manual_seed(0))
+    seating, step = make_steps(engine, sizes.guessing)
+    engine.runner.launch(seating)()
+    lines = engine.runner.launch(step)().tokens
+    for _ in range(sizes.right_guesses):
+        rows = [
+            replace(row, guesses=[*line, *row.guesses[len(line) :]][: row.drafts])
+            for row, line in zip(step.rows, lines, strict=True)
+        ]
+        lines = engine.runner.launch(replace(step, rows=rows))().tokens
+    return lines
+
+
+def judge_guesses(machine: Machine, graphs: Engine, padded: Engine, sizes: Sizes) -> list[str]:
+    ours, theirs = verify_guesses(graphs, sizes), verify_guesses(padded, sizes)
+    accepted = statistics.mean(len(line) > sizes.right_guesses for line in ours[-sizes.guessing.guessing :])
+    alike = statistics.mean(own == other for own, other in zip(ours, theirs, strict=True))
+    machine.record("suffix drafts", accepted_whole=round(accepted, 3), alike=round(alike, 3))
+    return ["right guesses were rejected, or gave other tokens in a graph"] * (
+        min(accepted, alike) < LEAST_RIGHT_GUESSES
+    )
 
 
 def difference(ours: Run, theirs: Run) -> Difference:
@@ -117,6 +152,7 @@ def main() -> None:
         machine.record(f"graphs against {name}", **found._asdict())
         if not all(value <= limit for value, limit in zip(found, most, strict=True)):
             problems.append(f"graphs and {name} differ by more than {most}")
+    problems += judge_guesses(machine, engines[0], engines[1], sizes)
     print(*problems, sep="\n")
     # Apart from the comparisons, so that a wait does not cost their results.
     for engine in engines[:1] if machine.toy else engines:

@@ -27,7 +27,7 @@ from transom.models.load import weight_bytes
 from transom.settings.engine import STEPS_IN_FLIGHT, EngineConfig
 from transom.wire.messages import Sampling
 from transom.wire.status import Role
-from transom.wire.work import NO_PAGES, Row, Step, StepResult
+from transom.wire.work import MOST_GUESSES, NO_PAGES, Row, Step, StepResult
 
 GREEDY, TOP_P = Sampling(1 << 20), Sampling(1 << 20, temperature=1.0, top_p=0.95)
 _GRAPHS: dict[str, Literal["on", "off"]] = {"replayed": "on", "eager": "off"}
@@ -43,12 +43,14 @@ class Case(NamedTuple):
     arriving: int = 0  # known tokens of one more request
     profiled: bool = False
     shared: int = 0  # tokens of the context whose full pages all rows have in common
+    guessing: int = 0  # the last requests verify the most drafts from suffix matches, and none of MTP's
 
 
 def decode_cases(batches: tuple[int, ...], context: int, local_prefill: int) -> Iterator[Case]:
     for requests in batches:
         yield Case("decode", requests, context, profiled=requests == 1)
         yield Case("verify", requests, context, drafting=True)
+        yield Case("suffix drafts in one", requests, context, guessing=1)
         yield Case("verify, top-p", requests, context, TOP_P, True, profiled=requests > 1)
         yield Case("verify, top-p, a hand-over", requests - 1, context, TOP_P, True, 4)
         yield Case("verify, top-p, a local prefill", requests - 1, context, TOP_P, True, local_prefill)
@@ -61,6 +63,7 @@ CASES: dict[Role, list[Case]] = {
         Case("decode", 32, 65_536, shared=64_512, profiled=True),
         *(Case("decode", requests, 4096, shared=3840) for requests in (32, 256)),
         Case("verify", 256, 4096, drafting=True, shared=3840),
+        Case("suffix drafts in all", 32, 4096, guessing=32),
     ],
     "prefill": [
         Case("prefill", 0, 0, None, arriving=8192, profiled=True),
@@ -88,7 +91,7 @@ def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
 
     def row(slot: int, known: int, verifies: bool, seats: bool) -> Row:
         tokens, end = rng.choices(own_tokens(engine), k=known), case.context + known
-        pages = layout.pages_for(end + drafts)
+        pages = layout.pages_for(end + MOST_GUESSES)
         full = window = NO_PAGES
         if seats:
             full = 0, [*common, *islice(unused["full"], pages - len(common))]
@@ -105,6 +108,9 @@ def make_steps(engine: Engine, case: Case) -> tuple[Step, Step]:
 
     def step(seats: bool) -> Step:
         rows = [row(slot, 1, case.drafting and not seats, seats) for slot in range(case.requests)]
+        for slot in () if seats else range(case.requests - case.guessing, case.requests):
+            guesses = rng.choices(own_tokens(engine), k=MOST_GUESSES)
+            rows[slot] = replace(rows[slot], drafts=len(guesses), guesses=guesses)
         rows += [row(case.requests, case.arriving, False, seats)] if case.arriving else []
         return Step(rows, drafting=case.drafting)
 

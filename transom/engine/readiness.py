@@ -42,9 +42,7 @@ def check_kernels(
         check_products(kernels, dtype, device, codings=spec.codings, has_experts=spec.counts.experts > 1)
         for shape in (spec.full, spec.windowed):
             if shape.layers:
-                check_attention(
-                    kernels, shape, config.page_size, dtype, kv_dtype, device, drafts=spec.draft_layers
-                )
+                check_attention(kernels, shape, config.page_size, dtype, kv_dtype, device)
     except AssertionError as error:
         raise SetupError(f"the {kernels.name} kernels give wrong results on {device}: {error}") from error
 
@@ -60,7 +58,7 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, *, samples: bool) -> N
     drafts = len(runner.model.draft_layers) if samples else 0
     steps = [[1]]
     if runner.device.type == "cuda":
-        steps += [[count] for count in range(2, MAX_DECODE_TOKENS + 2)]
+        steps += [[MAX_DECODE_TOKENS], [MAX_DECODE_TOKENS + 1]]  # the other tilings of attention
         steps += [_spread(min(count, limits.most_prompt_tokens), limits) for count in WARM_UP_TOKENS]
         # The head and the draft layers see a line for each row, however long the rows are.
         steps += [[1] * min(count, limits.max_running) for count in WARM_UP_TOKENS]

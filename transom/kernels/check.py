@@ -184,21 +184,19 @@ def check_attention(
     dtype: torch.dtype,
     kv_dtype: torch.dtype,
     device: torch.device,
-    *,
-    drafts: int = 0,
 ) -> None:
     """Raise AssertionError if a layer of this shape is wrong, with or without sinks and norms of heads."""
     make = partial(make_case, shape, page_size=page_size, dtype=dtype, device=device, kv_dtype=kv_dtype)
     images = (range(3, 9), range(20, 149)) if shape.sees_whole_images else ()
-    # Any model may verify the most drafts, beside requests that have its own layers' or none.
-    spans = [Span(1, 1500), Span(1 + drafts, 9), Span(MAX_DECODE_TOKENS, 520), Span(150, 700, images=images)]
+    # Any model may verify the most drafts, beside requests that have few or none.
+    spans = [Span(1, 1500), Span(3, 9), Span(MAX_DECODE_TOKENS, 520), Span(150, 700, images=images)]
     sinks = shape.window is not None
     assert_matches_reference(kernels, make(spans, rotary_dim=shape.key_dim // 6 * 2, sinks=sinks))
     if shape.window is None:
         # Two groups whose members share different lengths, and a request that shares too little.
         keys, page = -(-_SHARED_KEYS // page_size) * page_size, page_size
-        spans = [Span(1, keys + 2 * page + 9), Span(1, keys + 30), Span(1, page + 5, shared=page)]
-        spans += [Span(1 + each // 2, keys + page + 9, shared=keys + page * (each < 2)) for each in range(3)]
+        spans = [Span(1, 2 * keys + 9), Span(1, keys + 30), Span(1, page + 5, shared=page)]
+        spans += [Span(2, keys + 9, shared=keys), *[Span(1, 2 * keys + 5, shared=2 * keys)] * 3]
         spans += [Span(1, keys + 1, shared=keys, source=1)] * 3
         assert_matches_reference(kernels, make(spans, sinks=True))
     for of_values in (False, True):

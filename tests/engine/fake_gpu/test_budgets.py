@@ -4,6 +4,7 @@ docs/performance.md states these budgets.
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -32,6 +33,7 @@ STEPS = {
     "256 requests": verifying(256),
     "255 and a hand-over": [*verifying(255), prompt(255, 4, TOP_P)],
     "31 and a prompt of 256": [*verifying(31), prompt(31, 256, TOP_P)],
+    "32 with suffix drafts": [replace(row, drafts=7, guesses=[1] * 7) for row in verifying(32)],
     "a chunk of 8,192": [prompt(0, 8192)],
 }
 # Launches by the host, launches in graphs, MB live in an eager step, and MB handed to collectives.
@@ -40,6 +42,7 @@ BUDGETS = {
     "256 requests": (40, 1250, 1400, 950),
     "255 and a hand-over": (40, 1250, 1400, 950),
     "31 and a prompt of 256": (40, 1350, 180, 400),
+    "32 with suffix drafts": (40, 1350, 400, 300),
     "a chunk of 8,192": (12, 1150, 1100, 6800),
 }
 
