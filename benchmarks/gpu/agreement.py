@@ -9,7 +9,7 @@ import random
 import statistics
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import takewhile
@@ -90,7 +90,7 @@ def generate(
     return Run(list(steps.values()), statistics.mean(replayed), scheduler.load().accepted_tokens)
 
 
-def verify_guesses(engine: Engine, sizes: Sizes) -> list[list[int]]:
+def verify_guesses(engine: Engine, sizes: Sizes) -> Sequence[Sequence[int]]:
     """Repeat a step after a shared prefix, guessing what it last yielded. Each time, one more is right."""
     arena = engine.runner.arena
     arena.normal_(generator=torch.Generator(arena.device).manual_seed(0))

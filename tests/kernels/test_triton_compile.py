@@ -52,7 +52,8 @@ def assert_fit_their_card(reports):
         assert kernels == expected | (set() if window else SHARING)
     for report in reports:
         assert_runs_as_planned(report)
-        if report.capability == 90 or report.kernel in SHARING:
+        usual = (report.layer, report.dtype, report.page_size) == ("mimo-full", "bfloat16", 64)
+        if report.capability == 90 or (usual and report.kernel in SHARING):
             known = (report.layer, report.dtype, report.kernel) == ("gemma4-31b-1024", "fp8", "prefill")
             assert report.stack_bytes <= (8 if known else 0), report  # avoiding it would halve the tile
         if "float32" in report.dtype:

@@ -41,5 +41,5 @@ if __name__ == "__main__":
     CompilingKernels(90)  # takes the driver's place
     for role, settings in json.loads(sys.argv[1]):
         if settings.pop("warms_no_short_row", False):
-            readiness.MAX_DECODE_TOKENS, readiness._largest_step = 0, lambda *_: [1]
+            readiness.MAX_DECODE_TOKENS, readiness._largest_step = 1, lambda *_: [1]
         print(json.dumps(late_variants(role, settings)))
