@@ -67,8 +67,13 @@ def converted(target: Path, command: Callable[[Path], Command]) -> Path:
 
 
 @contextmanager
-def listening(command: Command, env: Mapping[str, str] | None = None) -> Iterator[tuple[str, int]]:
-    """Give the URL and the process group of a server that takes --host and --port."""
+def listening(
+    command: Command, env: Mapping[str, str] | None = None, *, probe: bool = False
+) -> Iterator[tuple[str, int]]:
+    """Give the URL and the process group of a server that takes --host and --port.
+
+    With `probe` it is asked for a token too, since it may load a model that it cannot run.
+    """
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with (
@@ -90,6 +95,8 @@ def listening(command: Command, env: Mapping[str, str] | None = None) -> Iterato
 
         try:
             wait_for(is_up, _START_SECONDS, pause=0.25)
+            if probe and not _answers(url):
+                raise CannotServe("its first request failed", said())
             try:
                 yield url, process.pid
             except Exception as error:
@@ -98,3 +105,12 @@ def listening(command: Command, env: Mapping[str, str] | None = None) -> Iterato
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def _answers(url: str) -> bool:
+    body = {"prompt": "Hello", "max_tokens": 1}
+    with suppress(httpx.TransportError):
+        return httpx.post(
+            f"{url}/v1/completions", json=body, timeout=_START_SECONDS, trust_env=False
+        ).is_success
+    return False

@@ -28,8 +28,11 @@ _TUNING = "--max-num-batched-tokens=4096"
 
 def entrants(environment: Path, dtype: str, flags: Sequence[str]) -> Iterator[Entrant]:
     flags = [f"--dtype={dtype}", _TUNING, *flags]
-    yield Entrant("vllm", dtype, 16, (*SMOLLM2, *HYBRID), partial(_start, environment, "", flags))
+    yield Entrant("vllm", dtype, 16, SMOLLM2, partial(_start, environment, "", flags))
     yield Entrant("vllm", f"w8a8 {dtype}", 8, SMOLLM2, partial(_start, environment, "-w8a8", flags))
+    # Its only attention for the hybrid's heads is in Triton. Compiling would only delay that failure.
+    eager = partial(_start, environment, "", ["--enforce-eager", *flags])
+    yield Entrant("vllm", f"{dtype} --enforce-eager", 16, HYBRID, eager)
 
 
 @contextmanager
@@ -41,7 +44,8 @@ def _start(environment: Path, suffix: str, flags: Sequence[str], work: Workload)
     command += [f"--model={folder}", f"--max-model-len={longest}", "--disable-uvicorn-access-log", *flags]
     if window := read_spec(folder_of(work.model)).windowed.window:  # the folder omits it, for transformers
         command += [f"--hf-overrides={json.dumps({'sliding_window_size': window})}"]
-    with listening(command, {**_VARIABLES, "LD_PRELOAD": _preloaded(environment)}) as (url, group):
+    variables = {**_VARIABLES, "LD_PRELOAD": _preloaded(environment)}
+    with listening(command, variables, probe=True) as (url, group):
         yield Server(url, {"ignore_eos": True}, group)
 
 
