@@ -4,8 +4,9 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,7 +86,8 @@ def address(tensor: Tensor | None) -> int | None:
     return tensor.data_ptr()
 
 
-class KernelCall(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class KernelCall:
     function: Any
     arguments: tuple[Any, ...]
 

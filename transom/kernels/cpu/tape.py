@@ -64,7 +64,8 @@ class _NativeCall(ctypes.Structure):
 
 def _as_one_call(calls: Sequence[KernelCall]) -> Callable[[], object]:
     table = (_NativeCall * len(calls))()
-    for entry, (function, arguments) in zip(table, calls, strict=True):
+    for entry, call in zip(table, calls, strict=True):
+        function, arguments = call.function, call.arguments
         words = len(arguments) - function.argtypes.count(ctypes.c_float)
         entry.function = ctypes.cast(function, ctypes.c_void_p)
         entry.words[:words] = [value or 0 for value in arguments[:words]]
