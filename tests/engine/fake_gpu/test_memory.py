@@ -53,6 +53,7 @@ def test_default_settings_fill_the_gpu_and_no_step_needs_more(role):
 
 def test_it_catches_a_warm_up_that_is_not_the_worst(monkeypatch):
     monkeypatch.setattr(readiness, "_largest_step", lambda *_: [1])
+    monkeypatch.setattr(readiness, "_guessing_rows", lambda *_: [decoding(0)])
     monkeypatch.setattr(memory, "spare_bytes", lambda _: GIB // 3)
     with FakeCuda():
         engine = rank(max_running=256)
