@@ -10,6 +10,7 @@ import re
 import statistics
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def _stories(count: int, tokens: int, seed: int, **sampling: float) -> list[dict
     ]
 
 
-WORKLOADS = {
+WORKLOADS: dict[str, Callable[[int], list[dict[str, Any]]]] = {
     "rewrite": _rewrite,
     "no-repeats": lambda seed: _stories(1, 256, seed, temperature=2, top_k=100),
     "story": lambda seed: _stories(1, 256, seed, temperature=0.7),
