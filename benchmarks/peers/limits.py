@@ -13,7 +13,7 @@ def limit(spec: ModelSpec, work: Workload, bits: int, peaks: Peaks) -> float:
     """
     weights, layers = ParameterCounts.of(spec, bits // 8), len(spec.windowed_layers)
     active = weights.dense + spec.counts.experts_per_token * spec.counts.expert
-    attention_peak = max(peaks.float32, peaks.bfloat16)
+    attention_peak = max(peaks.float32, peaks.bfloat16, peaks.int16)
     weight_peak = max(attention_peak, peaks.int8 if bits == 8 else 0)
 
     def multiplying(start: int, end: int) -> float:

@@ -27,6 +27,7 @@ class Peaks(NamedTuple):
     read: float
     float32: float
     bfloat16: float
+    int16: float
     int8: float
     complete: bool  # otherwise the processor has faster units, such as AMX
 
@@ -62,6 +63,7 @@ def measure_peaks() -> Peaks:
             max(rate(partial(read, pattern)) for pattern in _PATTERNS * 4),
             multiplying("float32"),
             multiplying("bfloat16"),
+            multiplying("int16"),
             multiplying("int8"),
             not library.has_unmeasured_units(),
         )

@@ -54,6 +54,16 @@ PEAK(bfloat16, floats, 2, _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b))
 #endif
 
 #if defined(__AVX512VNNI__)
+PEAK(int16, ints, 2, _mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b))
+#elif defined(__AVX512BW__)
+PEAK(int16, ints, 2, sum + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b))
+#elif defined(__AVXVNNI__)
+PEAK(int16, ints, 2, _mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b))
+#elif defined(__AVX2__) && BYTES == 32
+PEAK(int16, ints, 2, sum + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b))
+#endif
+
+#if defined(__AVX512VNNI__)
 PEAK(int8, ints, 4, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b))
 #elif defined(__AVX512BW__)
 PEAK(int8, ints, 4, sum + (ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), (__m512i)b))

@@ -30,7 +30,7 @@ def _median(record: Record) -> float:
 
 
 def machine(rounds: Sequence[Peaks]) -> str:
-    names = ["Read, GB/s", "float32, GFLOP/s", "bfloat16, GFLOP/s", "int8, GOP/s"]
+    names = ["Read, GB/s", "float32, GFLOP/s", "bfloat16, GFLOP/s", "int16, GOP/s", "int8, GOP/s"]
     columns = [[peaks[column] / 1e9 for peaks in rounds] for column in range(len(names))]
     table = _table(names, [_spread(column) if any(column) else "none" for column in columns])
     return table if rounds[0].complete else f"{table}\nIt has faster units too, so no limit is given.\n"

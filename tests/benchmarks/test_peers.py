@@ -157,7 +157,10 @@ def test_a_target_is_judged_against_the_best_peer_that_ran_every_round(name, bit
 
 
 def test_limits_follow_from_the_shape():
-    spec, peaks = parse_spec(SMOLLM2), Peaks(read=20e9, float32=100e9, bfloat16=0, int8=400e9, complete=True)
+    spec, peaks = (
+        parse_spec(SMOLLM2),
+        Peaks(read=20e9, float32=100e9, bfloat16=0, int16=0, int8=400e9, complete=True),
+    )
     layers, head, pair = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 49152 * 576, 30 * 9 * 128
 
     def limit_of(work, bits, **changes):

@@ -21,7 +21,7 @@
 #define BYTE_OF_INPUT(i) (i)
 typedef int8_t code;
 
-INLINE ivec add_quad(ivec sums, const code *x, ivec weights) {
+INLINE ivec add_step(ivec sums, const code *x, ivec weights) {
     int32_t quad;
     memcpy(&quad, x, sizeof quad);
     return (ivec)X86(dpbusd_epi32)((X86_VECTOR)sums, (X86_VECTOR)weights, X86(set1_epi32)(quad));
@@ -35,7 +35,7 @@ typedef int16_t code;
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 
-INLINE ivec add_quad(ivec sums, const code *x, ivec weights) {
+INLINE ivec add_step(ivec sums, const code *x, ivec weights) {
     int32_t first, last;
     memcpy(&first, x, sizeof first), memcpy(&last, x + 2, sizeof last);
     shorts low = (shorts)((unsigned_shorts)weights << 8) >> 8, high = (shorts)weights >> 8;

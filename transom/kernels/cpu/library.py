@@ -63,6 +63,11 @@ def int8_library() -> ctypes.CDLL:
 
 
 @cache
+def int16_library() -> ctypes.CDLL:
+    return _load(["int16.c"], [_ELEMENT_FLAGS[torch.bfloat16]])
+
+
+@cache
 def sample_library() -> ctypes.CDLL:
     return _load(["sample.c"], [_ELEMENT_FLAGS[torch.float32]])
 

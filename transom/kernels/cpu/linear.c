@@ -14,6 +14,7 @@ typedef struct {
 int64_t panel_width(void) { return PANEL; }
 int64_t plane_count(void) { return PLANES; }
 int64_t multiplies_pairs(void) { return PAIRS; }
+int64_t multiplies_int16(void) { return INT16_PAIRS; }
 
 static void prepare_block(const void *job, int64_t block, void *operands) {
     const product *p = job;

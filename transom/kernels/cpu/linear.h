@@ -4,7 +4,7 @@
 // Weights lie in panels of 2 * LANES outputs: [panel][input][output]. A bfloat16 panel pairs output i with
 // output i + LANES in one 32-bit word, so a shift and a mask widen one load into two vectors. With PAIRS,
 // a word holds two successive inputs of one output instead: [panel][input / 2][output][2]. codes.h and
-// int8.c describe their own panels.
+// integer_panels.h describe their own panels.
 //
 // A core reads several runs of memory faster than one. So, but for codes.h, a panel's steps of input are
 // dealt in rounds to PLANES parts of the matrix: [plane][panel][round][step's weights].

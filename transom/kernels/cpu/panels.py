@@ -1,4 +1,4 @@
-"""Puts weights into the panels that `linear.h`, `codes.h` and `int8.c` describe."""
+"""Puts weights into the panels that `linear.h`, `codes.h` and `integer_panels.h` describe."""
 
 import ctypes
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from transom.kernels.cpu.huge_pages import HugePages
-from transom.kernels.cpu.library import address, int8_library, token_library, variant_library
+from transom.kernels.cpu.library import address, int8_library, int16_library, token_library, variant_library
 from transom.kernels.operands import NIBBLE_GROUP, SCALE_BLOCK, Fp8Weight, NibbleWeight, Weight, plain
 
 _SCALES = {
@@ -62,7 +62,9 @@ class Packer:
     def weight(self, weight: Weight, *, gated: bool = False, spare_inputs: int = 0) -> Matrix:
         """Pack [..., outputs, inputs]. `gated` outputs are gate rows, then up rows. Spare inputs get 0."""
         if isinstance(weight, Tensor) and self._int8:
-            return self._quantised(weight, gated)
+            return self._quantised(int8_library(), weight, gated)
+        if isinstance(weight, Tensor) and self.library.multiplies_int16():
+            return self._quantised(int16_library(), weight, gated)
         if isinstance(weight, Tensor) or shape_of(weight)[-1] % _QUAD:
             return self._plain(plain(weight), gated, spare_inputs)
         return self._coded(weight, gated, spare_inputs)
@@ -106,9 +108,9 @@ class Packer:
         leading = torch.Size(shape_of(weight)[:-1])
         return self._in_order(torch.arange(leading.numel()).view(*leading, 1), gated, padding=-1).flatten()
 
-    def _quantised(self, weight: Tensor, gated: bool) -> Matrix:
+    def _quantised(self, library: ctypes.CDLL, weight: Tensor, gated: bool) -> Matrix:
         """Its inputs are padded to whole spans, which covers any spare ones."""
-        library, inputs, rows = int8_library(), weight.shape[-1], self._row_numbers(weight, gated)
+        inputs, rows = weight.shape[-1], self._row_numbers(weight, gated)
         source = (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
         count, panel_bytes = len(rows) // self.panel_width, library.panel_bytes(ctypes.c_int64(inputs))
         plane_bytes, scale_bytes = (

@@ -95,6 +95,13 @@ INLINE vec add_pairs(vec sum, uint32_t one, uvec many) {
 #define PAIRS 0
 #endif
 
+// Without those, most x86 processors can multiply pairs of 16-bit integers instead.
+#if ELEMENT_BYTES == 2 && !PAIRS && (LANES == 16 ? defined(__AVX512BW__) : defined(__AVX2__))
+#define INT16_PAIRS 1
+#else
+#define INT16_PAIRS 0
+#endif
+
 // The first `count` lanes, for the end of a row. Other lanes read as zero and are not written.
 INLINE vec load_some(const element *p, int64_t count) {
     if (count >= LANES) return load(p);
