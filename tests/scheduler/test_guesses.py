@@ -4,6 +4,7 @@ import random
 from array import array
 from collections import deque
 from itertools import takewhile
+from operator import add
 
 import pytest
 
@@ -65,7 +66,8 @@ def edited(text, rng, every):
 class Device:
     """It writes a given answer for each request. A step waits for the weights, or else for its tokens."""
 
-    def __init__(self, drafting, token_seconds):
+    def __init__(self, drafting, token_seconds, combine=max, rows_beside=0):
+        self._combine, self._rows_beside = combine, rows_beside
         self.now, self._token_seconds, self._noise = 0.0, token_seconds, random.Random(0)
         config = SchedulerConfig("", VOCAB, 4096, 64, 512, drafting=drafting)
         cache = KVCache(KVLayout(64, None, 1, 1), ArenaSize.split(4096, 0))
@@ -89,8 +91,10 @@ class Device:
                 result.append([left[request].popleft() for _ in range(len([*right]) + bool(row.sampling))])
             tokens = sum(1 + row.drafts for _, row in planned)  # prompts are free, to show only decoding
             stall = 5 if self._noise.random() < 0.01 else 1
-            self.now += max(0.01, tokens * self._token_seconds) * self._noise.uniform(0.9, 1.1) * stall
-            scheduler.commit(StepResult(result))
+            self.now += (
+                self._combine(0.01, tokens * self._token_seconds) * self._noise.uniform(0.9, 1.1) * stall
+            )
+            scheduler.commit(StepResult(result, rows_beside=self._rows_beside))
             scheduler.outbox.clear()
         return self.now - began
 
@@ -123,3 +127,22 @@ def test_guesses_come_back_once_they_are_cheap_again():
     slow = device.seconds_for(texts)
     device._token_seconds = 1e-4
     assert [device.seconds_for(texts) for _ in range(2)][-1] < slow / 5
+
+
+def test_a_batch_that_copies_keeps_its_guesses_when_they_take_most_of_a_step():
+    rng = random.Random(0)
+    texts = [(text := rng.choices(range(VOCAB), k=600), text) for _ in range(16)]
+    plain, guessing = (Device(way, 1e-3, add).seconds_for(texts) for way in ("never", "auto"))
+    assert plain / guessing > 1.35
+
+
+def test_a_cache_domain_does_not_hold_up_the_others_for_less_than_they_lose():
+    rng = random.Random(0)
+    texts = [(text := rng.choices(range(VOCAB), k=600), text) for _ in range(8)]
+
+    def rate(way):
+        device = Device(way, 1e-3, add, rows_beside=24)
+        seconds = device.seconds_for(texts)
+        return (8 * 600 + 24 * device.scheduler.load().steps) / seconds
+
+    assert rate("auto") > 0.97 * rate("never") > rate("always")

@@ -67,8 +67,11 @@ def warm_up(runner: ModelRunner, limits: SchedulerConfig, *, samples: bool) -> N
         rows = [_row(slot, count, drafts, limits, samples) for slot, count in enumerate(sorted(counts))]
         runner.launch(Step(rows, drafting=samples), replay=False)()
     if samples and runner.device.type == "cuda":  # guesses give the head more lines than there are rows
-        for lines in (limits.max_running * MAX_DECODE_TOKENS, *reversed(WARM_UP_TOKENS)):
-            runner.launch(Step(_guessing_rows(lines, drafts, limits), drafting=True), replay=False)()
+        most = min(
+            limits.max_running * MAX_DECODE_TOKENS, limits.chunk_size + limits.max_running * (1 + drafts)
+        )
+        for lines in sorted({most, *(min(count, most) for count in WARM_UP_TOKENS)}, reverse=True):
+            runner.launch(Step(_guessing_rows(lines, limits), drafting=True), replay=False)()
     for mixture in runner.model.mixtures:
         mixture.tally.zero_()
 
@@ -88,9 +91,8 @@ def _largest_step(limits: SchedulerConfig, verify_len: int) -> list[int]:
     return counts
 
 
-def _guessing_rows(lines: int, drafts: int, limits: SchedulerConfig) -> list[Row]:
-    """As near to that many lines of logits as a step can have."""
-    lines = min(lines, limits.chunk_size + limits.max_running * (1 + drafts))
+def _guessing_rows(lines: int, limits: SchedulerConfig) -> list[Row]:
+    """With that many lines of logits together."""
     slots = min(lines, limits.max_running)
     counts = [min((lines + slot) // slots, limits.max_context) for slot in range(slots)]
     return [_row(slot, count, count - 1, limits, True) for slot, count in enumerate(counts)]

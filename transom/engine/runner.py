@@ -140,6 +140,7 @@ class ModelRunner:
                     if row.scoring or row.slot in scores or row.slot in errors
                 ],
                 replayed=graph is not None,
+                rows_beside=sum(outline.rows for outline in outlines) - len(rows),
                 recorded=recorded,
             )
 

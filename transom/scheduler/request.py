@@ -171,12 +171,20 @@ class Request:
         if (end := seat.scheduled + 1 + seat.drafts) > seat.paged_until:
             return None
         if (row := seat.plain_row) is None or row.drafts != seat.drafts:
-            first_full_write = seat.pages.shared * self.layout.page_size
             row = seat.plain_row = Row(
-                seat.slot, seat.scheduled, _FED_BACK_TOKENS, NO_PAGES, NO_PAGES, first_full_write,
-                seat.first_window_position, self.sampling, self.prompt_length, None, None, seat.drafts, (),
-                seat.first_provisional,
-            )  # fmt: skip
+                slot=seat.slot,
+                start=seat.scheduled,
+                tokens=_FED_BACK_TOKENS,
+                new_full_pages=NO_PAGES,
+                new_window_pages=NO_PAGES,
+                first_full_write=seat.pages.shared * self.layout.page_size,
+                first_window_position=seat.first_window_position,
+                sampling=self.sampling,
+                prompt_length=self.prompt_length,
+                history=None,
+                drafts=seat.drafts,
+                first_provisional=seat.first_provisional,
+            )
         seat.scheduled = end
         return row
 

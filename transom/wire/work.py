@@ -28,7 +28,8 @@ class Scoring(NamedTuple):
 class Row:
     """One request's share of a step. The device keeps a page table per slot, so only changes are listed.
 
-    A decoding request's steps between two pages are all the same, so they share one row.
+    A decoding request's steps between two pages are all the same, so they share one row. So a row must
+    not change once it has been launched.
     """
 
     slot: int
@@ -73,7 +74,9 @@ class CopyEnded:
 @dataclass(frozen=True, slots=True)
 class Step:
     rows: list[Row]  # shortest first, but that those with `images` come last
-    drafting: bool = False  # each row that samples also guesses the tokens after its new one
+    drafting: bool = (
+        False  # each row that samples also runs the draft layers for the tokens after its new one
+    )
 
     def outline(self) -> "Outline":
         others = [row for row in self.rows if row.drafts or row.tokens[0] != FED_BACK]
@@ -112,6 +115,7 @@ class StepResult(NamedTuple):
     tokens: Sequence[Sequence[int]]  # that each row yielded
     notes: Sequence[Note] = ()
     replayed: bool = False
+    rows_beside: int = 0  # of the other cache domains, which step with it
     recorded: bool = False  # its shape was new, so its time says nothing of other steps
 
 

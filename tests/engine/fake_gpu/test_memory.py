@@ -8,10 +8,11 @@ from tests.engine.fake_gpu.fake_cuda import GIB, FakeCuda
 from tests.engine.fake_gpu.steps import SAMPLINGS, SCORED, decoding, prompt, serve
 from transom.engine import readiness
 from transom.engine.hardware import memory
+from transom.engine.runner import ModelRunner
 from transom.errors import SetupError
 from transom.models.load import weight_bytes
 from transom.settings.engine import EngineConfig
-from transom.wire.work import Step
+from transom.wire.work import MOST_GUESSES, Step
 
 
 def rank(role="decode", **settings):
@@ -109,3 +110,16 @@ def test_the_default_max_running_takes_only_what_a_given_kv_memory_leaves(spare,
         rank(kv_memory="256GiB", max_running=256, **settings)
     with FakeCuda(total=cuda.total - cuda.free + int(spare * GIB)):
         assert least <= rank(kv_memory="256GiB", **settings).scheduler_config.max_running <= most
+
+
+def test_the_warm_up_of_a_worker_with_few_places_has_no_more_drafts_than_a_real_step(monkeypatch):
+    drafts, launch = set(), ModelRunner.launch
+
+    def spy(self, step, **options):
+        drafts.update(row.drafts for row in step.rows)
+        return launch(self, step, **options)
+
+    monkeypatch.setattr(ModelRunner, "launch", spy)
+    with FakeCuda():
+        rank(max_running=2)
+    assert max(drafts) == MOST_GUESSES

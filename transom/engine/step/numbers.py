@@ -20,6 +20,7 @@ _COLUMNS = np.dtype(
     ]
 )
 _LINE = Struct("8q4d4q")
+assert _LINE.size == _COLUMNS.itemsize
 _NO_SAMPLING = Sampling(0)
 
 Numbers = NDArray[np.void]

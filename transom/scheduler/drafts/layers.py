@@ -53,8 +53,8 @@ class DraftPolicy:
         verified = [len(own) for row, own in zip(rows, result, strict=True) if row.drafts and not row.guesses]
         if verified:
             self._yields.append(sum(verified) / len(verified))
-        is_usual = not [row for row in rows if row.guesses or not row.sampling or len(row.tokens) > 1]
-        if step.drafting == bool(verified) and is_usual:
+        only_decodes = not [row for row in rows if row.guesses or not row.sampling or len(row.tokens) > 1]
+        if step.drafting == bool(verified) and only_decodes:
             size = self._sizes[len(step.rows).bit_length()]
             (size.drafting if verified else size.plain).append(seconds)
 

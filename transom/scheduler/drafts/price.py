@@ -8,7 +8,8 @@ from transom.wire.work import MOST_GUESSES
 
 # In each period, a few steps have no guesses and a few have likely ones, so that both times stay known.
 _PERIOD_STEPS, _PLAIN_STEPS, _TRIAL_STEPS = 128, range(1, 3), range(4, 6)
-_TRIAL_CHANCE, _LEAST_CHANCE, _MARGIN = 0.5, 0.15, 1.1
+_TRIAL_CHANCE, _LEAST_CHANCE = 0.5, 0.15
+_MARGIN = 1.1  # over plain decoding, since times are noisy and chances are estimates
 _FEWEST_TIMINGS, _TIMINGS, _PLAIN_TIMINGS = 3, 7, 3
 _ALIKE = 1 / 16  # steps whose tokens differ by less take about as long
 
@@ -18,7 +19,7 @@ class TimedStep(NamedTuple):
     tokens: int  # as it was planned, before its guesses
     guesses: int  # the tokens that they added
     runs_draft_layers: bool
-    yielded: int
+    yielded: int  # by all the cache domains that it held up
     seconds: float
 
 
@@ -34,22 +35,17 @@ class GuessPrice:
         # Batches within a factor of two count as one.
         self._prices: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
         self._plain: deque[TimedStep] = deque(maxlen=_PLAIN_TIMINGS)
-        self._steps = 0
+        self._step_in_period = 0
 
-    def offer(self, rows: int) -> Offer:
-        """Call it once for each step."""
-        self._steps = (self._steps + 1) % _PERIOD_STEPS
+    def next_offer(self, rows: int) -> Offer:
+        step = self._step_in_period = (self._step_in_period + 1) % _PERIOD_STEPS
         prices, trial = self._prices[rows.bit_length()], Offer(_TRIAL_CHANCE, max(MOST_GUESSES, rows // 2))
-        if self._steps in _PLAIN_STEPS:
-            return Offer(_TRIAL_CHANCE, 0)
+        if step in _PLAIN_STEPS:
+            return trial._replace(tokens=0)
         if len(prices) < _FEWEST_TIMINGS:
             return trial
-        price = max(_LEAST_CHANCE, _MARGIN * median(prices))
-        return (
-            trial
-            if self._steps in _TRIAL_STEPS and price > _TRIAL_CHANCE
-            else Offer(price, rows * MOST_GUESSES)
-        )
+        price = max(_LEAST_CHANCE, median(prices))
+        return trial if step in _TRIAL_STEPS and price > _TRIAL_CHANCE else Offer(price, rows * MOST_GUESSES)
 
     def count(self, step: TimedStep) -> None:
         prices = self._prices[step.rows.bit_length()]
@@ -57,10 +53,11 @@ class GuessPrice:
             self._plain.append(step)
         elif alike := [plain for plain in self._plain if _are_alike(plain, step)]:
             seconds = median(plain.seconds for plain in alike)
-            best_rate = max(step.yielded / step.seconds, median(plain.yielded for plain in alike) / seconds)
+            plain_rate = median(plain.yielded for plain in alike) / seconds
+            best_rate = max(step.yielded / step.seconds, _MARGIN * plain_rate)
             prices.append((step.seconds - seconds) / step.guesses * best_rate)
-        elif len(prices) < _FEWEST_TIMINGS and self._steps > _TRIAL_STEPS.stop:
-            self._steps = 0  # so that there soon is a time to compare with
+        elif len(prices) < _FEWEST_TIMINGS and self._step_in_period > _TRIAL_STEPS.stop:
+            self._step_in_period = 0  # so that there soon is a time to compare with
 
 
 def _are_alike(one: TimedStep, other: TimedStep) -> bool:

@@ -18,7 +18,7 @@ _BACKWARD = np.arange(1, LONGEST_MATCH + 1)
 
 
 @dataclass(slots=True)
-class Match:
+class Repeat:
     """A request's tokens before `known` end in the same `length` tokens as `source` does before `place`."""
 
     source: "array[int]"
@@ -40,7 +40,7 @@ class Match:
         return True
 
 
-def find_match(tokens: "array[int]", source: "array[int]") -> Match | None:
+def find_match(tokens: "array[int]", source: "array[int]") -> Repeat | None:
     """The longest of at least two tokens, and the latest of equals."""
     if len(tokens) < 2:
         return None
@@ -55,7 +55,7 @@ def find_match(tokens: "array[int]", source: "array[int]") -> Match | None:
     same = (text.take(before, mode="clip") == ending) & (before >= 0)
     lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)
     best = lengths.argmax()
-    return Match(source, int(places[best]), len(tokens), int(lengths[best]))
+    return Repeat(source, int(places[best]), len(tokens), int(lengths[best]))
 
 
 class Answers:
