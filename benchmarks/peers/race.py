@@ -19,6 +19,7 @@ from benchmarks.peers.workloads import GREEDY, MOST_REPEATS, WORKLOADS, Asker, W
 CLOSE = 0.8  # of the best peer's rate in the first round; below that, a peer has plainly lost
 _PATIENCE_SECONDS = 25  # a run as short as this is always finished, so that a loser has a figure too
 _LONGEST_SECONDS = 3600
+_MAY_REFUSE = {("vllm", "hybrid"), ("openvino", "hybrid")}  # any other refusal means a wrong set-up
 
 
 @dataclass
@@ -82,8 +83,8 @@ class Race(ExitStack):
             except _CutOff as cut:
                 waiting.pop(0).out = str(cut)
             except (OSError, RuntimeError, ValueError, httpx.HTTPError) as error:
-                # Every peer is known to serve SmolLM2, so there a refusal means that it is set up wrongly.
-                refused = isinstance(error, CannotServe) and WORKLOADS[waiting[0].work].model == "hybrid"
+                may_refuse = (entrant.server, WORKLOADS[waiting[0].work].model) in _MAY_REFUSE
+                refused = isinstance(error, CannotServe) and may_refuse
                 if not refused:
                     traceback.print_exc()
                 for record in waiting:

@@ -8,7 +8,7 @@ from benchmarks.peers.race import Race, Record
 from benchmarks.peers.workloads import GREEDY, WORKLOADS
 
 NEAR_THE_LIMIT = 0.9  # which also meets a target in 16 bits
-_UNJUDGED = "transom-undrafted"  # targets are for default flags
+_UNJUDGED = ("transom-undrafted", "transom-int8-bf16")  # a column's target allows one flag
 
 
 def _table(*rows: Iterable[str]) -> str:
@@ -60,6 +60,8 @@ def targets(records: Sequence[Record], limits: Mapping[tuple[str, int], float]) 
             peer = max((record for record in cell if record.entrant.is_peer), key=_median, default=None)
             for ours in (record for record in cell if not record.entrant.is_peer):
                 judged = _judged(ours, peer, target, limits.get((work, bits)))
+                if any(other.failed and other.work == work and other.entrant.is_peer for other in records):
+                    judged[-1] = "unknown, as a peer failed"
                 rows.append(
                     [work, str(bits), ours.entrant.settings or "float32", _spread(ours.rates), *judged]
                 )
@@ -69,7 +71,7 @@ def targets(records: Sequence[Record], limits: Mapping[tuple[str, int], float]) 
 def _judged(ours: Record, peer: Record | None, target: float, limit: float | None) -> list[str]:
     ratio = _median(ours) / _median(peer) if peer else 0
     share = _median(ours) / limit if limit else 0
-    if ours.entrant.server == _UNJUDGED:
+    if ours.entrant.server in _UNJUDGED:
         met = ""
     elif ratio >= target:
         met = "yes"

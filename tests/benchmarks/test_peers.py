@@ -94,7 +94,7 @@ def test_repeats_fail_only_the_workload_that_should_have_none():
     assert repeated_share([[1, 2, 3, 4, 1, 2, 3, 4], [1, 2, 3, 4], [7]]) == 1 / 6
 
 
-def test_a_refusal_is_reported_with_its_cause_and_fails_the_run_only_on_smollm2():
+def test_a_refusal_is_reported_with_its_cause_and_fails_the_run_unless_it_is_known():
     script = "print('It may cause `OSError: too many files`', flush=True); raise ValueError('no such layers')"
 
     @contextmanager
@@ -102,10 +102,11 @@ def test_a_refusal_is_reported_with_its_cause_and_fails_the_run_only_on_smollm2(
         with processes.listening([sys.executable, "-c", script]) as (url, _):
             yield Server(url, {})
 
-    refusing = replace(entrant("peer", 1), start=start)
+    refusing = replace(entrant("vllm", 1), start=start)
     [hybrid], [smollm2] = run([refusing], ["agents"]), run([refusing], ["stream"])
     assert "ValueError: no such layers" in hybrid.out
     assert (hybrid.failed, smollm2.failed) == (False, True)
+    assert run([replace(refusing, server="llama.cpp")], ["agents"])[0].failed
 
 
 def test_a_kept_server_is_frozen_between_its_turns_and_ended_after_them(monkeypatch, tmp_path):
@@ -122,7 +123,7 @@ def test_a_kept_server_is_frozen_between_its_turns_and_ended_after_them(monkeypa
         return 1, [str((await asker.http.get("/health")).status_code)]
 
     monkeypatch.setattr(Workload, "measure", measure)
-    with Race([replace(entrant("peer", 1), start=start)], ["streams"], str.split) as running:
+    with Race([replace(entrant("vllm", 1), start=start)], ["streams"], str.split) as running:
         for _ in range(2):
             running.run_round()
             wait_for(lambda: started[0].status() == psutil.STATUS_STOPPED)

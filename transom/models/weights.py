@@ -63,9 +63,8 @@ class Weights:
     ) -> None:
         self.checkpoint, self.kernels, self.mesh = checkpoint, kernels, mesh
         self.dtype, self.device = dtype, device
-        self.held = Counter[
-            str
-        ]()  # this rank's weights, by coding, as an unquantised "matrix", or as "other"
+        # This rank's weights, by coding, as an unquantised "matrix", or as "other".
+        self.held = Counter[str]()
         self._quantisations, self.reads = quantisations, reads
 
     def tensor(

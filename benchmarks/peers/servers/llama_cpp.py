@@ -29,7 +29,9 @@ _TUNINGS = (
     ("16", _WIDE_KV, ("prefill",)),
     ("16", _ONE_SLOT, AGENTS),
     ("q8_0", "", ("streams", "stream", "prefill")),
-    ("q8_0", "--flash-attn off", ("stream",)),
+    ("q8_0", "--flash-attn off", ("streams", "stream")),
+    ("q8_0", _DRAFTS, ("streams",)),
+    ("q8_0", _WIDE_KV, ("prefill",)),
 )
 
 

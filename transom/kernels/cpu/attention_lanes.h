@@ -2,7 +2,8 @@
 #pragma once
 #include "simd.h"
 
-// Where bfloat16 has no products, those of 16-bit integers are the fastest, and they err less than it does.
+// Where bfloat16 has no products, those of 16-bit integers are the fastest. They err less than it does,
+// unless a few of a key's dimensions are over twenty times the others.
 #ifndef INTEGERS
 #if ELEMENT_BYTES == 2 && !PAIRS && !FP8_KV && (defined(__AVX512VNNI__) || (defined(__AVX2__) && LANES == 8))
 #define INTEGERS 1

@@ -9,7 +9,7 @@
 #define READING_COST 16     // of a key, as a number of rows that attend to it
 #define LEAST_CUT_ROWS 24   // a request is not cut finer than this for the threads' sake
 #define TASKS_PER_THREAD 8  // a block that is too costly for this is split by segment
-#define MOST_PARTIAL_BYTES_PER_HELPER (16 << 20)
+#define PARTIAL_BYTES_PER_HELPER (16 << 20)
 
 // Successive rows of one request.
 typedef struct { int32_t request, first_row, rows; } part;
@@ -107,7 +107,7 @@ static void add_request(plan *p, const entry *e, double task_cost) {
 }
 
 static void number_tasks(plan *p, double task_cost) {
-    int64_t heads = p->b->kv_heads, room = (thread_count() - 1) * MOST_PARTIAL_BYTES_PER_HELPER;
+    int64_t heads = p->b->kv_heads, room = MIN(thread_count() - 1, 4) * PARTIAL_BYTES_PER_HELPER;
     for (block *k = p->blocks; k < p->blocks + p->block_count; k++) {
         int64_t segments = 0;
         for (int64_t at = k->keys.begin; k->cost > task_cost && at < k->keys.end; at = segment_end(at))

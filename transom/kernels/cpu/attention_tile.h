@@ -1,5 +1,5 @@
-// The arithmetic of attention: a few rows against one run. Rows never mix, and a key that a row does not
-// see adds exactly nothing to it.
+// The arithmetic of attention: a few rows against one run. Rows never mix, and a finite key that a row does
+// not see adds exactly nothing to it.
 #pragma once
 #include "attention_factors.h"
 

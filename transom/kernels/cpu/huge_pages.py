@@ -19,9 +19,8 @@ class HugePages:
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        with suppress(
-            OSError
-        ):  # Linux has no huge pages, or no memory, which PyTorch reports as callers expect
+        # Linux may have no huge pages, or no memory, which PyTorch then reports as callers expect.
+        with suppress(OSError):
             if size:
                 slab, offset = (_map(size), 0) if size > _SLAB_BYTES // 4 else self._share(size)
                 return torch.frombuffer(slab, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
