@@ -15,6 +15,7 @@ from tests.kernels.builds import cpu_kernels_built_with
 from tests.kernels.test_cpu import BUILDS
 from transom.checkpoint.spec import AttentionShape
 from transom.kernels.check import Span, assert_matches_reference, make_case
+from transom.kernels.cpu.backend import CpuKernels
 from transom.kernels.cpu.build import build_library
 from transom.kernels.operands import FP8
 from transom.kernels.reference import Kernels
@@ -159,3 +160,17 @@ def test_a_key_of_nan_that_a_query_sees_is_not_hidden(build):
     case.kv.keys[case.batch.page_table[case.batch.table_rows[0], 5], 0, 7, 3] = torch.nan
     out = kernels.attention(queries, case.kv, case.batch, 1.0, None, None)
     assert out[0].isnan().all() and out[1].isfinite().all()
+
+
+def test_attention_beside_8_bit_weights_is_close_and_no_bit_depends_on_drafts():
+    kernels, rng = CpuKernels(2, int8=True), random.Random(0)
+    case = make_case(AttentionShape(1, 9, 3, 64, 64, None), nested_spans(rng), 64, torch.float32, CPU)
+    queries = kernels.rope_and_write(case.qkv, None, case.kv, case.batch)
+    actual, exact = (
+        each.attention(queries, case.kv, case.batch, 0.7, None, case.sinks) for each in (kernels, Kernels())
+    )
+    torch.testing.assert_close(actual, exact, atol=5e-3, rtol=0)
+    for request, end in enumerate(case.batch.query_starts[1:].tolist()):
+        assert torch.equal(
+            attend_to_chunk(kernels, case, queries, request, range(end - 1, end))[0], actual[end - 1]
+        )

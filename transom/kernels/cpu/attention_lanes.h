@@ -4,12 +4,12 @@
 
 // Where bfloat16 has no products, those of 16-bit integers are the fastest. They err less than it does,
 // unless a few of a key's dimensions are over twenty times the others.
-#ifndef INTEGERS
-#if ELEMENT_BYTES == 2 && !PAIRS && !FP8_KV && (defined(__AVX512VNNI__) || (defined(__AVX2__) && LANES == 8))
+// -DINEXACT chooses them for float32 too.
+#if (ELEMENT_BYTES == 2 || defined(INEXACT)) && !PAIRS && !FP8_KV && \
+    (defined(__AVX512VNNI__) || (defined(__AVX2__) && LANES == 8))
 #define INTEGERS 1
 #else
 #define INTEGERS 0
-#endif
 #endif
 
 #if LANES == 16

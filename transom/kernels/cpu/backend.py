@@ -131,7 +131,8 @@ class CpuKernels(Kernels):
         tokens, query_heads, key_dim = queries.shape
         assert batch.lookahead is None or batch.lookahead.dtype == torch.int32
         out = queries.new_empty(tokens, query_heads, value_dim)
-        kv_library("attention.c", out.dtype, kv.keys.dtype, key_dim, value_dim).attention(
+        variant = ["-DINEXACT"] if self._int8 and out.dtype == torch.float32 else []
+        kv_library("attention.c", out.dtype, kv.keys.dtype, key_dim, value_dim, *variant).attention(
             *(address(queries), kv.keys.data_ptr(), kv.values.data_ptr(), address(sinks), address(out)),
             *map(address, (batch.query_starts, batch.lengths, batch.first_positions, batch.table_rows)),
             *(
